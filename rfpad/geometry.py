@@ -3,10 +3,10 @@
 from numbers import Integral
 from typing import Any
 
-from rfpad.axes import Size, SlidingAxis
+from rfpad.core.axes import Size, SlidingAxis
+from rfpad.core.layer import ArgumentError, describe
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.backend import backend_of, unconverted
-from rfpad.layer import ArgumentError, describe
-from rfpad.settings import SETTING, BehaviorLike
 
 __all__ = ["output_size", "pads"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rfpad.core.layer import ArgumentError
 from rfpad.engine.backend import Tensor, backend_of, unconverted
 from rfpad.engine.batch import inside, read_lengths, widened
 from rfpad.engine.validation import FLOATS, ragged_rank, spatial_rank, spatial_sizes
-from rfpad.layer import ArgumentError
 
 __all__ = ["mask", "moments"]
 

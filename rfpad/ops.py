@@ -12,11 +12,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from rfpad import advice, engine
+from rfpad import engine
+from rfpad.core import advice
+from rfpad.core.layer import Layer, describe
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.backend import Tensor, unconverted
 from rfpad.engine.validation import kernel_of, ragged_rank, spatial_rank, spatial_sizes
-from rfpad.layer import Layer, describe
-from rfpad.settings import SETTING, BehaviorLike
 
 PerAxis = int | Sequence[int]
 PaddingLike = str | int | Sequence[str | int | Sequence[int]]

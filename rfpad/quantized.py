@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rfpad import ops
+from rfpad.core.layer import ArgumentError
+from rfpad.core.settings import BehaviorLike
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.validation import spatial_rank
-from rfpad.layer import ArgumentError
 from rfpad.ops import PaddingLike, PerAxis
-from rfpad.settings import BehaviorLike
 
 __all__ = ["avg_pool", "conv", "global_avg_pool", "global_max_pool", "max_pool", "requantize"]
 

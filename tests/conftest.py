@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rfpad.settings import SETTING
+from rfpad.core.settings import SETTING
 from tests.support.backends import NAMES, Backend
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

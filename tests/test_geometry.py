@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rfpad.axes import sliding_axis
+from rfpad.core.axes import sliding_axis
+from rfpad.core.layer import Window
 from rfpad.geometry import output_size, pads
-from rfpad.layer import Window
 from tests.support.cases import NAMES
 from tests.support.reference import axis_layout
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from behavior_versions import ConfigError
 from rfpad.cli.status import FAILURE
 from rfpad.cli.terminal import show_error
-from rfpad.reports import FORMATS
+from rfpad.upgrade.reports import FORMATS
 
 _STATUSES = (
     "exit status: 0 all unchanged, 1 something changes, 2 bad input or a failure, "

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
-from rfpad.auditing.recorder import Recorder
-from rfpad.auditing.script import read_script, run_script
-from rfpad.auditing.summary import summarize
-from rfpad.auditing.upgrade import Upgrade
-from rfpad.auditing.watching import watching
 from rfpad.cli import status
-from rfpad.reports import render
+from rfpad.upgrade.auditing.recorder import Recorder
+from rfpad.upgrade.auditing.script import read_script, run_script
+from rfpad.upgrade.auditing.summary import summarize
+from rfpad.upgrade.auditing.upgrade import Upgrade
+from rfpad.upgrade.auditing.watching import watching
+from rfpad.upgrade.reports import render
 
 
 def run(args: argparse.Namespace) -> int:

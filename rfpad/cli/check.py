@@ -7,10 +7,10 @@ from pathlib import Path
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
-from rfpad import readers
-from rfpad.checking import check
 from rfpad.cli import status, terminal
-from rfpad.reports import render
+from rfpad.upgrade import readers
+from rfpad.upgrade.checking import check
+from rfpad.upgrade.reports import render
 
 _NOT_THE_USERS = ("node_modules", "site-packages", "__pycache__")
 

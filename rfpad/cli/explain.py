@@ -6,7 +6,7 @@ import json
 from behavior_versions import ConfigError
 from behavior_versions.errors import quote, suggest
 from rfpad.histories import history_named, history_names
-from rfpad.reports.registry import flag_data, flag_text
+from rfpad.upgrade.reports.registry import flag_data, flag_text
 
 
 def run(args: argparse.Namespace) -> int:

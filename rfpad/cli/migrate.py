@@ -6,7 +6,7 @@ import re
 import sys
 
 from behavior_versions.errors import printable
-from rfpad.migration import migrate
+from rfpad.upgrade.migration import migrate
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rfpad.checker import Report
+from rfpad.upgrade.checker import Report
 
 UNCHANGED, CHANGES, FAILURE, UNKNOWN = range(4)
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from rfpad.histories import DEFAULT, history_named, history_names
-from rfpad.reports.registry import history_data, history_text
+from rfpad.upgrade.reports.registry import history_data, history_text
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError, Plan
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.batch import Lengths, Rows, read_lengths
 from rfpad.engine.dense import run_dense
@@ -11,8 +13,6 @@ from rfpad.engine.validation import check_input, check_weights, spatial_sizes
 from rfpad.engine.ways import run_with_lengths
 from rfpad.engine.whole import Job
 from rfpad.histories import Behavior
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError, Plan
 
 __all__ = [
     "Call",

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rfpad.axes import Axis
+from rfpad.core.axes import Axis
+from rfpad.core.plan import Plan
 from rfpad.engine.backend import Backend, Tensor
 from rfpad.engine.validation import check_length_values, check_lengths, spatial_sizes
-from rfpad.plan import Plan
 
 Rows = list[tuple[int, ...]]
 

@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple, cast
 
-from rfpad.axes import SlidingAxis
+from rfpad.core.axes import SlidingAxis
+from rfpad.core.plan import Plan
 from rfpad.engine.backend import Backend, Pads, Tensor
 from rfpad.engine.batch import Batch
 from rfpad.engine.validation import spatial_sizes
 from rfpad.engine.whole import Job, run_whole
-from rfpad.plan import Plan
 
 
 class _Slide(NamedTuple):

@@ -2,10 +2,10 @@
 
 from typing import Any, cast
 
-from rfpad.axes import GlobalAxis, at_least_zero
+from rfpad.core.axes import GlobalAxis, at_least_zero
+from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import Batch, widened
-from rfpad.plan import PastLength, Plan
 
 
 def global_max_pool(plan: Plan, batch: Batch) -> Tensor:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, cast
 
-from rfpad.axes import SlidingAxis, Split
+from rfpad.core.axes import SlidingAxis, Split
+from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Pads, Tensor
 from rfpad.engine.batch import Batch, positions, widened
-from rfpad.plan import PastLength, Plan
 
 
 class _Laid(NamedTuple):

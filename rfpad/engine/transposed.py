@@ -2,10 +2,10 @@
 
 from typing import cast
 
-from rfpad.axes import TransposedAxis
+from rfpad.core.axes import TransposedAxis
+from rfpad.core.plan import Plan
 from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import Batch
-from rfpad.plan import Plan
 
 
 def conv_transpose(

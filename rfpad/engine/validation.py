@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from rfpad.core.layer import ArgumentError, Layer
 from rfpad.engine.backend import Backend, Tensor
-from rfpad.layer import ArgumentError, Layer
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from rfpad.core.plan import PastLength, Plan
 from rfpad.engine import global_pools, sliding, transposed
 from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import Batch
-from rfpad.plan import PastLength, Plan
 
 
 class Job(NamedTuple):

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from behavior_versions import ConfigError, flag
 from behavior_versions.errors import printable, quote, suggest
-from rfpad.axes import GlobalAxis, SlidingAxis, Split, TransposedAxis, sliding_axis
+from rfpad.core.axes import GlobalAxis, SlidingAxis, Split, TransposedAxis, sliding_axis
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError, PastLength, Plan
 from rfpad.histories import aidge, default, mxnet, returnn_tf, returnn_torch  # noqa: F401
 from rfpad.histories.base import HISTORIES, Behavior
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError, PastLength, Plan
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -1,10 +1,10 @@
 """Eclipse Aidge's CPU backend, 0.5 to 0.10."""
 
 from behavior_versions import flag
+from rfpad.core.layer import Layer
+from rfpad.core.plan import Plan
 from rfpad.histories.base import Behavior
 from rfpad.histories.dense import dense_plan
-from rfpad.layer import Layer
-from rfpad.plan import Plan
 
 
 class AidgeBehavior(Behavior, history="aidge", versions=[f"0.{minor}" for minor in range(5, 11)]):

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Self
 
 import behavior_versions
 from behavior_versions.flags import Version
-from rfpad.layer import Layer
-from rfpad.plan import Plan
+from rfpad.core.layer import Layer
+from rfpad.core.plan import Plan
 
 HISTORIES: dict[str, type["Behavior"]] = {}
 

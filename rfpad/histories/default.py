@@ -1,10 +1,10 @@
 """rfpad's own history. No version or flag here is ever removed or redefined."""
 
 from behavior_versions import flag
-from rfpad.axes import Axis, GlobalAxis, sliding_axis, transposed_axis
+from rfpad.core.axes import Axis, GlobalAxis, sliding_axis, transposed_axis
+from rfpad.core.layer import Layer, Padding
+from rfpad.core.plan import PastLength, Plan
 from rfpad.histories.base import Behavior
-from rfpad.layer import Layer, Padding
-from rfpad.plan import PastLength, Plan
 
 
 class RfpadBehavior(Behavior, history="rfpad", versions=range(1, 6)):

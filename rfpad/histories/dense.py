@@ -1,8 +1,8 @@
 """What the histories of toolkits without lengths share: MXNet and Aidge."""
 
-from rfpad.axes import Axis, GlobalAxis, SlidingAxis, sliding_axis, transposed_axis
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError, Plan
+from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, sliding_axis, transposed_axis
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError, Plan
 
 
 def dense_plan(

@@ -1,10 +1,10 @@
 """Apache MXNet, 1.0 to 1.9."""
 
 from behavior_versions import flag
+from rfpad.core.layer import Layer
+from rfpad.core.plan import Plan
 from rfpad.histories.base import Behavior
 from rfpad.histories.dense import dense_plan
-from rfpad.layer import Layer
-from rfpad.plan import Plan
 
 
 class MxnetBehavior(Behavior, history="mxnet", versions=[f"1.{minor}" for minor in range(10)]):

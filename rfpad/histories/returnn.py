@@ -3,10 +3,10 @@
 from typing import Any
 
 from behavior_versions import flag
-from rfpad.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
+from rfpad.core.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError, PastLength, Plan
 from rfpad.histories.base import Behavior
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError, PastLength, Plan
 
 VERSIONS = range(39)
 

@@ -1,9 +1,9 @@
 """RETURNN's frontend on its low-level TensorFlow backend."""
 
-from rfpad.axes import SlidingAxis, TransposedAxis, sliding_axis, transposed_axis
+from rfpad.core.axes import SlidingAxis, TransposedAxis, sliding_axis, transposed_axis
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError
 from rfpad.histories.returnn import VERSIONS, ReturnnBehavior
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError
 
 
 class ReturnnTfBehavior(ReturnnBehavior, history="returnn-tf", versions=VERSIONS):

@@ -1,9 +1,16 @@
 """RETURNN's frontend on PyTorch."""
 
-from rfpad.axes import SlidingAxis, Split, TransposedAxis, sliding_axis, split_axis, transposed_axis
+from rfpad.core.axes import (
+    SlidingAxis,
+    Split,
+    TransposedAxis,
+    sliding_axis,
+    split_axis,
+    transposed_axis,
+)
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError
 from rfpad.histories.returnn import VERSIONS, ReturnnBehavior
-from rfpad.layer import Layer
-from rfpad.plan import NotModelledError
 
 
 class ReturnnTorchBehavior(ReturnnBehavior, history="returnn-torch", versions=VERSIONS):

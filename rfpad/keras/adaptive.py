@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from rfpad import engine
+from rfpad.core.layer import describe
 from rfpad.keras import masks
 from rfpad.keras.base import OVER_REAL_CELLS, serializable
 from rfpad.keras.masks import Tensor
-from rfpad.layer import describe
 
 
 class _Adaptive:

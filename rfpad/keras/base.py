@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import quote
-from rfpad import advice, engine
+from rfpad import engine
+from rfpad.core import advice
+from rfpad.core.layer import Layer, describe
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior
 from rfpad.keras import masks
 from rfpad.keras.masks import Tensor
 from rfpad.keras.workers import check_workers_agree
-from rfpad.layer import Layer, describe
-from rfpad.settings import SETTING, BehaviorLike
 
 Shape = Sequence[int | None]
 C = TypeVar("C", bound=type)

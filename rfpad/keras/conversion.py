@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from behavior_versions.errors import printable
-from rfpad.advice import BehaviorWarning
+from rfpad.core.advice import BehaviorWarning
+from rfpad.core.layer import ArgumentError
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior, NotModelledError, PastLength
 from rfpad.keras import adaptive, convolution, normalization, pooling, resizing, subclasses
 from rfpad.keras.base import Versioned, stock_class
 from rfpad.keras.workers import check_workers_agree
-from rfpad.layer import ArgumentError
-from rfpad.settings import SETTING, BehaviorLike
 
 M = TypeVar("M")
 

@@ -7,12 +7,12 @@ import keras
 import tensorflow as tf
 
 from rfpad import masking
-from rfpad.axes import SlidingAxis
+from rfpad.core.axes import SlidingAxis
+from rfpad.core.layer import Layer, describe
 from rfpad.histories import Behavior
 from rfpad.keras import masks
 from rfpad.keras.base import Versioned, output_mask, serializable
 from rfpad.keras.masks import Tensor
-from rfpad.layer import Layer, describe
 
 
 class _Convolution(Versioned):

@@ -14,7 +14,12 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from behavior_versions.errors import printable
-from rfpad.dependence import (
+from rfpad.engine import backend_of
+from rfpad.engine.batch import read_lengths
+from rfpad.keras import masks
+from rfpad.keras.base import Versioned, stock_class
+from rfpad.keras.conversion import OURS, named_layers
+from rfpad.measure.dependence import (
     Array,
     Cause,
     Comparison,
@@ -24,11 +29,6 @@ from rfpad.dependence import (
     rounding,
     worst,
 )
-from rfpad.engine import backend_of
-from rfpad.engine.batch import read_lengths
-from rfpad.keras import masks
-from rfpad.keras.base import Versioned, stock_class
-from rfpad.keras.conversion import OURS, named_layers
 
 _STEP_BY_STEP = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed)
 """The layers inside these see single steps, or time in reverse."""

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from rfpad import masking
+from rfpad.core.layer import Layer, describe
 from rfpad.keras import masks
 from rfpad.keras.base import OVER_REAL_CELLS, output_mask, serializable
 from rfpad.keras.masks import Tensor
-from rfpad.layer import Layer, describe
 
 
 class _Resizing(keras.layers.Layer):  # type: ignore[misc]

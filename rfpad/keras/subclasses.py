@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from behavior_versions.errors import quote
+from rfpad.core.settings import SETTING
 from rfpad.keras.base import Versioned, serializable, stock_class
-from rfpad.settings import SETTING
 
 _COMPUTING = ("call", "convolution_op", "compute_mask", "compute_output_shape", "_moments")
 

@@ -9,12 +9,13 @@ from torch.fx.proxy import Proxy, TraceError
 import rfpad_torch
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
-from rfpad import advice, engine
+from rfpad import engine
+from rfpad.core import advice
+from rfpad.core.layer import ArgumentError, Layer, describe
+from rfpad.core.plan import NotModelledError
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.validation import ragged_rank
 from rfpad.histories import Behavior
-from rfpad.layer import ArgumentError, Layer, describe
-from rfpad.plan import NotModelledError
-from rfpad.settings import SETTING, BehaviorLike
 from rfpad.torch import record
 from rfpad.torch.native import NativeCall, native_call
 from rfpad.torch.record import BehaviorMismatchError

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn import functional
 
-from rfpad.settings import BehaviorLike
+from rfpad.core.settings import BehaviorLike
 from rfpad.torch.base import Recipe, VersionedLayer, prepare
 from rfpad.torch.native import NativeCall
 

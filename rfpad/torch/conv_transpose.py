@@ -10,9 +10,9 @@ from torch.fx import Proxy
 from torch.nn import functional
 
 import rfpad_torch
-from rfpad.axes import TransposedAxis
-from rfpad.layer import ArgumentError, Layer
-from rfpad.settings import BehaviorLike
+from rfpad.core.axes import TransposedAxis
+from rfpad.core.layer import ArgumentError, Layer
+from rfpad.core.settings import BehaviorLike
 from rfpad.torch.base import prepare
 from rfpad.torch.conv import Sizes, WeightedLayer
 from rfpad.torch.native import NativeCall

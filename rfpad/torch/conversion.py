@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from behavior_versions.errors import printable
-from rfpad.advice import BehaviorWarning
+from rfpad.core.advice import BehaviorWarning
+from rfpad.core.layer import ArgumentError, Layer
+from rfpad.core.plan import NotModelledError
+from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior
-from rfpad.layer import ArgumentError, Layer
-from rfpad.plan import NotModelledError
-from rfpad.settings import SETTING, BehaviorLike
 from rfpad.torch.base import VersionedLayer, describe_module, frozen, prepare
 from rfpad.torch.conv import Conv1d, Conv2d, Conv3d
 from rfpad.torch.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from rfpad.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
-from rfpad.layer import Layer
-from rfpad.plan import Plan
+from rfpad.core.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
+from rfpad.core.layer import Layer
+from rfpad.core.plan import Plan
 
 
 class NativeCall(NamedTuple):

@@ -9,8 +9,8 @@ from torch.fx import Proxy
 from torch.nn import functional
 
 from rfpad import engine
-from rfpad.layer import ArgumentError, Layer, describe
-from rfpad.settings import BehaviorLike
+from rfpad.core.layer import ArgumentError, Layer, describe
+from rfpad.core.settings import BehaviorLike
 from rfpad.torch.base import Recipe, VersionedLayer
 from rfpad.torch.conv import Sizes
 from rfpad.torch.native import NativeCall

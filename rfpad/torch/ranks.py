@@ -14,7 +14,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from behavior_versions.errors import printable
-from rfpad.settings import SETTING
+from rfpad.core.settings import SETTING
 from rfpad.torch.base import VersionedLayer
 from rfpad.torch.record import BehaviorMismatchError
 

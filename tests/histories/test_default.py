@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rfpad.core.layer import OPS
 from rfpad.histories.default import RfpadBehavior
-from rfpad.layer import OPS
 
 ROWS = [
     json.loads(line) for line in Path(__file__).with_name("frozen.jsonl").read_text().splitlines()

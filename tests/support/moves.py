@@ -5,10 +5,10 @@ import random
 import numpy as np
 
 import rfpad
-from rfpad.checker.move import Move
+from rfpad.core.layer import describe
+from rfpad.core.source import Inputs
 from rfpad.histories import history_named
-from rfpad.layer import describe
-from rfpad.source import Inputs
+from rfpad.upgrade.checker.move import Move
 from tests.support.cases import OPS, random_layer
 
 OTHERS = (

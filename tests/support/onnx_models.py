@@ -2,7 +2,7 @@
 
 import onnx
 
-from rfpad.readers.onnx import read
+from rfpad.upgrade.readers.onnx import read
 
 POOL = "MaxPool<kernel_shape=[3], pads=[1, 1]>"
 

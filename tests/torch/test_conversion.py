@@ -50,7 +50,7 @@ def stock_layers(draw):
     else:
         options |= {"in_channels": 2, "out_channels": 4, "groups": draw(st.integers(1, 2))}
     if op == "Conv":
-        options["padding_mode"] = draw(st.sampled_from(rfpad.layer.PADDING_MODES))
+        options["padding_mode"] = draw(st.sampled_from(rfpad.core.layer.PADDING_MODES))
         if draw(st.booleans()):
             options |= {"padding": "same", "stride": 1}
     if op == "ConvTranspose":

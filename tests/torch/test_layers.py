@@ -78,7 +78,7 @@ def layers_and_inputs(draw):
     if "Pool" in name:
         options["ceil_mode"] = draw(st.booleans())
     elif "Transpose" not in name:
-        options["padding_mode"] = draw(st.sampled_from(rfpad.layer.PADDING_MODES))
+        options["padding_mode"] = draw(st.sampled_from(rfpad.core.layer.PADDING_MODES))
     elif padding in (0, 1):
         options["output_padding"] = draw(st.integers(0, 2))
     options["behavior"] = draw(st.integers(1, 5))

@@ -6,7 +6,8 @@ The choice follows from shapes and lengths alone, never from a timing, so that r
 import functools
 from typing import Protocol
 
-from rfpad.axes import SlidingAxis, Split
+from rfpad.core.axes import SlidingAxis, Split
+from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Backend, Cutter, Tensor
 from rfpad.engine.batch import Batch, Lengths, Rows
 from rfpad.engine.dense import run_dense
@@ -14,7 +15,6 @@ from rfpad.engine.ways import apart, blanked, masked, packed
 from rfpad.engine.ways.outline import Outline, Shape, outline
 from rfpad.engine.ways.ragged import Ragged
 from rfpad.engine.whole import Job, run_whole
-from rfpad.plan import PastLength, Plan
 
 
 class Way(Protocol):

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple, cast
 
-from rfpad.axes import SlidingAxis, Split
+from rfpad.core.axes import SlidingAxis, Split
+from rfpad.core.plan import Plan
 from rfpad.engine.backend import Cutter
-from rfpad.plan import Plan
 
 Shape = tuple[int, ...]
 

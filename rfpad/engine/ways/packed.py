@@ -1,6 +1,6 @@
 """Lay the sequences end to end, with their padding between them, and run the kernel once."""
 
-from rfpad.axes import SlidingAxis
+from rfpad.core.axes import SlidingAxis
 from rfpad.engine.backend import Box, Tensor
 from rfpad.engine.batch import Rows
 from rfpad.engine.dense import run_dense

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from behavior_versions.errors import printable
-from rfpad.dependence import Cause
+from rfpad.measure.dependence import Cause
 from rfpad.torch.base import VersionedLayer
 from rfpad.torch.whole_model.kinds import NORMS, WINDOWS
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rfpad.dependence import (
+from rfpad.measure.dependence import (
     Comparison,
     DependenceReport,
     LayerError,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rfpad.dependence import (
+from rfpad.measure.dependence import (
     Array,
 )
 from rfpad.torch.whole_model import scope

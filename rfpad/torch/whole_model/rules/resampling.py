@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.nn import functional
 
-from rfpad.axes import at_least_zero, sliding_axis
-from rfpad.layer import describe
+from rfpad.core.axes import at_least_zero, sliding_axis
+from rfpad.core.layer import describe
 from rfpad.torch.whole_model.call import Call, tensors_in
 from rfpad.torch.whole_model.layout import (
     Layout,

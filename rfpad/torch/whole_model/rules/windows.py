@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rfpad import advice, engine
+from rfpad import engine
+from rfpad.core import advice
+from rfpad.core.layer import Layer, describe
+from rfpad.core.plan import PastLength
+from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
-from rfpad.layer import Layer, describe
-from rfpad.plan import PastLength
-from rfpad.settings import SETTING
 from rfpad.torch.whole_model.call import Call
 from rfpad.torch.whole_model.layout import (
     Batch,

@@ -1,6 +1,0 @@
-"""The checker: which layers would change, and an input that proves it."""
-
-from rfpad.checker.report import LayerReport, Report
-from rfpad.checker.verdicts import report_on
-
-__all__ = ["LayerReport", "Report", "report_on"]

@@ -1,0 +1,1 @@
+"""Layers, plans and settings: what the engine and the upgrade tools both build on."""

@@ -1,0 +1,146 @@
+"""Where the windows of one axis lie: integer arithmetic that knows no tensor, flag or framework.
+
+A size may be an integer, an array of lengths or a symbol, so nothing here branches on one.
+"""
+
+from typing import Any, NamedTuple
+
+from rfpad.core.layer import Padding, Window
+
+Size = Any
+
+
+def at_least_zero(n: Size) -> Size:
+    """`max(n, 0)`, for arrays and symbols too."""
+    return (n + abs(n)) // 2
+
+
+class Split(NamedTuple):
+    """Padding in front that depends on the size: half of `total - (size - 1) % stride`."""
+
+    total: int
+    per_sequence: bool = False
+    """Each sequence's length stands for the size, rather than the tensor's."""
+    may_crop: bool = False
+    """Below 0, cells are cropped; otherwise the padding stops at 0."""
+
+
+class SlidingAxis(NamedTuple):
+    """An axis of a conv or a pool."""
+
+    window: Window
+    before: int | Split
+    after: int | None = None
+    """`None` is what the last of `ceil(size / stride)` windows needs."""
+    overhang: int = 0
+    """How far a last window may hang over the padding. Those cells are never read or counted."""
+
+    @property
+    def per_sequence(self) -> bool:
+        return isinstance(self.before, Split) and self.before.per_sequence
+
+    @property
+    def slack(self) -> int:
+        """How far the last window's start may lie past the first's, less the size."""
+        if self.after is None or isinstance(self.before, Split):
+            return -1
+        return self.before + self.after + self.overhang - self.window.span
+
+    @property
+    def reads_past_end(self) -> bool:
+        """Whether, at some size, a window may reach past the input's last cell."""
+        # The last window starts at most `size + slack - before` cells in.
+        return isinstance(self.before, Split) or self.slack + self.window.span > self.before
+
+    def front(self, size: Size) -> Size:
+        """The padding in front."""
+        if not isinstance(self.before, Split):
+            return self.before
+        total, stride = self.before.total, self.window.stride
+        # (total - residue) // 2 with no negative quotient, which ONNX would round towards 0.
+        half = total // 2 - ((size + stride - 1) % stride + 1 - total % 2) // 2
+        return half if self.before.may_crop or total >= stride - 1 else at_least_zero(half)
+
+    def back(self, size: Size) -> Size:
+        """The padding behind."""
+        if self.after is not None:
+            return self.after
+        span, stride = self.window.span, self.window.stride
+        return at_least_zero(span - 1 - (size + stride - 1) % stride - self.front(size))
+
+    def output_size(self, size: Size) -> Size:
+        # The stride is added first: exporters may round a negative quotient towards 0.
+        reach = self.slack + self.window.stride
+        return (size + reach if reach >= 0 else at_least_zero(size + reach)) // self.window.stride
+
+    def has_empty_window(self, size: int) -> bool:
+        """Whether some window holds no cell of the input."""
+        window, front, count = self.window, self.front(size), self.output_size(size)
+        if count and (front >= window.span or (count - 1) * window.stride - front >= size):
+            return True
+        # A dilated window can step over a short input.
+        starts = range(-front, min(0, count * window.stride - front), window.stride)
+        return size < window.dilation and any(start % window.dilation >= size for start in starts)
+
+
+class TransposedAxis(NamedTuple):
+    """An axis of a transposed conv: `size * stride + extra` cells, from cell `crop` on."""
+
+    window: Window
+    crop: int
+    extra: int
+
+    def output_size(self, size: Size) -> Size:
+        cells = size * self.window.stride + self.extra
+        return cells if self.extra >= 0 else at_least_zero(cells)
+
+    def has_empty_window(self, size: int) -> bool:
+        return False  # cells that no input reaches are part of the op
+
+
+class GlobalAxis(NamedTuple):
+    """An axis of a global pool: one window as long as the input, `before` cells ahead of it."""
+
+    before: int
+
+    def output_size(self, size: Size) -> Size:
+        return size * 0 + 1
+
+    def has_empty_window(self, size: int) -> bool:
+        return self.before >= size
+
+
+Axis = SlidingAxis | TransposedAxis | GlobalAxis
+
+
+def split_axis(window: Window, split: Split) -> SlidingAxis:
+    """An axis whose padding in front follows the size; with a plain number where it never moves."""
+    axis = SlidingAxis(window, split)
+    most, least = axis.front(1), axis.front(window.stride)
+    return SlidingAxis(window, most) if most == least else axis
+
+
+def sliding_axis(
+    window: Window, padding: Padding, *, ceil_mode: bool = False, per_sequence: bool = False
+) -> SlidingAxis:
+    """Lay out any padding but `"same"`, which a behavior must first turn into another."""
+    span = window.span
+    if not isinstance(padding, str):
+        before, after = padding
+        # A window that ceil_mode adds must start before the input's end.
+        overhang = max(0, min(window.stride - 1, span - 1 - after)) if ceil_mode else 0
+        return SlidingAxis(window, before, after, overhang)
+    if padding in ("same_upper", "same_lower"):
+        total = span - 1 if padding == "same_upper" else span
+        return split_axis(window, Split(total, per_sequence))
+    return SlidingAxis(window, {"same_static": (span - 1) // 2, "causal": span - 1}[padding])
+
+
+def transposed_axis(window: Window, padding: Padding, output_padding: int) -> TransposedAxis:
+    """The transposed twin of `sliding_axis`."""
+    if not isinstance(padding, str):
+        before, after = padding
+        extra = window.span - window.stride - before - after + output_padding
+        return TransposedAxis(window, before, extra)
+    crop = 0 if padding == "causal" else sliding_axis(window, padding).front(window.stride)
+    return TransposedAxis(window, crop, 0)

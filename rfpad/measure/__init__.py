@@ -1,0 +1,1 @@
+"""Tools that run a model, capture what its modules return, and compare two runs."""

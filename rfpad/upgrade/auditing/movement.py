@@ -1,0 +1,123 @@
+"""How far an output moves on the user's own data: the call is repeated under both behaviors."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rfpad import engine, masking
+from rfpad.core.layer import Layer
+from rfpad.engine.backend import Backend, Tensor
+from rfpad.engine.batch import widened
+from rfpad.histories import Behavior
+from rfpad.upgrade.auditing.calls import Seen
+
+
+class Distance(NamedTuple):
+    """Infinite where a value that is not finite comes or goes, or the output's shape changes."""
+
+    max_abs: float = 0.0
+    relative: float = 0.0
+    """The Euclidean norm of the change, over that of the old values."""
+
+    def widest(self, other: "Distance") -> "Distance":
+        return Distance(*map(max, self, other))
+
+
+class Movement(NamedTuple):
+    values: Distance = Distance()
+    tail: Distance = Distance()
+
+    def widest(self, other: "Movement") -> "Movement":
+        return Movement(self.values.widest(other.values), self.tail.widest(other.tail))
+
+
+def measure(seen: Seen, layer: Layer, old: Behavior, new: Behavior) -> Movement | None:
+    """`None` where the call has no values to read, as while a graph is traced."""
+    ragged, backend = seen.inputs.ragged, engine.backend_of(seen.x)
+    if seen.tensors is None or not _has_values(backend, seen.x):
+        return None
+    if old.plan(layer).as_called(ragged) == new.plan(layer).as_called(ragged):
+        return Movement()
+    with _unnoticed(backend, seen.x):
+        x, weight, bias, lengths, last = seen.tensors()
+        x = widened(backend, _constant(backend, x, x))
+        weight, bias = (
+            None if each is None else backend.cast(_constant(backend, each, x), backend.dtype(x))
+            for each in (weight, bias)
+        )
+        (before, out_lengths), (after, _) = (
+            engine.compute(layer, behavior, x, weight, bias, lengths, channels_last=last)
+            for behavior in (old, new)
+        )
+        if backend.shape(before) != backend.shape(after):
+            return Movement(Distance(math.inf, math.inf))
+        if "float" not in backend.dtype(before):
+            before, after = backend.cast(before, "float64"), backend.cast(after, "float64")
+        if out_lengths is None:
+            return Movement(_distance(backend, before, after))
+        real = masking.mask(out_lengths, before, channels_last=last)
+        values, tail = (
+            _distance(backend, backend.where(cells, before, 0), backend.where(cells, after, 0))
+            for cells in (real, ~real)
+        )
+        return Movement(values, tail)
+
+
+def _distance(backend: Backend, before: Tensor, after: Tensor) -> Distance:
+    if 0 in backend.shape(before):
+        return Distance()
+    differs = (before != after) & ((before == before) | (after == after))  # NaN may stay NaN
+    largest, change = _norms(backend, backend.where(differs, after - before, 0))
+    if not math.isfinite(largest):
+        return Distance(math.inf, math.inf)
+    if not largest:
+        return Distance()
+    _, size = _norms(backend, backend.where(abs(before) < math.inf, before, 0))
+    return Distance(largest, change / size if size else math.inf)
+
+
+def _norms(backend: Backend, x: Tensor) -> tuple[float, float]:
+    """The largest magnitude and the Euclidean norm, whose squares are scaled not to overflow."""
+    x = backend.reshape(abs(x), [1, -1, 1] if backend.CHANNELS_LAST else [1, 1, -1])
+    largest = backend.to_list(backend.global_max(x))[0][0][0]
+    if not 0 < largest < math.inf:
+        return largest, largest
+    squares = backend.to_list(backend.total((x / largest) ** 2, [1, 2]))[0][0][0]
+    return largest, largest * math.sqrt(squares)
+
+
+def _has_values(backend: Backend, x: Tensor) -> bool:
+    if backend.__name__ != "rfpad_torch":  # type: ignore[attr-defined]
+        return not backend.is_tracing()
+    torch = sys.modules["torch"]
+    return not (
+        x.is_meta
+        or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # fake or sharded
+        or torch._C._functorch.is_batchedtensor(x)
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@contextlib.contextmanager
+def _unnoticed(backend: Backend, x: Tensor) -> Iterator[None]:
+    """Keep the work out of autograd, autocast, and the modes that count or replay ops."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        if backend.__name__ == "rfpad_torch":  # type: ignore[attr-defined]
+            torch = sys.modules["torch"]
+            stack.enter_context(torch._C.DisableTorchFunction())
+            stack.enter_context(torch._C._DisableTorchDispatch())
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(x.device.type, enabled=False))
+        yield
+
+
+def _constant(backend: Backend, value: Tensor, like: Tensor) -> Tensor:
+    """A tensor that no TensorFlow tape follows."""
+    value = backend.as_tensor(value, like)
+    is_taped = backend.__name__ == "rfpad_tensorflow"  # type: ignore[attr-defined]
+    return sys.modules["tensorflow"].stop_gradient(value) if is_taped else value

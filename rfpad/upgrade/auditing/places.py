@@ -1,0 +1,111 @@
+"""Where a call comes from, read from the stack: the user's line, and the module's name."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from rfpad import ops
+from rfpad.core.advice import LIBRARIES
+
+_NOT_THE_USERS = (*LIBRARIES, "returnn", "contextlib")
+_MODULE_CLASSES = (("torch.nn", "Module"), ("returnn.frontend", "Module"))
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    name: str
+    """The module's path in its model, or the calling function; empty at a script's top level."""
+
+
+def current_place() -> Place:
+    frames = list(_frames())[1:]  # with this frame in it, a cycle would keep the tensors alive
+    caller = next((each for each in frames if _package(each) not in _NOT_THE_USERS), frames[-1])
+    owners = list({id(owner): owner for owner in map(_owner, reversed(frames))}.values())
+    layers, modules = (
+        [owner for owner in owners if isinstance(owner, classes)]
+        for classes in (_loaded([("keras", "Layer")]), _loaded(_MODULE_CLASSES))
+    )
+    file, line, function = _source_of(caller)
+    name = _keras_path(layers) or _path(modules) or function
+    return Place(file, line, "" if name == "<module>" else name)
+
+
+def has_own_behavior() -> bool:
+    """Whether the op or torch layer that is running was given `behavior=`."""
+    for frame in _frames():
+        if frame.f_code is ops.call.__code__:
+            return frame.f_locals["behavior"] is not None
+        if frame.f_globals.get("__name__") == "rfpad.torch.base":
+            return bool(getattr(_owner(frame), "_behavior_given", False))
+    return False
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _owner(frame: FrameType) -> Any:
+    # Reading a frame's locals keeps their values alive, so only those of methods are read.
+    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
+def _loaded(classes: Iterable[tuple[str, str]]) -> tuple[type, ...]:
+    found = (getattr(sys.modules.get(module), name, None) for module, name in classes)
+    return tuple(each for each in found if isinstance(each, type))
+
+
+def _source_of(frame: FrameType) -> tuple[str, int, str]:
+    """The file, line and function of a frame, also of one that tf.function has rewritten."""
+    code = frame.f_code
+    if "__autograph_generated" in code.co_filename:
+        for outer in _frames():
+            if outer.f_code.co_name == "converted_call":
+                lines = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
+                if origin := lines.get((code.co_filename, frame.f_lineno)):
+                    return origin.loc.filename, origin.loc.lineno, origin.function_name
+    return code.co_filename, frame.f_lineno, code.co_name
+
+
+def _keras_path(layers: list[Any]) -> str:
+    hidden = [getattr(layer, "_functional", None) for layer in layers]  # inside a Sequential
+    return "/".join(layer.name for layer in layers if layer not in hidden)
+
+
+def _path(modules: list[Any]) -> str:
+    """The innermost module's name as a checkpoint spells it; for a root, its class."""
+    if len(modules) == 1:
+        return type(modules[0]).__name__
+    path: tuple[str, ...] = ()
+    for depth, inner in enumerate(modules[1:], 1):
+        if steps := _find(modules[depth - 1], inner):
+            path += steps
+        else:  # it is shared, and belongs to a module further out, or to none
+            path = _find(modules[0], inner) or (*path, type(inner).__name__)
+    return ".".join(path)
+
+
+def _find(root: Any, wanted: Any) -> tuple[str, ...]:
+    """The attributes that lead from one module to another; none if it is not inside."""
+    classes, visited = _loaded(_MODULE_CLASSES), {id(root)}
+    pending: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), root)])
+    while pending:
+        path, module = pending.popleft()
+        members = vars(module)
+        for name, child in itertools.chain(members.get("_modules", {}).items(), members.items()):
+            if child is wanted:
+                return (*path, name)
+            if isinstance(child, classes) and id(child) not in visited:
+                visited.add(id(child))
+                pending.append(((*path, name), child))
+    return ()

@@ -1,0 +1,114 @@
+"""What an audit adds to the checker's verdicts, as data and in words."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rfpad.upgrade.auditing.calls import Origin
+from rfpad.upgrade.auditing.movement import Distance
+from rfpad.upgrade.auditing.recorder import MAX_SIZES, Record
+from rfpad.upgrade.auditing.upgrade import Upgrade
+from rfpad.upgrade.checker import LayerReport
+
+_ROUNDING = 1e-6
+
+
+def shown_path(file: str, directory: str) -> str:
+    """Relative to the directory in which the audit began, if it lies there."""
+    path = Path(file)
+    return str(path.relative_to(directory)) if path.is_relative_to(directory) else file
+
+
+def annotated(layer: LayerReport, record: Record, upgrade: Upgrade, lead: Origin) -> LayerReport:
+    origin, moved = record.setup.origin, record.movement._asdict()
+    observed = {
+        "calls": record.calls,
+        "shapes": [list(shape) for shape in record.shapes if shape],
+        "ran_at": origin and str(origin.behavior),
+        "measured_calls": record.measured,
+        "moved": {part: _data(each) for part, each in moved.items()} if record.measured else None,
+    }
+    remarks = [_count(record)]
+    if layer.verdict != "unchanged" and layer.move is not None:
+        remarks += _movement(record)
+    remarks += _circumstances(layer, record, upgrade, lead)
+    return dataclasses.replace(layer, observed=observed, remarks=tuple(remarks))
+
+
+def notes(
+    layers: Sequence[LayerReport], records: Sequence[Record], upgrade: Upgrade, lead: Origin
+) -> Iterator[str]:
+    used = dict.fromkeys(str(each.setup.origin.behavior) for each in records if each.setup.origin)
+    if len(used) > 1:
+        yield (
+            f"The run used several behaviors: {'; '.join(used)}. The pins are for {lead.behavior}. "
+            "A call that takes another one from a scope, an argument or a checkpoint changes "
+            "only when that does."
+        )
+    elif used and upgrade.ends(lead)[0] != lead.behavior:
+        yield f"The run itself used {lead.behavior}, so the inputs are those of that behavior."
+    for end, when in (("from", "Before"), ("to", "After")):
+        names = dict.fromkeys(layer.name for layer in layers if layer.batch_dependent[end])
+        if names:
+            yield (
+                f"{when} the upgrade, a sequence's result depends on the rest of its batch in: "
+                f"{', '.join(names)}."
+            )
+
+
+def _data(distance: Distance) -> dict[str, Any]:
+    return {key: "inf" if math.isinf(value) else value for key, value in distance._asdict().items()}
+
+
+def _count(record: Record) -> str:
+    shapes = [" x ".join(str("?" if n is None else n) for n in shape) for shape in record.shapes]
+    listed = ", ".join(filter(None, shapes)) + " and more" * record.has_more_shapes
+    calls = f"{record.calls} call{'s' * (record.calls != 1)}"
+    return f"{calls}, on input {listed}." if listed else f"{calls}."
+
+
+def _movement(record: Record) -> Iterator[str]:
+    if record.measured:
+        values, tail = record.movement
+        of_tail = f", and the tail {_words(tail)}" if any(i.ragged for i in record.inputs) else ""
+        yield f"On this run's data the output {_words(values)}{of_tail}."
+    if missing := record.calls - record.measured:
+        yield f"Not measured on {missing} of {record.calls}: {record.obstacle}."
+
+
+def _words(distance: Distance) -> str:
+    if not distance.max_abs:
+        return "did not move"
+    if math.isinf(distance.max_abs):
+        return "changed its shape or a value that is not finite"
+    if distance.relative < _ROUNDING:
+        return f"moved within rounding, by up to {distance.max_abs:.3g}"
+    share = (
+        "" if math.isinf(distance.relative) else f" ({100 * distance.relative:.3g}% of its norm)"
+    )
+    return f"moved by up to {distance.max_abs:.3g}{share}"
+
+
+def _circumstances(
+    layer: LayerReport, record: Record, upgrade: Upgrade, lead: Origin
+) -> Iterator[str]:
+    setup = record.setup
+    if setup.origin is not None and setup.origin.behavior != lead.behavior:
+        old, new = upgrade.ends(setup.origin)
+        yield f"It ran at {setup.origin.behavior}, and is judged from {old} to {new}."
+    if setup.is_given and layer.verdict != "unchanged":
+        fix = ""
+        if layer.move is not None and layer.pins:
+            fix = f' To raise it and keep its outputs: "{layer.move.new.with_flags(**layer.pins)}".'
+        yield (
+            "It is given behavior=, so the process's version and pins do not reach it: it "
+            f"changes only when that argument does.{fix}"
+        )
+    for name, value in setup.fixed:
+        yield f"Its own arguments make it act as with {name} = {value}, at every version."
+    if setup.is_reordered:
+        yield "Its axes are listed with those that have lengths first."
+    if record.is_widened:
+        yield f"It had more than {MAX_SIZES} sizes, so each axis that varied is judged at any size."

@@ -1,0 +1,78 @@
+"""What the checker found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rfpad.histories import Behavior
+from rfpad.upgrade.checker.move import Move
+from rfpad.upgrade.checker.proof import Extent
+
+Verdict = Literal["changes", "unchanged", "unknown"]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """The verdict on one layer. It has an attribute for each key of the JSON report."""
+
+    name: str
+    op: str
+    line: int | None
+    file: str | None
+    verdict: Verdict
+    reason: str
+    extent: Extent | None = None
+    flags: list[str] = field(default_factory=list)
+    """Each flag that changes the layer, as flags are turned on in version order."""
+    pins: dict[str, bool] = field(default_factory=dict)
+    """The flags that keep this layer's outputs."""
+    batch_dependent: dict[str, bool | None] = field(
+        default_factory=lambda: {"from": None, "to": None}
+    )
+    observed: Mapping[str, Any] = field(default_factory=dict)
+    """What an audit measured."""
+    conditions: tuple[str, ...] = ()
+    """For a change, the parts of `reason`: when it happens, and then what that rests on."""
+    caveats: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    move: Move | None = field(default=None, repr=False)
+
+    @property
+    def witness(self) -> dict[str, Any] | None:
+        """For a layer that changes: a call's `op` and `args`, and its outputs `from` and `to`."""
+        if self.verdict != "changes" or self.move is None:
+            return None
+        from rfpad.upgrade.checker.witness import find_witness
+
+        witness = find_witness(self.move)
+        return witness.to_json() if witness else None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The verdicts on one file or run. `print` it for the text report."""
+
+    path: str
+    old: Behavior | None
+    new: Behavior | None
+    layers: tuple[LayerReport, ...]
+    pins: dict[str, bool] = field(default_factory=dict)
+    """The flags to set, beside the new version, to keep every output."""
+    kept_pins: dict[str, bool] = field(default_factory=dict)
+    """The file's own pins, which the new behavior keeps."""
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """Why the whole cannot be called unchanged, whatever its layers do."""
+    origin: str = "config"
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {layer.verdict for layer in self.layers}
+        if "changes" in verdicts:
+            return "changes"
+        return "unknown" if self.doubts or "unknown" in verdicts else "unchanged"
+
+    def __str__(self) -> str:
+        from rfpad.upgrade.reports import render
+
+        return render([self], "text")

@@ -1,0 +1,257 @@
+"""Reads a TOML, YAML or JSON config: its behavior, and the layers that it lists."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from behavior_versions.config import VERSION_KEY, Config, containers
+from behavior_versions.document import Document, load
+from behavior_versions.errors import ConfigError, near_miss, quote, suggest
+from behavior_versions.formats.tree import MAX_BYTES, Array, Table
+from rfpad.core.layer import ARGUMENTS, OPS, ArgumentError, describe
+from rfpad.core.limits import check_limits
+from rfpad.core.settings import SETTING
+from rfpad.core.source import FoundLayer, Inputs, Source, Unreadable
+from rfpad.histories import Behavior
+
+_LAYERS = "layers"
+_INPUT_KEYS = ("size", "lengths", "nonnegative")
+_SWITCHES = ("channels_last", "nonnegative", "ceil_mode", "count_include_pad")
+_PER_AXIS = ("kernel", "size", "stride", "dilation", "output_padding", "padding")
+_OUR_TABLE = r"""(?imx)
+    ^[ \t]*+ \[*+ [ \t"']*+ (?:tool[ \t"'.]++)? rfpad [ \t"']*+ (?:\] | \.[\w"' \t]++[]=])
+    | (?<![\w/.-]) rfpad ["']? [ \t]*+ [:=] (?:\s++|\#.{0,200}+\n)*+ \{? [\s"']*+ (?:layers\b|\})
+"""
+"""A header, a dotted key or a table with nothing but layers; not a dependency on rfpad."""
+_OUR_OP = rf"""(?<![\w-])op["']?[ \t]*+[:=][ \t"']*+(?:{"|".join(OPS)})\b"""
+
+
+def read(path: Path) -> Source:
+    """The behavior, pins and layers of a config file."""
+    return source_of(settings_of(load(path)))
+
+
+def settings_of(document: Document) -> Config[Behavior]:
+    """The version and the flags of a config, and where they stand."""
+    return SETTING.read(document, extra_keys=[_LAYERS])
+
+
+def source_of(config: Config[Behavior]) -> Source:
+    """Add the layers to a config's settings."""
+    document, notes, doubts = config.document, [], []
+    if not config.pinned:
+        running = SETTING.fallback().behavior
+        if running != config.behavior.at(config.behavior.version):
+            doubts.append(
+                f"The file has no {VERSION_KEY}, and {SETTING.variable} runs it at {running} here. "
+                "Write in the version that the model was trained with."
+            )
+        notes.append(
+            f"The file has no {VERSION_KEY}, so it is taken to be at version "
+            f"{config.behavior.version}. If {SETTING.variable} gives it another, write that one in."
+        )
+    listed = _listed_layers(config)
+    if not listed and document.root.get(_LAYERS) not in (None, []):
+        notes.append(
+            f'"{_LAYERS}" is no list of tables with an op, so it is taken to be your own key.'
+        )
+    layers = []
+    for index, (table, start) in enumerate(zip(listed, listed.starts, strict=True)):
+        if not isinstance(table, Table):
+            problem = f'"{_LAYERS}" holds {quote(table)}. Make each layer a table with an op.'
+            raise document.error(problem, start)
+        layers.append(_found_layer(document, table, start, f"{_LAYERS}[{index}]"))
+    if lines := _stray_layers(document, listed):
+        doubts.append(
+            f'Line {min(lines)} lists a layer outside "{_LAYERS}", where it is not read. Move it '
+            f'into "{_LAYERS}", at the top level or in the rfpad table.'
+        )
+    behavior, pins = config.behavior, config.pins
+    return Source(document.name, tuple(layers), "config", behavior, pins, (*notes,), (*doubts,))
+
+
+def _stray_layers(document: Document, listed: Array) -> list[int]:
+    """The lines of what looks like one of our layers, in any other list."""
+    read = set(map(id, listed))
+    lists = (each for each in containers([document.root]) if isinstance(each, Array))
+    return [
+        document.line(start)
+        for each in lists
+        for item, start in zip(each, each.starts, strict=True)
+        if isinstance(item, Table) and id(item) not in read and item.get("op") in OPS
+    ]
+
+
+def mentions_rfpad(path: Path) -> bool:
+    """Whether a file, even a broken one, has a key of ours or a near miss of one."""
+    text = peek(path)
+    if re.search(_OUR_TABLE, text) or (_LAYERS in text and re.search(_OUR_OP, text)):
+        return True
+    ours = [VERSION_KEY, *SETTING.registry.spellings()]
+    keys = set(re.findall(r"(?<![\w-])([\w-]{9,40}+)[\"']?[ \t]*+[:=]", text))
+    return any(near_miss(key, ours) for key in keys)
+
+
+def peek(path: Path) -> str:
+    """The start of a file without its comment lines, as far as it is text; else nothing."""
+    try:
+        if not path.is_file():
+            return ""
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES)
+    except OSError:
+        return ""
+    # Without its zeros UTF-16 is legible enough to be reported, and not skipped.
+    text = content.replace(b"\0", b"").decode("utf-8-sig", errors="ignore")
+    return re.sub(r"(?m)^[ \t]*+#(?!!).*", "", text)
+
+
+def _listed_layers(config: Config[Behavior]) -> Array:
+    document, root = config.document, config.document.root
+    for key, value in root.items():
+        if key != _LAYERS and _looks_like_layers(value) and near_miss(key, [_LAYERS]):
+            raise document.error_at(
+                root, key, f"unknown key {quote(key)}. {suggest(key, [_LAYERS])}"
+            )
+    holders = [config.section] if config.keys and _LAYERS in config.section else []
+    document.refuse_repeated(root, _LAYERS)
+    top = root.get(_LAYERS)
+    if _looks_like_layers(top) or (not config.keys and _looks_like_broken_layers(top)):
+        holders.append(root)
+    if not holders:
+        return Array()
+    if len(holders) > 1:
+        problem = f'"{_LAYERS}" is given twice: here and in the rfpad table. Keep one.'
+        raise document.error_at(root, _LAYERS, problem)
+    document.refuse_repeated(holders[0], _LAYERS)
+    listed = holders[0][_LAYERS]
+    if not isinstance(listed, Array):
+        problem = f'"{_LAYERS}" is no list. Make it a list of tables (in TOML, [[{_LAYERS}]]).'
+        raise document.error_at(holders[0], _LAYERS, problem)
+    return listed
+
+
+def _looks_like_layers(value: object) -> bool:
+    tables = value if isinstance(value, list) else [value]
+    return any(
+        isinstance(key, str) and key.lower() in ("op", "kernel")
+        for table in tables
+        if isinstance(table, Mapping)
+        for key in table
+    )
+
+
+def _looks_like_broken_layers(value: object) -> bool:
+    """Layers that are cut short before their op, or use another toolkit's words."""
+    return isinstance(value, list) and any(
+        set(table) <= {"name", *_INPUT_KEYS}
+        or any(str(key).startswith(("kernel", "stride", "padding")) for key in table)
+        for table in value
+        if isinstance(table, Mapping)
+    )
+
+
+def _found_layer(document: Document, table: Table, start: int, name: str) -> FoundLayer:
+    for key in table.repeated:
+        document.refuse_repeated(table, key)
+    try:
+        name = _text(table, "name") if "name" in table else name
+        return _layer(table, name)._replace(line=document.line(start))
+    except ArgumentError as error:
+        place = table.places.get(error.argument)
+        raise document.error(
+            f"layer {quote(name)}: {error}", start if place is None else place.key
+        ) from None
+    except _UnknownKeyError as error:
+        raise document.error_at(table, error.key, f"layer {quote(name)}: {error}") from None
+
+
+class _UnknownKeyError(ConfigError):
+    def __init__(self, key: str, fix: str) -> None:
+        super().__init__(f"unknown key {quote(key)}. {fix}")
+        self.key = key
+
+
+def _layer(table: Table, name: str) -> FoundLayer:
+    if "op" not in table:
+        for key in table:
+            if near_miss(key, ["op"]):
+                raise _UnknownKeyError(key, suggest(key, ["op"]))
+        raise ArgumentError("op", f"is missing. Give one of: {', '.join(OPS)}.")
+    op = _text(table, "op")
+    if op not in OPS:
+        if meant := near_miss(re.sub(r"(?i)_?[123]d", "", op), OPS):
+            raise ArgumentError("op", f'{quote(op)} is unknown. Did you mean "{meant}"?')
+        reason = (
+            f"rfpad does not know the op {quote(op)}. If it pads or pools, list it as one of "
+            f"{', '.join(OPS)}, or run `rfpad audit` on the model."
+        )
+        return FoundLayer(name, op, Unreadable(reason))
+
+    takes = list(dict.fromkeys([*(["kernel"] if op.startswith("conv") else []), *ARGUMENTS[op]]))
+    _check_keys(table, op, takes)
+    rank = _rank(table)
+    layer = describe(op, rank, **{key: table[key] for key in takes if key in table})
+    sizes = _sizes(table.get("size", "any"), rank)
+    check_limits(layer, sizes)
+    lengths, unsaid = table.get("lengths", True), {key for key in _INPUT_KEYS if key not in table}
+    if lengths is True:
+        unsaid.add("ragged")
+    nonnegative = table.get("nonnegative", False)
+    inputs = Inputs(sizes, _ragged(lengths, rank), nonnegative, frozenset(unsaid))
+    return FoundLayer(name, op, layer, inputs)
+
+
+def _ragged(value: Any, rank: int) -> int:
+    axes = value if isinstance(value, list) else [value] * rank
+    if len(axes) != rank or not all(isinstance(each, bool) for each in axes):
+        raise ArgumentError(
+            "lengths", f"is {quote(value)}. Use true or false, without quotes, or one per axis."
+        )
+    if axes != sorted(axes, reverse=True):
+        raise ArgumentError("lengths", "is false before a true. The first axes have the lengths.")
+    return sum(axes)
+
+
+def _check_keys(table: Table, op: str, takes: list[str]) -> None:
+    known = ["name", "op", *takes, "channels_last", *_INPUT_KEYS]
+    for key, value in table.items():
+        if key not in known:
+            if key == "kernel" or any(key in others for others in ARGUMENTS.values()):
+                raise _UnknownKeyError(key, f"{op} takes only {', '.join(takes)}.")
+            raise _UnknownKeyError(key, suggest(key, known))
+        left_to_behavior = key == "count_include_pad" and value is None
+        if key in _SWITCHES and not isinstance(value, bool) and not left_to_behavior:
+            raise ArgumentError(key, f"is {quote(value)}. Use true or false, without quotes.")
+    if "kernel" in takes and "kernel" not in table:
+        raise ArgumentError("kernel", "is missing. Give a number, or one for each axis.")
+
+
+def _text(table: Table, key: str) -> str:
+    value = table[key]
+    if not isinstance(value, str) or not value.strip():
+        raise ArgumentError(key, f"is {quote(value)}. Use text, in quotes.")
+    return value
+
+
+def _rank(table: Table) -> int:
+    for key in _PER_AXIS:
+        if isinstance(values := table.get(key), list):
+            if not 1 <= len(values) <= 3:
+                raise ArgumentError(key, f"has {len(values)} values. Give 1 to 3, one per axis.")
+            return len(values)
+    return 1
+
+
+def _sizes(value: Any, rank: int) -> tuple[int | None, ...]:
+    sizes = value if isinstance(value, list) else [value] * rank
+    if len(sizes) != rank:
+        raise ArgumentError("size", f"has {len(sizes)} values. Give {rank}, one per axis.")
+    for size in sizes:
+        is_name = isinstance(size, str) and not re.fullmatch(r"[-+\d.\s]*", size)
+        if not is_name and (type(size) is not int or size < 1):
+            raise ArgumentError(
+                "size", f'is {quote(size)}. Use a whole number of 1 or more, or a name such as "T".'
+            )
+    return tuple(None if isinstance(size, str) else size for size in sizes)

@@ -1,0 +1,56 @@
+"""What holds for a graph's layer under every behavior, since a reader knows no flags."""
+
+import functools
+
+from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, sliding_axis, transposed_axis
+from rfpad.core.layer import Layer
+
+Sizes = tuple[int | None, ...]
+
+
+def pads(layer: Layer) -> bool:
+    """Whether some axis may be padded."""
+    return any(padding != (0, 0) for padding in layer.padding)
+
+
+def output_sizes(layer: Layer, sizes: Sizes) -> Sizes:
+    """Each axis's output size, or `None` where it is unknown or the behaviors disagree."""
+    if not layer.windows:
+        return (1,) * layer.rank
+    options = [
+        {axis.output_size(size) for axis in _layouts(layer, index)} if size else set()
+        for index, size in enumerate(sizes)
+    ]
+    return tuple(each.pop() if len(each) == 1 else None for each in options)
+
+
+def pool_keeps_sign(layer: Layer, sizes: Sizes) -> bool:
+    """Whether a nonnegative input gives a nonnegative output. A max of no cells is `-inf`."""
+    return layer.op.endswith("avg_pool") or not any(
+        _may_be_empty(axis, size)
+        for index, size in enumerate(sizes)
+        for axis in _layouts(layer, index)
+    )
+
+
+def _layouts(layer: Layer, index: int) -> list[Axis]:
+    padding = layer.padding[index]
+    if not layer.windows:
+        return [GlobalAxis(int(padding[0]))]
+    window = layer.windows[index]
+    if layer.op == "conv_transpose":
+        return [transposed_axis(window, padding, layer.output_padding[index])]
+    layouts: list[Axis] = [sliding_axis(window, padding, ceil_mode=layer.ceil_mode)]
+    if layer.ceil_mode and not isinstance(padding, str):
+        # Some toolkits keep a last window that starts past the input.
+        layouts.append(SlidingAxis(window, *padding, overhang=window.stride - 1))
+    return layouts
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _may_be_empty(axis: Axis, size: int | None) -> bool:
+    if size is not None:
+        return axis.has_empty_window(size)
+    # Past one span, the windows repeat with the stride.
+    longest = axis.window.span + axis.window.stride if isinstance(axis, SlidingAxis) else 1
+    return any(axis.has_empty_window(each) for each in range(1, longest + 1))

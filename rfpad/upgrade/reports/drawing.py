@@ -1,0 +1,125 @@
+"""The windows of one axis, before and after, drawn over the input."""
+
+import string
+from collections.abc import Iterator
+
+from rfpad.core.axes import GlobalAxis, SlidingAxis
+from rfpad.core.plan import PastLength, Plan
+from rfpad.upgrade.checker.move import Move
+from rfpad.upgrade.checker.proof import Difference
+from rfpad.upgrade.checker.reach import Spot, fold, side_of
+
+_WIDEST = 26
+_MOST_WINDOWS = 4
+_LEGEND = {
+    "0": "padding that is 0 and counts",
+    "-": "left out",
+    "?": "whatever lies past the length",
+}
+
+_Row = tuple[int, list[str], str]
+"""A window: where it starts, what it holds, and a remark."""
+
+
+def draw(move: Move, difference: Difference, labels: tuple[str, str]) -> list[str]:
+    """Lines that show the axis that differs; none if it is too wide to take in."""
+    plans = move.plans()
+    index = _telling_axis(plans, difference)
+    spot = difference.spots[index]
+    if spot.size > _WIDEST or any(window.span > _WIDEST for window in move.layer.windows):
+        return []
+    if plans[0].op == "conv_transpose":
+        return _draw_transposed(plans, index, spot, labels)
+    marks = (".", ".")
+    if plans[0].zero_padding != plans[1].zero_padding:
+        marks = ("0", "-") if plans[0].zero_padding else ("-", "0")
+    sides = [list(_rows(plan, index, spot, mark)) for plan, mark in zip(plans, marks, strict=True)]
+    rows = [row for side in sides for row in side]
+    low = min([0, *(start for start, _, _ in rows)])
+    high = max([spot.size, *(start + len(cells) for start, cells, _ in rows)])
+    if high - low > 2 * _WIDEST:
+        return []
+
+    title = "input" if move.layer.rank == 1 else f"axis {index}"
+    width = max(map(len, (title, *labels))) + 3
+    header = [_cell(at, spot) if 0 <= at < spot.size else "." for at in range(low, high)]
+    lines = [f"{title:{width}} {' '.join(header)}"]
+    for label, side in zip(labels, sides, strict=True):
+        drawn = [f"{'  ' * (start - low)}[{' '.join(cells)}]{note}" for start, cells, note in side]
+        lines += [f"{'' if i else label:{width}}{row}" for i, row in enumerate(drawn or ["none"])]
+    used = {cell for _, cells, _ in rows for cell in cells} | set(header)
+    if used & set(_LEGEND):
+        lines.append(
+            "  ".join(f"({mark} {text})" for mark, text in _LEGEND.items() if mark in used)
+        )
+    return lines
+
+
+def _telling_axis(plans: tuple[Plan, Plan], difference: Difference) -> int:
+    def interest(index: int) -> tuple[bool, ...]:
+        spot = difference.spots[index]
+        old, new = (side_of(plan, index) for plan in plans)
+        before, after = old.reach(*spot), new.reach(*spot)
+        return (
+            old.axis.output_size(spot.size) != new.axis.output_size(spot.size),
+            spot.output >= old.axis.output_size(spot.length),
+            before[:2] != after[:2],
+            before != after,
+        )
+
+    return max(range(len(difference.spots)), key=interest)
+
+
+def _cell(position: int, spot: Spot) -> str:
+    return string.ascii_lowercase[position] if position < spot.length else "?"
+
+
+def _shown(count: int, spot: Spot) -> range:
+    first = max(0, min(spot.output - _MOST_WINDOWS // 2, count - _MOST_WINDOWS))
+    return range(first, min(count, first + _MOST_WINDOWS))
+
+
+def _rows(plan: Plan, index: int, spot: Spot, padding: str) -> Iterator[_Row]:
+    axis = plan.axes[index]
+    end = spot.length if plan.past_length is PastLength.PADDING else spot.size
+
+    def content(at: int) -> str:
+        if plan.padding_mode != "zeros" and end:
+            return _cell(fold(at, end, plan.padding_mode), spot)
+        if not 0 <= at < end:
+            hangs = isinstance(axis, SlidingAxis) and axis.overhang and at >= end + axis.back(end)
+            return "-" if hangs else padding
+        if at >= spot.length and plan.past_length is PastLength.BLANKED:
+            return "-" if plan.op.endswith("max_pool") else "0"
+        return _cell(at, spot)
+
+    if isinstance(axis, GlobalAxis):
+        yield -axis.before, [content(at - axis.before) for at in range(end)], ""
+    elif isinstance(axis, SlidingAxis):
+        front = axis.front(end if axis.per_sequence else spot.size)
+        for output in _shown(axis.output_size(spot.size), spot):
+            start, window = output * axis.window.stride - front, axis.window
+            cells = [
+                " " if at % window.dilation else content(start + at) for at in range(window.span)
+            ]
+            yield start, cells, _tail_note(plan, output >= axis.output_size(spot.length))
+
+
+def _tail_note(plan: Plan, in_tail: bool) -> str:
+    return ("  tail, set to 0" if plan.zero_tail else "  tail") if in_tail else ""
+
+
+def _draw_transposed(
+    plans: tuple[Plan, Plan], index: int, spot: Spot, labels: tuple[str, str]
+) -> list[str]:
+    """One bracket for each output, with the input cells that add to it."""
+    width = max(map(len, labels)) + 3
+    lines = [f"{'input':{width}}{' '.join(_cell(at, spot) for at in range(spot.size))}"]
+    for plan, label in zip(plans, labels, strict=True):
+        side, outputs = side_of(plan, index), []
+        for output in _shown(side.axis.output_size(spot.size), spot):
+            cells = " ".join(_cell(at, spot) for at in side.reach(*spot[:2], output).cells)
+            is_zero = plan.zero_tail and output >= side.axis.output_size(spot.length)
+            outputs.append(f"y{output} = {0 if is_zero else f'[{cells}]'}")
+        lines.append(f"{label:{width}}{'   '.join(outputs)}")
+    return lines

@@ -1,0 +1,205 @@
+"""The text report. It leads with the answer, and draws what words cannot show."""
+
+import collections
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from behavior_versions.errors import printable
+from rfpad.core.layer import Layer
+from rfpad.histories import DEFAULT, Behavior
+from rfpad.upgrade.checker import LayerReport, Report
+from rfpad.upgrade.checker.move import Move
+
+_WIDTH = 100
+_SHOWN_CELLS = 16
+_NAMES_LISTED = 6
+
+
+def as_text(reports: Sequence[Report]) -> str:
+    blocks = [block for report in reports for block in _blocks(report)]
+    if len(reports) > 1:
+        counts = collections.Counter(report.verdict for report in reports)
+        blocks.append(
+            [
+                f"{len(reports)} files: {counts['changes']} with changes, "
+                f"{counts['unknown']} unknown, {counts['unchanged']} unchanged"
+            ]
+        )
+    return "\n\n".join("\n".join(printable(line).rstrip() for line in block) for block in blocks)
+
+
+def move_in_words(report: Report) -> str:
+    if report.old is None or report.new is None:
+        return ""
+    old, new = _labels(report.old, report.new)
+    return f" from {old} to {new.removeprefix('version ')}"
+
+
+def pin_lines(report: Report, pins: Mapping[str, bool]) -> list[str]:
+    """Pins as the report's own file would spell them."""
+    if report.new is not None and report.new.history.startswith("returnn"):
+        return [f"{name} = {value}" for name, value in pins.items()]
+    suffix = Path(report.path).suffix.lower() if report.origin == "config" else ""
+    form = {".yaml": "{}: {}", ".yml": "{}: {}", ".json": '"{}": {}'}.get(suffix, "{} = {}")
+    return [form.format(name, json.dumps(value)) for name, value in pins.items()]
+
+
+def _labels(old: Behavior, new: Behavior) -> tuple[str, str]:
+    if old.version == new.version and old.history == new.history and old != new:
+        return str(old), str(new)
+    if old.history == new.history == DEFAULT:
+        return f"version {old.version}", f"version {new.version}"
+    return f"{old.history}:{old.version}", f"{new.history}:{new.version}"
+
+
+def _blocks(report: Report) -> list[list[str]]:
+    head = [f"{report.path}: {_answer(report)}"]
+    if report.kept_pins:
+        head += _wrap(f"The file's pins are kept: {', '.join(pin_lines(report, report.kept_pins))}")
+    for word, behavior in (("From", report.old), ("To", report.new)):
+        if behavior and not behavior.pins.items() <= report.kept_pins.items():
+            head += _wrap(f"{word}: {behavior}")
+    blocks = [head]
+    first_with: dict[str, str] = {}
+    unchanged = collections.defaultdict(list)
+    for layer in report.layers:
+        if layer.verdict == "unchanged" and not layer.remarks:
+            unchanged[layer.reason].append(layer.name)
+        else:
+            blocks += _layer_blocks(report, layer, first_with)
+    for reason, names in unchanged.items():
+        more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
+        listed = _wrap(f"unchanged: {', '.join(names[:_NAMES_LISTED])}{more}", indent="")
+        blocks.append(listed + _wrap(reason))
+    blocks += [_wrap(f"unknown: {doubt}", indent="") for doubt in report.doubts]
+    blocks += [_wrap(f"note: {note}", indent="") for note in report.notes]
+    if report.pins and report.verdict != "unchanged":
+        blocks.append(_pins_block(report))
+    return blocks
+
+
+def _answer(report: Report) -> str:
+    counts, total = (
+        collections.Counter(layer.verdict for layer in report.layers),
+        len(report.layers),
+    )
+    of_all, move = f"of {total} layer{'s' * (total != 1)}", move_in_words(report)
+    changed, unknown = counts["changes"], counts["unknown"]
+    if changed:
+        rest = f", and {unknown} {'is' if unknown == 1 else 'are'} unknown" if unknown else ""
+        return f"{changed} {of_all} change{'s' * (changed == 1)}{move}{rest}"
+    if unknown:
+        return f"{unknown} {of_all} {'is' if unknown == 1 else 'are'} unknown{move}"
+    if report.doubts:
+        return f"unknown whether outputs change{move}"
+    return f"unchanged{move}" + (f" ({total} layer{'s' * (total != 1)})" if total else "")
+
+
+def _layer_blocks(
+    report: Report, layer: LayerReport, first_with: dict[str, str]
+) -> list[list[str]]:
+    """`first_with` holds the proofs shown so far, each with its layer, so that none is repeated."""
+    place = f"{layer.file}:{layer.line}" if layer.file else f"line {layer.line}"
+    title = f"{layer.name} ({place})" if layer.line else layer.name
+    lines = [f"{title}: {_describe(layer.move.layer) if layer.move else layer.op}"]
+    if layer.verdict == "changes":
+        clauses = [f"{'and' if i else 'changes'} {when}" for i, when in enumerate(layer.conditions)]
+        lines += [line for each in (*clauses, *layer.caveats) for line in _wrap(each)]
+    else:
+        lines += _wrap(f"{layer.verdict}: {layer.reason}")
+    if layer.flags:
+        lines += _wrap(f"Because of: {', '.join(layer.flags)}")
+    lines += [line for remark in layer.remarks for line in _wrap(remark)]
+    if layer.verdict != "changes" or layer.move is None:
+        return [lines]
+    if layer.batch_dependent["to"]:
+        lines += _wrap("Afterwards, a sequence's result depends on the rest of its batch.")
+    keep = ", ".join(pin_lines(report, layer.pins)) or "no flag of the new behavior does that"
+    closing = _wrap(f"To keep today's outputs: {keep}")
+    proof = _proof_blocks(layer.move)
+    if (key := repr(proof)) in first_with:
+        return [
+            [*lines, *_wrap(f"Its windows and proof are those of {first_with[key]}."), *closing]
+        ]
+    first_with[key] = layer.name
+    return [lines, *proof, closing]
+
+
+def _describe(layer: Layer) -> str:
+    usual = {"dilation": 1, "ceil_mode": False, "groups": 1, "output_padding": 0}
+    usual_too = {"count_include_pad": None, "padding_mode": "zeros"}
+    arguments = ({"kernel": list(layer.kernel)} if layer.windows else {}) | layer.arguments()
+    parts = [layer.op]
+    for name, value in arguments.items():
+        if isinstance(value, list) and all(
+            each == value[0] and isinstance(each, int) for each in value
+        ):
+            value = value[0] if layer.rank == 1 or name != "kernel" else value
+        if (usual | usual_too).get(name, ...) != value:
+            parts.append(f"{name} {json.dumps(value)}")
+    return ", ".join(parts)
+
+
+def _proof_blocks(move: Move) -> list[list[str]]:
+    from rfpad.upgrade.checker.witness import find_witness
+    from rfpad.upgrade.reports.drawing import draw
+
+    witness = find_witness(move, _SHOWN_CELLS)
+    if witness is None:
+        return [_wrap("The smallest input that shows it is too large to run.")]
+    old, new = (
+        f"{label}, pinned" if each.pins and label != str(each) else label
+        for label, each in zip(_labels(move.old, move.new), (move.old, move.new), strict=True)
+    )
+    labels = old, new
+    sizes = " x ".join(str(spot.size) for spot in witness.difference.spots)
+    lengths = f", lengths {witness.lengths}" if witness.lengths else ""
+    if witness.move != move:
+        lengths += " (smaller than the layer's, with the same edges)"
+    arrays = [*witness.arrays.items(), *zip(labels, (witness.old, witness.new), strict=True)]
+    width = max(len(name) for name, _ in arrays) + 3
+    if all(array[-1].size <= _SHOWN_CELLS for _, array in arrays):
+        which = ", the shorter sequence" if len(witness.old) > 1 else ""
+        rows = [(name, array[-1, 0] if array.ndim > 1 else array) for name, array in arrays]
+        proof = [f"Proof, on an input of size {sizes}{lengths}{which}:"]
+        proof += [f"  {name:{width}}{_numbers(array.tolist())}" for name, array in rows]
+    else:
+        at, is_resized = witness.place, witness.difference.kind is None
+        proof = [f"Proof, on an input of size {sizes}{lengths}; --format json has it in full:"]
+        for name, y in arrays[-2:]:
+            fact = f"y has shape {list(y.shape)}" if is_resized else f"y{list(at)} = {y[at]:g}"
+            proof.append(f"  {name:{width}}{fact}")
+    drawing = [f"    {line}" for line in draw(witness.move, witness.difference, labels)]
+    return [block for block in (drawing, [f"  {line}" for line in proof]) if block]
+
+
+def _numbers(values: list[object] | object) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(map(_numbers, values))}]"
+    return f"{values:.6g}"
+
+
+def _pins_block(report: Report) -> list[str]:
+    can_migrate = report.origin in ("config", "returnn") and type(report.old) is type(report.new)
+    how = " (`rfpad migrate` writes them)" if can_migrate else ""
+    lines = [f"Pins that keep all of today's conv and pool outputs{how}:"]
+    lines += [f"  {line}" for line in pin_lines(report, report.pins)]
+    if report.origin == "run":
+        entries = ", ".join(f'"{name}": {value}' for name, value in report.pins.items())
+        lines += ["As a dict:", f"  {{{entries}}}"]
+    return lines
+
+
+def _wrap(text: str, indent: str = "  ") -> list[str]:
+    if len(indent + text) <= _WIDTH:  # textwrap is slow, and most lines fit
+        return [indent + text]
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
