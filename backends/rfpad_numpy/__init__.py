@@ -24,7 +24,14 @@ from rfpad_numpy.arrays import (
     where,
 )
 from rfpad_numpy.convs import conv, conv_transpose
-from rfpad_numpy.modes import autocasts, cutter, is_compiling, is_recomputing, is_tracing
+from rfpad_numpy.modes import (
+    autocasts,
+    conv_dtype,
+    cutter,
+    is_compiling,
+    is_recomputing,
+    is_tracing,
+)
 from rfpad_numpy.pools import global_max, max_pool, native_mean_pool, sum_pool
 
 __all__ = [
@@ -38,6 +45,7 @@ __all__ = [
     "clip",
     "concat",
     "conv",
+    "conv_dtype",
     "conv_transpose",
     "crop",
     "cutter",

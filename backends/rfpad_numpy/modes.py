@@ -21,3 +21,7 @@ def autocasts(x: Array) -> bool:
 
 def cutter(x: Array) -> None:
     return None  # the reference has one way
+
+
+def conv_dtype(x: Array) -> str:
+    return str(x.dtype.name)

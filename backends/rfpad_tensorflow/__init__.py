@@ -25,7 +25,7 @@ from rfpad_tensorflow.arrays import (
 )
 from rfpad_tensorflow.boxes import cutter
 from rfpad_tensorflow.convs import conv, conv_transpose
-from rfpad_tensorflow.modes import autocasts, is_compiling, is_recomputing, is_tracing
+from rfpad_tensorflow.modes import autocasts, conv_dtype, is_compiling, is_recomputing, is_tracing
 from rfpad_tensorflow.pools import global_max, max_pool, native_mean_pool, sum_pool
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "clip",
     "concat",
     "conv",
+    "conv_dtype",
     "conv_transpose",
     "crop",
     "cutter",

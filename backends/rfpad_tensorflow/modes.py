@@ -30,3 +30,7 @@ def autocasts(x: Any) -> bool:
 def is_certain(condition: Any) -> bool:
     """Whether a condition on sizes is known to hold before the graph runs."""
     return condition is True
+
+
+def conv_dtype(x: Any) -> str:
+    return str(x.dtype.name)

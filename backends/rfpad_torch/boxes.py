@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from rfpad_torch.arrays import Counts
+from rfpad_torch.modes import is_plain_cpu_tensor
 
 Box = tuple[int, int, tuple[int, ...]]
 Index = tuple[slice, ...]
@@ -25,14 +26,7 @@ _ALL = slice(None)
 
 
 def cutter(x: Tensor) -> Any:
-    # Transforms, subclasses and dispatch modes expect plain ops, and none of them in place.
-    is_plain = (
-        type(x) is Tensor
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and forward_ad._current_level < 0
-    )
-    return sys.modules[__name__] if is_plain and x.is_cpu else None
+    return sys.modules[__name__] if is_plain_cpu_tensor(x) else None
 
 
 def move_cost(boxes: int, axes: int) -> float:

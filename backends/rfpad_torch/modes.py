@@ -1,6 +1,7 @@
 """How torch is running the current code."""
 
 import torch
+from torch.autograd import forward_ad
 
 
 def is_tracing() -> bool:
@@ -17,6 +18,25 @@ def is_recomputing() -> bool:
 
 def autocasts(x: torch.Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def conv_dtype(x: torch.Tensor) -> str:
+    is_cast = autocasts(x) and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    return str(dtype).removeprefix("torch.")
+
+
+def is_plain_cpu_tensor(x: torch.Tensor) -> bool:
+    """Whether eager code may read `x` and write into results, at no cost and unobserved."""
+    # Transforms, subclasses and dispatch modes expect plain ops, and none of them in place.
+    return (
+        not is_tracing()
+        and type(x) is torch.Tensor
+        and x.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and forward_ad._current_level < 0
+    )
 
 
 def is_certain(condition: bool) -> bool:

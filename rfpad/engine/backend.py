@@ -75,6 +75,9 @@ class Backend(Protocol):
     def autocasts(self, x: Tensor) -> bool:
         """Whether the framework picks a conv's dtype, so that its inputs' dtypes may differ."""
 
+    def conv_dtype(self, x: Tensor) -> str:
+        """The dtype in which a conv of `x` runs: its own, or the one that autocast picks."""
+
     def cutter(self, x: Tensor) -> Cutter | None:
         """`None` unless `x` is a plain tensor in the host's memory."""
 

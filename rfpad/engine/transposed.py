@@ -5,7 +5,7 @@ from typing import cast
 from rfpad.core.axes import TransposedAxis
 from rfpad.core.plan import Plan
 from rfpad.engine.backend import Tensor
-from rfpad.engine.batch import Batch
+from rfpad.engine.batch import Batch, widened
 
 
 def conv_transpose(
@@ -24,4 +24,7 @@ def conv_transpose(
     if bias is None:
         return y
     shape = [-1] if backend.CHANNELS_LAST else [-1] + [1] * len(axes)
-    return y + backend.reshape(backend.cast(bias, backend.dtype(y)), shape)
+    # In half precision, TensorFlow's sum for the gradient of the bias would stall.
+    dtype = backend.dtype(y)
+    bias = widened(backend, backend.reshape(backend.cast(bias, dtype), shape))
+    return backend.cast(widened(backend, y) + bias, dtype)
