@@ -11,12 +11,12 @@ from typing import Any
 
 from behavior_versions.errors import quote
 from rfpad import engine
+from rfpad.core.hooks import Hook, hooked
 from rfpad.core.source import Unreadable
 from rfpad.upgrade.auditing import returnn
 from rfpad.upgrade.auditing.calls import Seen, Setup, read_rfpad
 from rfpad.upgrade.auditing.places import Place, current_place
 from rfpad.upgrade.auditing.recorder import MaskQuestion, Recorder
-from rfpad.upgrade.auditing.taps import Hook, tapped
 
 _recorders: dict[Recorder, int] = {}
 """Each running audit, with the id of its process: a forked child records nothing."""
@@ -33,7 +33,7 @@ def watching(recorder: Recorder) -> Iterator[None]:
             if len(_recorders) == 1:
                 engine.observers.append(_on_rfpad)
                 _hooks.callback(engine.observers.remove, _on_rfpad)
-                _hooks.enter_context(tapped(_HOOKS, _on_missing))
+                _hooks.enter_context(hooked(_HOOKS, _on_missing))
         yield
     finally:
         with _lock:
@@ -101,7 +101,7 @@ def _on_returnn(function: str, original: FunctionType, /, *args: Any, **kwargs: 
 
 def _on_mask_question(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     answer = original(*args, **kwargs)
-    # Two frames up, past the tapped function, is the one that asks.
+    # Two frames up, past the hooked function, is the one that asks.
     if not _is_compiling() and sys._getframe(2).f_globals.get("__name__") != returnn.MODULE:
         try:
             off_up_to = kwargs.get("default_false_for_behavior_version_up_to")

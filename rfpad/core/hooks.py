@@ -1,38 +1,50 @@
-"""Listening to another package's functions, whenever and under whatever name they are imported."""
+"""Hooks on another package's functions, whenever and under whatever name they are imported."""
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 Hook = Callable[..., Any]
 """It gets the original function and the call's arguments, and returns the call's result."""
 
 
 @contextlib.contextmanager
-def tapped(
+def hooked(
     hooks: Mapping[str, Mapping[str, Hook]], on_failure: Callable[[str], None]
 ) -> Iterator[None]:
-    """Route functions, given by module and name, through hooks. No module is imported for it."""
+    """Route calls of functions through hooks during a block. No module is imported for it.
+
+    Args:
+        hooks: For each module's name, the hook of each `"function"` or `"Class.method"` in it.
+            A method's hook gets `self` or `cls` as the first of the call's arguments.
+        on_failure: Called with the full name of a function that could not be hooked.
+    """
     with contextlib.ExitStack() as undo:
 
-        def tap(module: ModuleType) -> None:
+        def install(module: ModuleType) -> None:
             for name, hook in hooks[module.__name__].items():
                 try:
-                    undo.enter_context(_rerouted(getattr(module, name), hook))
+                    undo.enter_context(_rerouted(_function(module, name), hook))
                 except (AttributeError, ValueError):  # another release has another shape
                     on_failure(f"{module.__name__}.{name}")
 
-        finder = _AfterImport(hooks.keys() - sys.modules.keys(), tap)
+        finder = _AfterImport(hooks.keys() - sys.modules.keys(), install)
         sys.meta_path.insert(0, finder)
         undo.callback(finder.remove)
         for name in hooks.keys() - finder.names:
             if sys.modules[name] is not None:
-                tap(sys.modules[name])
+                install(sys.modules[name])
         yield
+
+
+def _function(module: ModuleType, name: str) -> FunctionType:
+    found = operator.attrgetter(name)(module)
+    return cast(FunctionType, getattr(found, "__func__", found))  # a class method wraps it
 
 
 def _trampoline(*args: Any, _rfpad_hook: Hook, **kwargs: Any) -> Any:
