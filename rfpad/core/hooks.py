@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, cast
@@ -33,13 +33,23 @@ def hooked(
                 except (AttributeError, ValueError):  # another release has another shape
                     on_failure(f"{module.__name__}.{name}")
 
-        finder = _AfterImport(hooks.keys() - sys.modules.keys(), install)
-        sys.meta_path.insert(0, finder)
-        undo.callback(finder.remove)
-        for name in hooks.keys() - finder.names:
+        with after_import(hooks.keys(), install):
+            yield
+
+
+@contextlib.contextmanager
+def after_import(names: Iterable[str], callback: Callable[[ModuleType], None]) -> Iterator[None]:
+    """Call back with each of these modules: now if it is imported, or else once it has been."""
+    names = set(names)
+    finder = _AfterImport(names - sys.modules.keys(), callback)
+    sys.meta_path.insert(0, finder)
+    try:
+        for name in names - finder.names:
             if sys.modules[name] is not None:
-                install(sys.modules[name])
+                callback(sys.modules[name])
         yield
+    finally:
+        finder.remove()
 
 
 def _function(module: ModuleType, name: str) -> FunctionType:
@@ -88,7 +98,9 @@ class _AfterImport:
     ) -> ModuleSpec | None:
         if name not in self.names:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        # Only the finders after this one are asked. An earlier one of this kind has asked us.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else []
+        others = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec, self._done)  # type: ignore[assignment]

@@ -1,0 +1,28 @@
+"""Walking the call stack, to find the line of the user's code that led to a call."""
+
+from collections.abc import Collection, Iterator
+from types import FrameType
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and then its callers, from the innermost to the outermost."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    """Return the name of the module whose code a frame runs."""
+    return str(frame.f_globals.get("__name__"))
+
+
+def package_of(frame: FrameType) -> str:
+    """Return the name of the top-level package whose code a frame runs."""
+    return module_of(frame).partition(".")[0]
+
+
+def first_outside(frame: FrameType, packages: Collection[str]) -> FrameType:
+    """Return the innermost frame that is in none of these packages, or else the outermost."""
+    while frame.f_back is not None and package_of(frame) in packages:
+        frame = frame.f_back
+    return frame
