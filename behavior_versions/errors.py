@@ -1,13 +1,19 @@
-"""The one error that bad versions, flags and config files raise, and the words for it."""
+"""The library's error and warning, and helpers that put users' text into messages."""
 
 import json
 from collections.abc import Iterable
+
+__all__ = ["ConfigError", "UnsetWarning", "near_miss", "printable", "quote", "suggest"]
 
 _LONGEST_QUOTE = 80
 
 
 class ConfigError(ValueError):
     """A version, flag or file that cannot be used. The message names the cause and the fix."""
+
+
+class UnsetWarning(UserWarning):
+    """A flag was read while no behavior version was pinned. See `Setting`'s `warn_unset`."""
 
 
 def printable(text: str) -> str:
@@ -38,7 +44,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = list(known)
     if close := difflib.get_close_matches(name[:_LONGEST_QUOTE].lower(), names, n=1):
         return f'Did you mean "{close[0]}"?'
-    return f"Use one of: {', '.join(names)}."
+    return f"Use one of: {', '.join(names)}." if names else "There is none to choose from."
 
 
 def near_miss(name: object, known: Iterable[str]) -> str | None:
@@ -46,12 +52,13 @@ def near_miss(name: object, known: Iterable[str]) -> str | None:
     if not isinstance(name, str) or len(name) > _LONGEST_QUOTE:
         return None
     name = name.rpartition(".")[2].strip().lower().replace("-", "_").replace(" ", "_")
-    close = [each for each in known if abs(len(each) - len(name)) <= len(each) // 3]
+    close = {each.lower(): each for each in known if abs(len(each) - len(name)) <= len(each) // 3}
     if not close:
         return None
     for each in close:
         if sorted(each.replace("_", "")) == sorted(name.replace("_", "")):
-            return each
+            return close[each]
     import difflib
 
-    return next(iter(difflib.get_close_matches(name, close, n=1, cutoff=0.85)), None)
+    matches = difflib.get_close_matches(name, close, n=1, cutoff=0.85)
+    return close[matches[0]] if matches else None

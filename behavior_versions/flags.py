@@ -1,17 +1,25 @@
-"""Declaring a flag, and validating the values that users give for flags."""
+"""Declaring a flag."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-from behavior_versions.errors import ConfigError, quote
 
 Version = int | str
 
+_NOT_GIVEN: Any = object()
+
 
 class Flag(NamedTuple):
-    """All that is known of one flag. Help texts and manual pages are made from it."""
+    """The declaration of one flag. Help texts and manual pages are made from it.
+
+    Its fields are the flag's `name` and the arguments of `flag`. A switch has `old=False` and
+    `new=True`.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> Demo.flags["eps"].since, Demo.flags["eps"].old
+        (2, 1e-05)
+    """
 
     name: str
     since: Version
@@ -20,49 +28,86 @@ class Flag(NamedTuple):
     why: str
     aliases: tuple[str, ...]
     part_of: str | None
+    old: Any = False
+    new: Any = True
+    plan_only: bool = True
+    umbrella: bool = False
+    keep: str | None = None
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether the flag goes from false to true."""
+        return self.old is False and self.new is True
 
 
 def flag(
     *,
     since: Version,
-    off: str,
-    on: str,
     why: str,
+    off: str = "",
+    on: str = "",
+    old: Any = _NOT_GIVEN,
+    new: Any = _NOT_GIVEN,
     aliases: tuple[str, ...] = (),
     part_of: str | None = None,
+    plan_only: bool = True,
+    umbrella: bool = False,
+    keep: str | None = None,
 ) -> Any:
     """Declare a flag in the body of a `Behavior` subclass.
 
+    A switch is annotated `bool`, and describes its two states with `off` and `on`. Any other flag
+    gives its two values as `old` and `new`, and may have any type that pydantic validates.
+
     Args:
-        since: The first version that has the flag on.
-        off: What happens with the flag off.
-        on: What happens with the flag on.
+        since: The first version that has the new value.
         why: The reason for the change.
+        off: What happens with the old value, in words.
+        on: What happens with the new value, in words.
+        old: The value before version `since`. For a switch it is false.
+        new: The value from version `since` on. For a switch it is true.
         aliases: Other spellings of the flag's name.
-        part_of: A broader flag which, where it is given, decides this one too.
+        part_of: A broader switch which, where it is given, decides this one too.
+        plan_only: Set this to false if a prover models the flag but other code reads it too. The
+            proof is then not enough to call the flag harmless.
+        umbrella: The flag only stands for the flags that are `part_of` it, and no code reads it.
+            Tools pin its parts, and never the flag itself.
+        keep: For a change that has no config key, the argument or step that keeps the old result.
+            A migration stops before such a change, and prints this text.
+
+    Returns:
+        A dataclass field. Type checkers see an attribute of the annotated type.
+
+    Raises:
+        TypeError: The arguments do not fit together.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2, 3]):
+        ...     scale: bool = flag(since=2, off="Raw.", on="Scaled.", why="It trains better.")
+        ...     eps: float = flag(since=3, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> Demo.at(2).scale, Demo.at(2).eps
+        (True, 1e-05)
     """
-    return dataclasses.field(metadata={Flag: Flag("", since, off, on, why, aliases, part_of)})
-
-
-def validate(values: Mapping[str, object]) -> dict[str, bool]:
-    """Accept booleans and nothing that merely looks like one."""
-    if not values:
-        return {}
-    import pydantic
-
-    try:
-        valid: dict[str, bool] = _booleans().validate_python(dict(values))
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise ConfigError(
-            f"flag {quote(fault['loc'][0])} is {quote(fault['input'])}, which is no boolean. "
-            "Write true or false, without quotes."
-        ) from None
-    return valid
-
-
-@functools.cache
-def _booleans() -> Any:
-    import pydantic
-
-    return pydantic.TypeAdapter(dict[str, bool], config=pydantic.ConfigDict(strict=True))
+    texts = {"off": off, "on": on, "why": why, "keep": "" if keep is None else keep}
+    for argument, text in texts.items():
+        if not isinstance(text, str):
+            raise TypeError(
+                f"{argument}={text!r} is not text. off=, on=, why= and keep= describe a flag in "
+                "words; give its two values as old= and new=."
+            )
+    if (old is _NOT_GIVEN) != (new is _NOT_GIVEN):
+        raise TypeError("a flag with a value needs both old= and new=. Add the missing one.")
+    if old is _NOT_GIVEN:
+        if not (off and on):
+            raise TypeError(
+                "describe a switch with both off= and on=, or give the flag's values as old= and "
+                "new=."
+            )
+        old, new = False, True
+    if isinstance(aliases, str):
+        raise TypeError(f"aliases={aliases!r} is one text. Write aliases=({aliases!r},).")
+    declared = Flag(
+        "", since, off, on, why, tuple(aliases), part_of, old, new, plan_only, umbrella, keep
+    )
+    # A value such as a list has no hash. Equality still compares it.
+    return dataclasses.field(metadata={Flag: declared}, hash=declared.is_switch)

@@ -2,11 +2,24 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
+from behavior_versions.declaration import Values, check_history, check_relations, declare_flags
 from behavior_versions.errors import ConfigError, quote, suggest
-from behavior_versions.flags import Flag, Version, flag, validate
+from behavior_versions.flags import Flag, Version, flag
+from behavior_versions.values import split_commas
+
+_RESERVED = (
+    *("version", "versions", "history", "flags", "pins", "at", "parse", "with_flags"),
+    *("known_version", "known_flags", "flag_named", "spellings", "behavior_version"),
+    *("flag_values", "differing", "to_json", "parse_pins"),
+)
+
+_registries: "weakref.WeakKeyDictionary[type[Behavior], None]" = weakref.WeakKeyDictionary()
+on_new_registry: list[Callable[[type["Behavior"]], None]] = []
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(flag,))
@@ -16,71 +29,98 @@ class _Frozen:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Behavior(_Frozen):
-    """A version and the value of every flag: frozen, hashable and picklable.
+    """A version and the value of every flag. It is frozen, hashable and picklable.
 
     Subclass it with a `history` (a name) and its `versions`, oldest first, and declare each flag
     with `flag`. A subclass without a history only holds what its own subclasses share.
+
+    Raises:
+        TypeError: When a subclass is defined with a wrong declaration.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> str(Demo.at(2, eps=0.1))
+        'demo:2,eps=0.1'
+        >>> Demo.parse("demo:2").eps
+        1e-06
     """
 
     history: ClassVar[str]
     versions: ClassVar[tuple[Version, ...]]
     flags: ClassVar[dict[str, Flag]]
     """The declared flags, in version order."""
+    _declared: ClassVar[dict[str, tuple[Flag, Values]]] = {}
 
     version: Version
 
     def __init_subclass__(
         cls, *, history: str | None = None, versions: Iterable[Version] = ()
     ) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name == "__init_subclass__":
+            frame = frame.f_back
+        inherited = [vars(base).get("_declared", {}) for base in reversed(cls.__mro__[1:])]
+        own = declare_flags(cls, frame.f_locals, _RESERVED)
+        cls._declared = {name: each for level in (*inherited, own) for name, each in level.items()}
         dataclasses.dataclass(frozen=True, repr=False)(cls)
+        versions = tuple(versions)
         if history is None:
+            if versions:
+                raise TypeError(f'{cls.__name__}: name its history too, as in history="mytk".')
             return
-        cls.history, cls.versions = history, tuple(versions)
-        declared = [
-            field.metadata[Flag]._replace(name=field.name)
-            for field in dataclasses.fields(cls)
-            if Flag in field.metadata
-        ]
-        for each in declared:
-            if each.since not in cls.versions:
-                raise TypeError(f"{each.name}: add since={each.since!r} to {history}'s versions")
-        declared.sort(key=lambda each: cls.versions.index(each.since))
-        cls.flags = {each.name: each for each in declared}
+        flags = {name: each for name, (each, _) in cls._declared.items()}
+        check_history(history, versions)
+        check_relations(history, versions, flags)
+        cls.history, cls.versions = history, versions
+        cls.flags = dict(sorted(flags.items(), key=lambda item: cls.versions.index(item[1].since)))
+        _registries[cls] = None
+        for notify in on_new_registry:
+            notify(cls)
 
     @classmethod
     def at(cls, version: object, /, **flags: object) -> Self:
-        """The behavior of a version. A flag given beside it wins over the version's default."""
+        """Return the behavior of a version. A flag given beside it wins over the default.
+
+        Raises:
+            ConfigError: The version or a flag is unknown, or a value is invalid.
+        """
         return cls._build(cls.known_version(version), cls.known_flags(flags.items()))
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read what `str` writes, as in `"rfpad:2,rf_use_mask=true"`. The history is optional."""
+        """Read what `str` writes, as in `"rfpad:2,rf_use_mask=true"`. The history is optional.
+
+        Raises:
+            ConfigError: The history, the version or a flag is unknown, or a value is invalid.
+        """
         # Plain string methods only: compiled code traces through here.
-        head, *assignments = text.split(",")
-        history, _, version = head.rpartition(":")
-        if history.strip().lower() not in ("", cls.history):
+        history, _, version = text.partition(",")[0].rpartition(":")
+        if history.strip().lower() not in ("", cls.history.lower()):
             raise ConfigError(
                 f"unknown history {quote(history.strip())}. {suggest(history, [cls.history])}"
             )
-        pins: dict[str, bool] = {}
-        spellings: list[str] = []
-        for assignment in assignments:
-            spelling, _, value = (part.strip() for part in assignment.partition("="))
-            name = cls.flag_named(spelling).name
-            if value.lower() not in ("true", "false"):
-                raise ConfigError(
-                    f"flag {quote(spelling)} is {quote(value)}, which is no boolean. "
-                    f"Write {spelling}=true or {spelling}=false."
-                )
-            if spelling in spellings:
-                raise ConfigError(f"flag {quote(spelling)} is given twice. Keep one.")
-            spellings.append(spelling)
-            _pin(pins, name, spelling, value.lower() == "true")
+        pins = cls.parse_pins(text)
         return cls._build(cls.known_version(version), pins)
 
     @classmethod
+    def parse_pins(cls, text: str) -> dict[str, Any]:
+        """Return the flags that a behavior's text sets, including those at their default."""
+        pins: dict[str, Any] = {}
+        spellings: list[str] = []
+        for assignment in split_commas(text)[1:]:
+            spelling, _, written = (part.strip() for part in assignment.partition("="))
+            name = cls.flag_named(spelling).name
+            value = cls._declared[name][1].parse(spelling, written)
+            if spelling in spellings:
+                raise ConfigError(f"flag {quote(spelling)} is given twice. Keep one.")
+            spellings.append(spelling)
+            _pin(pins, name, spelling, value)
+        return pins
+
+    @classmethod
     def known_version(cls, version: object) -> Version:
-        """The version that a number or its text names."""
+        """Return the version that a number or its text names, or raise `ConfigError`."""
         text = str(version).strip()
         if isinstance(version, str | numbers.Integral):
             for known in cls.versions:
@@ -100,7 +140,7 @@ class Behavior(_Frozen):
 
     @classmethod
     def flag_named(cls, spelling: str) -> Flag:
-        """The flag with this name or alias."""
+        """Return the flag with this name or alias, or raise `ConfigError`."""
         for each in cls.flags.values():
             if spelling == each.name or spelling in each.aliases:
                 return each
@@ -108,21 +148,25 @@ class Behavior(_Frozen):
 
     @classmethod
     def spellings(cls) -> list[str]:
-        """Every name and alias of a flag."""
+        """List the name and the aliases of every flag."""
         return [name for each in cls.flags.values() for name in (each.name, *each.aliases)]
 
     @classmethod
-    def known_flags(cls, given: Iterable[tuple[str, object]]) -> dict[str, bool]:
-        """Validate pairs of a spelling and a value, and file each under its flag's own name."""
-        values = dict(given)
-        names = {spelling: cls.flag_named(spelling).name for spelling in values}
-        pins: dict[str, bool] = {}
-        for spelling, value in validate(values).items():
-            _pin(pins, names[spelling], spelling, value)
+    def known_flags(cls, given: Iterable[tuple[str, object]]) -> dict[str, Any]:
+        """Validate pairs of a spelling and a value, and return them under the flags' own names."""
+        pins: dict[str, Any] = {}
+        for spelling, value in given:
+            name = cls.flag_named(spelling).name
+            _pin(pins, name, spelling, cls._declared[name][1].validate(spelling, value))
         return pins
 
     @classmethod
-    def _build(cls, version: Version, pins: Mapping[str, bool]) -> Self:
+    def to_json(cls, pins: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert flags' values to what JSON and config files hold, such as an enum's value."""
+        return {name: cls._declared[name][1].to_json(value) for name, value in pins.items()}
+
+    @classmethod
+    def _build(cls, version: Version, pins: Mapping[str, Any]) -> Self:
         values = {}
         for name, each in cls.flags.items():
             decider = each.part_of if each.part_of is not None and each.part_of in pins else name
@@ -130,26 +174,42 @@ class Behavior(_Frozen):
         return cls(version, **values)
 
     @classmethod
-    def _default(cls, version: Version, each: Flag) -> bool:
-        return cls.versions.index(version) >= cls.versions.index(each.since)
+    def _default(cls, version: Version, each: Flag) -> Any:
+        is_new = cls.versions.index(version) >= cls.versions.index(each.since)
+        return each.new if is_new else each.old
 
     @property
-    def pins(self) -> dict[str, bool]:
+    def flag_values(self) -> dict[str, Any]:
+        """The value of every flag. It is meant for tools, and is not recorded as a read."""
+        return {name: getattr(self, name) for name in self.flags}
+
+    @property
+    def pins(self) -> dict[str, Any]:
         """The flags that differ from the version's defaults."""
-        pins: dict[str, bool] = {}
+        pins: dict[str, Any] = {}
         for name, each in self.flags.items():
             value = getattr(self, name)
             if value != self._default(self.version, each) and each.part_of not in pins:
                 pins[name] = value
         return pins
 
-    def with_flags(self, **flags: object) -> Self:
-        """This behavior with some flags changed."""
+    def with_flags(self, /, **flags: object) -> Self:
+        """Return this behavior with some flags changed."""
         return self._build(self.version, self.pins | self.known_flags(flags.items()))
 
+    def differing(self, other: "Behavior") -> list[str]:
+        """List the flags that have another value in `other`, in version order.
+
+        Umbrella flags are left out, because their parts are listed. Two histories share no flag.
+        """
+        if type(self) is not type(other):
+            return []
+        ours, theirs = self.flag_values, other.flag_values
+        return [n for n, each in self.flags.items() if ours[n] != theirs[n] and not each.umbrella]
+
     def __str__(self) -> str:
-        pins = "".join(f",{name}={str(value).lower()}" for name, value in self.pins.items())
-        return f"{self.history}:{self.version}{pins}"
+        pins = (f",{name}={self._declared[name][1].spell(v)}" for name, v in self.pins.items())
+        return f"{self.history}:{self.version}{''.join(pins)}"
 
     def __repr__(self) -> str:
         return f"<Behavior {self}>"
@@ -159,7 +219,18 @@ class Behavior(_Frozen):
         return type(self).parse, (str(self),)
 
 
-def _pin(pins: dict[str, bool], name: str, spelling: str, value: bool) -> None:
+def registries() -> list[type[Behavior]]:
+    """List the registries that this process has defined, oldest first.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1]): ...
+        >>> registries()[-1] is Demo
+        True
+    """
+    return list(_registries)
+
+
+def _pin(pins: dict[str, Any], name: str, spelling: str, value: object) -> None:
     if pins.setdefault(name, value) != value:
         raise ConfigError(
             f"two spellings of flag {quote(name)} disagree ({quote(spelling)} is "

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, cast
 
-from behavior_versions.setting import Scope, Setting
+from behavior_versions import Scope, Setting
 from rfpad.histories import Behavior, parse_behavior
 from rfpad.histories.default import RfpadBehavior
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from behavior_versions import ConfigError
-from behavior_versions.document import load, parse
+from behavior_versions.config import load, parse
 
 TRICKY_TOML = '''\
 a = """x = 1

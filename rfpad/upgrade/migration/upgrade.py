@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from behavior_versions import ConfigError
-from behavior_versions.config import spelt_pins
+from behavior_versions.config import Entry, same_otherwise, splice
 from behavior_versions.document import Document, parse, read_text
 from behavior_versions.errors import quote
-from behavior_versions.splice import Entry, same_otherwise, splice
 from rfpad.core.source import Source
 from rfpad.histories import Behavior, parse_behavior
 from rfpad.upgrade.checker.pins import Pin, keeps_outputs, pins_to_keep
@@ -101,7 +100,7 @@ def _target(source: Source, old: Behavior, to: str | None) -> tuple[Behavior, di
             f"does not model: {', '.join(map(str, crossed))}. Review those in the toolkit's own "
             "notes and raise the version yourself, or give --to a version before them."
         )
-    asked = spelt_pins(target, to) if to else {}
+    asked = target.parse_pins(to) if to else {}
     for name, value in asked.items():
         if source.pins.get(name, value) != value:
             raise ConfigError(f"the file pins {name}, and its pins are kept. Leave it out of --to.")

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from behavior_versions.errors import printable, quote
-from behavior_versions.formats.tree import (
+from behavior_versions.config.tree import (
     MAX_BYTES,
     MAX_DEPTH,
     MAX_NUMBER_LENGTH,
     Array,
-    Place,
+    Location,
     Table,
+    Tagged,
     TextError,
     check_depth,
 )
+from behavior_versions.errors import printable, quote
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _WORDS = {
@@ -27,17 +28,10 @@ _WORDS = {
 }
 # YAML 1.1 and 1.2 disagree on 010 and 1:30, so those stay text, which no number accepts.
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]+)*|0x[0-9a-fA-F]+)")
-_FLOAT = re.compile(r"[-+]?[0-9]+\.[0-9]*")
-
-
-class Tagged:
-    """A value with a tag of the user's own. What it means is up to the user's program."""
-
-    def __init__(self, tag: str, value: object) -> None:
-        self.tag, self.value = tag, value
-
-    def __repr__(self) -> str:
-        return f"{self.tag} {self.value!r}"
+_FLOAT = re.compile(
+    r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)"
+)
+_INFINITY = re.compile(r"[-+]?\.(?:inf|Inf|INF)")
 
 
 class _Node(NamedTuple):
@@ -113,7 +107,7 @@ class _Builder:
         inline, start = bool(opening.flow_style), opening.start_mark.index
         collection: Table | Array = Array()
         if _is(opening, yaml.MappingStartEvent):
-            collection = Table(Place(start, start, opening.end_mark.index, inline))
+            collection = Table(Location(start, start, opening.end_mark.index, inline))
         merges: list[tuple[object, int]] = []
         size = height = 1
         while not _is(event := next(self.events), yaml.CollectionEndEvent):
@@ -126,7 +120,7 @@ class _Builder:
                 key = event.value if _is(event, yaml.ScalarEvent) else str(node.value)
                 first = next(self.events)
                 node = self.node(first, depth + 1)
-                place = Place(start, first.start_mark.index, node.end, inline)
+                place = Location(start, first.start_mark.index, node.end, inline)
                 if key == "<<":
                     merges.append((node.value, start))
                     collection.places.setdefault(key, place)
@@ -162,10 +156,12 @@ def _scalar(event: Any) -> object:
     tag = (event.tag or "").removeprefix(_STANDARD_TAG)
     if tag in ("str", "!") or (not tag and event.style):
         return text
-    if tag not in ("", "bool", "int", "null"):
+    if tag not in ("", "bool", "float", "int", "null"):
         return Tagged(event.tag, text)
     if text in _WORDS:
         return _WORDS[text]
     if len(text) <= MAX_NUMBER_LENGTH and _INTEGER.fullmatch(text):
         return int(text, 0)
+    if _INFINITY.fullmatch(text):
+        return float(text.replace(".", ""))
     return float(text) if _FLOAT.fullmatch(text) else text

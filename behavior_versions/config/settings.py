@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from behavior_versions.document import Document
+from behavior_versions.config.document import Document
 from behavior_versions.errors import ConfigError, near_miss, quote, suggest
 from behavior_versions.registry import Behavior
 
@@ -18,7 +18,7 @@ class Config(NamedTuple, Generic[B]):
     behavior: B
     pinned: bool
     """Whether it names its version."""
-    pins: dict[str, bool]
+    pins: dict[str, Any]
     """Every flag that it sets, under the flag's own name."""
     document: Document
     keys: tuple[str, ...]
@@ -68,27 +68,17 @@ def read_config(
     return Config(behavior.with_flags(**pins), pinned, pins, document, keys, section)
 
 
-def spelt_pins(behavior: Behavior, text: object) -> dict[str, bool]:
-    """The flags that a behavior's valid text sets, those at their default too."""
-    if not isinstance(text, str):
-        return behavior.pins
-    pairs = (each.partition("=") for each in text.split(",")[1:])
-    return {
-        behavior.flag_named(name.strip()).name: value.strip().lower() == "true"
-        for name, _, value in pairs
-    }
-
-
-def _find_section(document: Document, name: str) -> tuple[tuple[str, ...], Mapping[str, Any]]:
+def _find_section(document: Document, table: str) -> tuple[tuple[str, ...], Mapping[str, Any]]:
     root = document.root
     document.refuse_repeated(root, "tool")
     found: list[tuple[tuple[str, ...], Mapping[str, Any]]] = []
     for way, parent in (((), root), (("tool",), root.get("tool"))):
         if not isinstance(parent, Mapping):
             continue
+        name = table if table in parent else table.lower()
         for key in parent:
-            if key != name and near_miss(key, [name]) and isinstance(parent[key], Mapping):
-                problem = f'unknown table {quote(key)}. Did you mean the table "{name}"?'
+            if key != name and near_miss(key, [table]) and isinstance(parent[key], Mapping):
+                problem = f'unknown table {quote(key)}. Did you mean the table "{table}"?'
                 raise document.error_at(parent, key, problem)
         if name not in parent:
             continue
@@ -105,14 +95,14 @@ def _find_section(document: Document, name: str) -> tuple[tuple[str, ...], Mappi
 
 def _version(
     document: Document, section: Mapping[str, Any], resolve: Callable[[object], B]
-) -> tuple[B, dict[str, bool]]:
+) -> tuple[B, dict[str, Any]]:
     value = section[VERSION_KEY]
     try:
         behavior = resolve(value)
     except ConfigError as error:
         hint = " A version with a dot is text, in quotes." if isinstance(value, float) else ""
         raise document.error_at(section, VERSION_KEY, f"{VERSION_KEY}: {error}{hint}") from None
-    return behavior, spelt_pins(behavior, value)
+    return behavior, behavior.parse_pins(value) if isinstance(value, str) else behavior.pins
 
 
 def _add_pin(
@@ -120,7 +110,7 @@ def _add_pin(
     section: Mapping[str, Any],
     key: str,
     behavior: Behavior,
-    pins: dict[str, bool],
+    pins: dict[str, Any],
 ) -> None:
     document.refuse_repeated(section, key)
     try:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from behavior_versions.config import VERSION_KEY
-from behavior_versions.document import Document
+from behavior_versions.config.document import Document
+from behavior_versions.config.settings import VERSION_KEY
+from behavior_versions.config.tree import Location, Table
 from behavior_versions.errors import printable
-from behavior_versions.formats.tree import Place, Table
 from behavior_versions.registry import Behavior
 
 _Edit = tuple[int, int, str]
@@ -75,7 +75,7 @@ def _raised(written: str, value: object, old: Behavior, new: Behavior) -> str:
     return str(new.version)
 
 
-def _add_after(document: Document, place: Place, entries: Sequence[Entry]) -> list[_Edit]:
+def _add_after(document: Document, place: Location, entries: Sequence[Entry]) -> list[_Edit]:
     if place.inline:
         comma = _comma(document, place.key)
         added = "".join(comma + _spell(document, each, place.prefix) for each in entries)
@@ -113,7 +113,7 @@ def _spell(document: Document, entry: Entry, prefix: str) -> str:
     return f"{json.dumps(entry.key) if document.format == 'json' else entry.key}: {value}"
 
 
-def _lines(document: Document, neighbour: Place, entries: Sequence[Entry]) -> list[str]:
+def _lines(document: Document, neighbour: Location, entries: Sequence[Entry]) -> list[str]:
     indent = "" if document.format == "python" else _indent(document, neighbour.key)
     return [
         indent
@@ -123,13 +123,13 @@ def _lines(document: Document, neighbour: Place, entries: Sequence[Entry]) -> li
     ]
 
 
-def _lines_after(document: Document, place: Place, lines: list[str]) -> _Edit:
+def _lines_after(document: Document, place: Location, lines: list[str]) -> _Edit:
     end = place.end + len(re.split("[\r\n]", document.text[place.end :], maxsplit=1)[0])
     newline = _newline(document, end)
     return end, end, "".join(newline + line for line in lines)
 
 
-def _lines_before(document: Document, place: Place, lines: list[str]) -> _Edit:
+def _lines_before(document: Document, place: Location, lines: list[str]) -> _Edit:
     starts = document.line_starts
     index = above = document.line(place.key) - 1
     while above and document.text[starts[above - 1] : starts[above]].lstrip().startswith("#"):

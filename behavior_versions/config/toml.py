@@ -4,15 +4,15 @@ import re
 import tomllib
 from typing import Any
 
-from behavior_versions.errors import printable, quote
-from behavior_versions.formats.tree import (
+from behavior_versions.config.tree import (
     Array,
-    Place,
+    Location,
     Table,
     TextError,
     check_depth,
     check_number,
 )
+from behavior_versions.errors import printable, quote
 
 _BASIC = r'"(?:[^"\\\n]++|\\.)*+"'
 _LITERAL = r"'[^'\n]*+'"
@@ -88,7 +88,7 @@ class _Scanner:
         self.at += brackets
         *outer, (name, prefix) = self._keys(1)
         self._expect("]" * brackets)
-        place = Place(start, start, self.at, prefix=prefix, header=True)
+        place = Location(start, start, self.at, prefix=prefix, header=True)
         parent = self._descend(root, outer, place)
         if name not in parent:
             parent.add(name, Array() if brackets == 2 else Table(), place)
@@ -107,13 +107,13 @@ class _Scanner:
         self._expect("=")
         start = self._skip_gap()
         value = self._value(depth + len(outer) + 1)
-        place = Place(key, start, self.at, inline, prefix)
+        place = Location(key, start, self.at, inline, prefix)
         table = self._descend(table, outer, place)
         if name in table:
             raise _twice(name, key)
         table.add(name, value, place)
 
-    def _descend(self, table: Table, keys: list[tuple[str, str]], place: Place) -> Table:
+    def _descend(self, table: Table, keys: list[tuple[str, str]], place: Location) -> Table:
         for name, prefix in keys:
             if name not in table:
                 table.add(name, Table(), place._replace(prefix=prefix))
@@ -152,7 +152,7 @@ class _Scanner:
             return array
         if self._take("{"):
             check_depth(depth, start)
-            table = Table(Place(start, start, self.at, inline=True))
+            table = Table(Location(start, start, self.at, inline=True))
             while self._has_more("}"):
                 self._assignment(table, depth, inline=True)
             return table

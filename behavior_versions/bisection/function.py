@@ -1,0 +1,99 @@
+"""Bisecting a function in this process."""
+
+import dataclasses
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from behavior_versions.bisection import outputs
+from behavior_versions.bisection.result import Bisection, Outcome, Progress
+from behavior_versions.bisection.search import bisect
+from behavior_versions.reads import Reads, watch_reads
+from behavior_versions.registry import Behavior
+
+if TYPE_CHECKING:
+    from behavior_versions.setting import Setting
+
+
+class _OwnBehaviorError(Exception):
+    """The function turned out to set another behavior than the one that was taken to be old."""
+
+
+def bisect_function(
+    setting: "Setting[Any]",
+    function: Callable[[], object],
+    old: object,
+    new: object,
+    progress: Callable[[Progress], object] | None,
+) -> Bisection:
+    """See `Setting.bisect`."""
+    runner = _Runner(setting, function, old)
+    try:
+        return runner.search(new, progress)
+    except _OwnBehaviorError:
+        result = runner.search(new, progress)
+        return dataclasses.replace(result, runs=result.runs + 1)
+
+
+class _Runner:
+    def __init__(self, setting: "Setting[Any]", function: Callable[[], object], old: object):
+        self.setting, self.function = setting, function
+        self.old: Behavior = setting.current() if old is None else setting.resolve(old)
+        self.is_old_assumed = old is None
+        self.has_run = False
+        self.has_read = False
+        self.stale = Reads()
+        """Reads from a behavior object that the search could not replace."""
+
+    def search(self, new: object, progress: Callable[[Progress], object] | None) -> Bisection:
+        old = self.old
+        if new is None or str(new).rpartition(":")[2].strip().lower() == "latest":
+            target = old.at(old.versions[-1], **old.pins)
+        elif isinstance(new, Behavior) or ":" in str(new).partition(",")[0]:
+            target = self.setting.resolve(new)
+        else:
+            target = old.parse(new) if isinstance(new, str) else old.at(new)
+            if "," not in str(new):  # a bare version keeps the pins, as editing a config would
+                target = target.with_flags(**old.pins)
+        result = bisect(old, target, self.run, outputs.compare, progress)
+        doubts = [
+            f"{places[0]} reads {name} from a behavior that was taken before the run, so its "
+            "effect was not measured. Build the model inside the function."
+            for name, places in self.stale.items()
+        ]
+        if result.verdict == "same" and not self.has_read and old.differing(target):
+            doubts.append(
+                "The function read no flag in this process. If its model was built earlier, or its "
+                "results are cached, no behavior could reach it. Build the model inside it."
+            )
+        verdict = "unknown" if doubts and result.verdict == "same" else result.verdict
+        return dataclasses.replace(result, verdict=verdict, doubts=result.doubts + doubts)
+
+    def run(self, behavior: Behavior) -> Outcome:
+        reads: set[str] = set()
+        is_first, self.has_run = not self.has_run, True
+        moved = self.old.differing(behavior)
+
+        def note(read: Behavior, name: str, frame: FrameType) -> None:
+            if type(read) is type(behavior):
+                reads.add(name)
+                if name in moved and read == self.old != self.setting.current():
+                    self.stale.add(name, frame)
+
+        with self.setting.override(behavior, replacing=self.old), watch_reads(note):
+            process = self.setting._process
+            try:
+                output = outputs.flatten(self.function())
+            except (Exception, SystemExit) as error:
+                if is_first:
+                    raise
+                return Outcome(None, f"raised {type(error).__name__}: {error}")
+            finally:
+                self.has_read |= bool(reads)
+            own = self.setting._process
+        sets_another = own is not process and own is not None and own.behavior != self.old
+        if is_first and self.is_old_assumed and own and sets_another:
+            self.old, self.is_old_assumed, self.has_run = own.behavior, False, False
+            raise _OwnBehaviorError
+        # A cache can hide a read from a later run, so no reads at all say nothing.
+        return Outcome(output, reads=reads or None)

@@ -1,0 +1,168 @@
+"""What goes into a bisection, and what comes out."""
+
+import dataclasses
+import json
+import math
+import textwrap
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+from behavior_versions.errors import printable
+from behavior_versions.flags import Version
+from behavior_versions.registry import Behavior
+
+_FAILURES_SHOWN = 3
+
+
+class Outcome(NamedTuple):
+    """What one run gave."""
+
+    output: Any
+    """Anything that the comparison function takes."""
+    failure: str | None = None
+    """How the run failed, if it did, as in `"raised ValueError: ..."`."""
+    reads: Collection[str] | None = None
+    """The flags that the run read, if that is known. The search tries those first."""
+
+
+class Difference(NamedTuple):
+    """How the outputs of two runs differ."""
+
+    moves: float | None = None
+    """The relative change, if it can be measured."""
+    where: str | None = None
+    """The first part that differs, such as a module's name."""
+
+
+class Progress(NamedTuple):
+    """The state of a bisection just before a run."""
+
+    runs: int
+    """How many runs have finished."""
+    behavior: Behavior
+    """The behavior of the next run."""
+    flags: list[str]
+    """The flags that are known so far to move the outputs."""
+
+
+class Effect(NamedTuple):
+    """What one flag does to the outputs."""
+
+    name: str
+    since: Version
+    moves: float | None = None
+    """The relative change of the outputs, if it can be measured."""
+    where: str | None = None
+    together: bool = False
+    """The flag matters only together with another one."""
+    failure: str | None = None
+    """How the run fails when the flag takes its new value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bisection:
+    """What a bisection found. Print it for a report.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     gain: float = flag(since=2, old=1.0, new=1.5, why="It is louder.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> result = setting.bisect(lambda: setting.current().gain)
+        >>> result.verdict, result.effects["gain"].moves, result.verified
+        ('changes', 0.5, True)
+    """
+
+    old: Behavior
+    new: Behavior
+    verdict: Literal["same", "changes", "unknown"]
+    effects: dict[str, Effect]
+    """Each flag that moves the outputs, in version order."""
+    pins: dict[str, Any]
+    """The flags to set beside the new version. If `verified`, none of them can be left out."""
+    steps: dict[str, str]
+    """The flags that must be held back too but have no config key, each with what to do instead."""
+    verified: bool
+    """Whether a last run at the new version, with the pins and steps, gave the old outputs."""
+    runs: int
+    failures: list[tuple[Behavior, str]]
+    """The behaviors under which the run failed, and how."""
+    doubts: list[str]
+    """What limits this result, in whole sentences."""
+    interrupted: bool
+
+    @property
+    def flags(self) -> list[str]:
+        """The names of the flags that move the outputs, in version order."""
+        return list(self.effects)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the JSON report."""
+        flags = [
+            {
+                "name": each.name,
+                "since": each.since,
+                "moves": each.moves if math.isfinite(each.moves or 0) else None,
+                "module": each.where,
+                "together": each.together,
+                "failure": each.failure,
+            }
+            for each in self.effects.values()
+        ]
+        return {
+            "format": 1,
+            "from": str(self.old),
+            "to": str(self.new),
+            "verdict": self.verdict,
+            "flags": flags,
+            "pins": self.new.to_json(self.pins),
+            "runs": self.runs,
+            "steps": self.steps,
+            "verified": self.verified,
+            "interrupted": self.interrupted,
+            "failures": [{"behavior": str(each), "failure": how} for each, how in self.failures],
+            "doubts": self.doubts,
+        }
+
+    def __str__(self) -> str:
+        answer = {
+            "same": "the outputs are the same",
+            "changes": "the outputs change",
+            "unknown": "unknown whether the outputs change",
+        }[self.verdict]
+        runs = f"{self.runs} run{'s' * (self.runs != 1)}"
+        blocks = [[f"{answer} from {self.old} to {self.new} ({runs})"], self._table()]
+        if self.pins:
+            checked = "checked by a last run" if self.verified else "not checked by a last run"
+            pins = self.new.to_json(self.pins).items()
+            lines = [f"  {name} = {json.dumps(value)}" for name, value in pins]
+            blocks.append([f"Pins that keep the old outputs ({checked}):", *lines])
+        blocks += [_wrap(f"{name} has no config key. {step}") for name, step in self.steps.items()]
+        for behavior, how in self.failures[:_FAILURES_SHOWN]:
+            blocks.append(_wrap(f"At {behavior} the run {how}"))
+        if (more := len(self.failures) - _FAILURES_SHOWN) > 0:
+            blocks.append([f"It also failed under {more} other mixture{'s' * (more != 1)}."])
+        blocks += [_wrap(f"note: {doubt}") for doubt in self.doubts]
+        return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+    def _table(self) -> list[str]:
+        if not self.effects:
+            return []
+        width = max(map(len, ["flag", *self.effects]))
+        rows = [("flag", "since", "effect")]
+        rows += [(each.name, str(each.since), _in_words(each)) for each in self.effects.values()]
+        return [f"  {name:{width}}  {since:5}  {effect}" for name, since, effect in rows]
+
+
+def _in_words(effect: Effect) -> str:
+    if effect.failure:
+        words = "makes the run fail"
+    elif effect.moves is None or not math.isfinite(effect.moves):
+        words = "changes the outputs"
+    else:
+        words = f"moves the outputs by {effect.moves * 100:.3g}%"
+    where = f", first in {effect.where}" if effect.where else ""
+    return words + where + (", only together with another flag" if effect.together else "")
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(text, 100, subsequent_indent="  ", break_long_words=False)

@@ -1,0 +1,27 @@
+"""Reading and editing TOML, YAML and JSON configs, with the position of every value."""
+
+from behavior_versions.config.document import Document, load, parse, read_text
+from behavior_versions.config.json import parse as parse_json
+from behavior_versions.config.settings import VERSION_KEY, Config, containers
+from behavior_versions.config.splice import Entry, same_otherwise, splice
+from behavior_versions.config.tree import MAX_BYTES, Array, Location, Table, Tagged, TextError
+
+__all__ = [
+    "MAX_BYTES",
+    "VERSION_KEY",
+    "Array",
+    "Config",
+    "Document",
+    "Entry",
+    "Location",
+    "Table",
+    "Tagged",
+    "TextError",
+    "containers",
+    "load",
+    "parse",
+    "parse_json",
+    "read_text",
+    "same_otherwise",
+    "splice",
+]

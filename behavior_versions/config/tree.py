@@ -1,0 +1,83 @@
+"""What every parser gives: plain dicts and lists that also know their entries' offsets."""
+
+from typing import Any, NamedTuple
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 100
+MAX_NUMBER_LENGTH = 500
+
+
+class Location(NamedTuple):
+    """Where an entry is written, as offsets into the text."""
+
+    key: int
+    start: int
+    """The value's first character."""
+    end: int
+    inline: bool = False
+    """It stands between braces, so a neighbour takes a comma and no line of its own."""
+    prefix: str = ""
+    """The dotted keys in front of its name, as written."""
+    header: bool = False
+    """A TOML `[header]` names it."""
+    merged: bool = False
+    """It is written in another YAML mapping."""
+
+
+class Table(dict[str, Any]):
+    """A mapping of a file."""
+
+    def __init__(self, opening: Location | None = None) -> None:
+        self.opening = opening
+        """Its opening brace or its header."""
+        self.places: dict[str, Location] = {}
+        self.repeated: dict[str, Location] = {}
+        """The second place of each key that is given twice."""
+
+    def add(self, key: str, value: object, place: Location) -> None:
+        if key in self:
+            self.repeated.setdefault(key, place)
+        else:
+            self[key], self.places[key] = value, place
+
+
+class Array(list[Any]):
+    """A list of a file."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+
+    def add(self, value: object, start: int) -> None:
+        self.append(value)
+        self.starts.append(start)
+
+
+class Tagged:
+    """A YAML value with a tag of the user's own. What it means is up to the user's program."""
+
+    def __init__(self, tag: str, value: object) -> None:
+        self.tag, self.value = tag, value
+
+    def __repr__(self) -> str:
+        return f"{self.tag} {self.value!r}"
+
+
+class TextError(Exception):
+    """A fault at an offset of the text."""
+
+    def __init__(self, offset: int, problem: str) -> None:
+        super().__init__(problem)
+        self.offset = offset
+
+
+def check_depth(depth: int, offset: int) -> None:
+    if depth > MAX_DEPTH:
+        raise TextError(offset, f"nesting is past the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def check_number(start: int, end: int) -> None:
+    """Python refuses to read or print the longest numbers."""
+    if end - start > MAX_NUMBER_LENGTH:
+        raise TextError(
+            start, f"a number is past the limit of {MAX_NUMBER_LENGTH} digits. Shorten or quote it."
+        )

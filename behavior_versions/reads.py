@@ -1,0 +1,143 @@
+"""Noticing which flags a program reads.
+
+A flag is a plain attribute, so reading it costs nothing extra. While someone watches, and in
+registries whose setting has `warn_unset`, a property on the class stands in front of it.
+"""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from behavior_versions.registry import Behavior, on_new_registry, registries
+
+__all__ = ["Reads", "Watcher", "watch_reads"]
+
+Watcher = Callable[[Behavior, str, FrameType], None]
+"""Gets the behavior, the name of the flag or `"version"`, and the frame that reads it."""
+
+OWN_WATCHER = "_own_watcher"
+"""The key, in a behavior's `__dict__`, of a watcher of that one object."""
+
+_GO_BETWEENS = ("dataclasses", "torch")
+"""Packages that read a flag only on behalf of their caller."""
+
+_lock = threading.RLock()
+_watchers: list[Watcher] = []
+_always_intercepted: "weakref.WeakSet[type[Behavior]]" = weakref.WeakSet()
+
+
+class Reads(dict[str, list[str]]):
+    """The flags that were read, each with the places that read it, as `"file:line"`.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1]): ...
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> with setting.record() as reads:
+        ...     is_first = setting.current().version == 1
+        >>> reads, len(reads.version)
+        ({}, 1)
+    """
+
+    def __init__(self) -> None:
+        self.version: list[str] = []
+        """The places that read the version itself. No pin reaches code that branches on it."""
+
+    def add(self, name: str, frame: FrameType) -> None:
+        """Note a read, unless its place is already listed."""
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        with _lock:
+            places = self.version if name == "version" else self.setdefault(name, [])
+            if place not in places:
+                places.append(place)
+
+
+@contextlib.contextmanager
+def watch_reads(watcher: Watcher) -> Iterator[None]:
+    """Call a function whenever any thread reads a flag or the version of any behavior.
+
+    This includes registries that are defined during the block. Printing, comparing, hashing and
+    pickling a behavior are not reads.
+
+    Args:
+        watcher: It is called in the reading thread, with the behavior, the name and the frame.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> with watch_reads(lambda behavior, name, frame: print(behavior, name)):
+        ...     eps = Demo.at(2).eps
+        demo:2 eps
+    """
+    with _lock:
+        _watchers.append(watcher)
+        _update_all()
+    try:
+        yield
+    finally:
+        with _lock:
+            _watchers.remove(watcher)
+            _update_all()
+
+
+def always_intercept(registry: type[Behavior]) -> None:
+    """Keep the properties on a registry, so that its behaviors can have their own watchers."""
+    with _lock:
+        _always_intercepted.add(registry)
+        _update(registry)
+
+
+def _update_all() -> None:
+    for registry in registries():
+        _update(registry)
+
+
+def _update(registry: type[Behavior]) -> None:
+    is_wanted = bool(_watchers) or registry in _always_intercepted
+    if is_wanted == ("version" in vars(registry)):
+        return
+    for name in (*registry.flags, "version"):
+        if is_wanted:
+            setattr(registry, name, _interceptor(name))
+        else:
+            delattr(registry, name)
+
+
+on_new_registry.append(_update)
+
+
+def _interceptor(name: str) -> property:
+    def read(behavior: Behavior) -> Any:
+        if _watchers or OWN_WATCHER in behavior.__dict__:
+            _notify(behavior, name)
+        return behavior.__dict__[name]
+
+    def initialize(behavior: Behavior, value: object) -> None:
+        behavior.__dict__[name] = value
+
+    return property(read, initialize)
+
+
+def _notify(behavior: Behavior, name: str) -> None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and _package(frame) in _GO_BETWEENS:
+        frame = frame.f_back
+    if frame is None or _package(frame) == "behavior_versions":
+        return
+    if frame.f_code.co_name in ("__eq__", "__hash__") and frame.f_code.co_filename == "<string>":
+        return  # the methods that dataclasses generates
+    for watcher in tuple(_watchers):
+        watcher(behavior, name, frame)
+    if own := behavior.__dict__.get(OWN_WATCHER):
+        own(behavior, name, frame)
+
+
+# torch.compile cannot trace a look at the stack. With this mark it calls the function instead.
+_notify._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
