@@ -23,6 +23,8 @@ class Split(NamedTuple):
     """Each sequence's length stands for the size, rather than the tensor's."""
     may_crop: bool = False
     """Below 0, cells are cropped; otherwise the padding stops at 0."""
+    crop_rounding: int = 1
+    """This is added to the number of unused cells before half of them are cropped."""
 
 
 class SlidingAxis(NamedTuple):
@@ -57,6 +59,10 @@ class SlidingAxis(NamedTuple):
         if not isinstance(self.before, Split):
             return self.before
         total, stride = self.before.total, self.window.stride
+        if self.before.crop_rounding != 1:
+            needed = total - (size + stride - 1) % stride
+            unused = at_least_zero(self.before.crop_rounding - needed)
+            return at_least_zero(needed) // 2 - unused // 2
         # (total - residue) // 2 with no negative quotient, which ONNX would round towards 0.
         half = total // 2 - ((size + stride - 1) % stride + 1 - total % 2) // 2
         return half if self.before.may_crop or total >= stride - 1 else at_least_zero(half)

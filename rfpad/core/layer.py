@@ -45,6 +45,19 @@ class Window(NamedTuple):
         return (self.kernel - 1) * self.dilation + 1
 
 
+class OnnxNode(NamedTuple):
+    """The facts about an ONNX node, beside its window, by which a runtime chooses its kernel."""
+
+    opset: int
+    sizes: tuple[int | None, ...]
+    """The input's spatial sizes. `None` stands for a size that the file leaves open."""
+    channels: int | None = None
+    is_plain: bool | None = True
+    """It takes float32 or float16 and asks for no indices. `None` if the type is not known."""
+    is_blocked: bool = False
+    """The runtime has moved it to a layout that keeps the channels in blocks."""
+
+
 class Layer(NamedTuple):
     """Build one with `describe`. A global pool has no windows."""
 
@@ -56,6 +69,8 @@ class Layer(NamedTuple):
     padding_mode: str = "zeros"
     output_padding: tuple[int, ...] = ()
     groups: int = 1
+    onnx: OnnxNode | None = None
+    """Set for a layer that was read from an ONNX file."""
 
     @property
     def rank(self) -> int:

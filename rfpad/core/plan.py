@@ -4,6 +4,7 @@ import enum
 from typing import NamedTuple
 
 from rfpad.core.axes import Axis, SlidingAxis, Split
+from rfpad.core.layer import Layer
 
 
 class NotModelledError(ValueError):
@@ -19,6 +20,15 @@ class PastLength(enum.Enum):
     """The sequence ends at its length, and its own padding follows."""
     BLANKED = "blanked"
     """They never win a max; elsewhere they are 0, and count. Padding follows the tensor's end."""
+
+
+class Variant(NamedTuple):
+    """One way in which a toolkit may come to run a layer, where the source leaves that open."""
+
+    layer: Layer
+    sizes: tuple[int | None, ...]
+    caveat: str = ""
+    """A sentence that tells the user when this variant applies."""
 
 
 class Plan(NamedTuple):
