@@ -54,7 +54,9 @@ def layers(tmp_path):
 )
 def test_absent_attributes_take_onnxs_defaults(layers, node, op, arguments):
     (found,) = layers(f"y = {node}", WITH_WEIGHT)
-    assert found.layer == describe(op, 1, **{"kernel": 3, "stride": 1, **arguments})
+    assert found.layer._replace(onnx=None) == describe(
+        op, 1, **{"kernel": 3, "stride": 1, **arguments}
+    )
     assert found.inputs == Inputs((8,))
 
 

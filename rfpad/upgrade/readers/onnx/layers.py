@@ -5,7 +5,7 @@ from typing import Any
 from onnx import TensorProto
 
 from behavior_versions.errors import quote
-from rfpad.core.layer import ArgumentError, Layer, Padding, describe
+from rfpad.core.layer import ArgumentError, Layer, OnnxNode, Padding, describe
 from rfpad.core.limits import check_limits
 from rfpad.core.source import Inputs
 from rfpad.upgrade.readers.findings import UnreadableError, check_rank
@@ -64,6 +64,7 @@ def read_layer(node: Node) -> tuple[Layer, Inputs]:
         raise UnreadableError(f"It has the attribute {strange[0]}, which {node.op} does not take.")
     # A quantized conv reads its input less a zero point.
     is_quantized = node.op in ("ConvInteger", "QLinearConv")
+    layer = layer._replace(onnx=_facts(node, sizes))
     return layer, Inputs(sizes, nonnegative=x.nonnegative and not is_quantized)
 
 
@@ -81,6 +82,15 @@ def layer_output(node: Node, layer: Layer, inputs: Inputs) -> Value:
     )
     shape = (batch, channels, *output_sizes(layer, inputs.sizes))
     return typed(dtype, shape if has_rank or layer.windows else None).with_sign(nonnegative)
+
+
+def _facts(node: Node, sizes: Shape) -> OnnxNode:
+    x = node.input(0)
+    channels = x.shape[1] if x.shape and len(x.shape) > 2 else None
+    is_plain = x.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16) if x.dtype else None
+    if len(node.proto.output) > 1 or node.integer("storage_order", 0):
+        is_plain = False
+    return OnnxNode(node.opset, sizes, channels, is_plain)
 
 
 def _sizes(x: Value, rank: int) -> Shape:
