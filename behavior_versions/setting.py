@@ -7,18 +7,20 @@ import operator
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from behavior_versions.errors import ConfigError, UnsetWarning
+from behavior_versions.flags import Version
 from behavior_versions.reads import OWN_WATCHER, Reads, always_intercept, watch_reads
 from behavior_versions.registry import Behavior
 
 if TYPE_CHECKING:
     from behavior_versions.bisection import Bisection, Progress
     from behavior_versions.config import Config, Document
+    from behavior_versions.migration import Migration
 
 B = TypeVar("B", bound=Behavior)
 P = ParamSpec("P")
@@ -328,6 +330,58 @@ class Setting(Generic[B]):
         from behavior_versions.bisection.function import bisect_function
 
         return bisect_function(self, run, old, new, progress)
+
+    def migrate(
+        self,
+        path: str | os.PathLike[str],
+        new: object = None,
+        write: bool = False,
+        *,
+        accept: Version | Iterable[Version] = (),
+    ) -> "Migration":
+        """Raise a config's version, and pin every flag on the way so that no output changes.
+
+        Args:
+            path: A TOML, YAML or JSON config.
+            new: The version to move to. By default it is the newest that pins can reach.
+            write: Replace the file. Otherwise it is only read.
+            accept: Versions with a change that has no config key, once you have dealt with it.
+
+        Returns:
+            The `new` behavior, the added `pins`, and a `diff`.
+
+        Raises:
+            ConfigError: The file cannot be migrated safely, or cannot be written.
+
+        Example:
+            >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+            ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+            >>> import pathlib, tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     _ = (path := pathlib.Path(folder, "a.toml")).write_text("behavior_version = 1")
+            ...     Setting(Demo, "DEMO_BEHAVIOR").migrate(path).new
+            <Behavior demo:2,eps=1e-05>
+        """
+        from behavior_versions.config import find_indirection, parse, read_text
+        from behavior_versions.migration import ConfigFile, migrate
+
+        def read(content: str) -> ConfigFile:
+            config = self.read(parse(os.fspath(path), content))
+            doubts = (*find_indirection(config).doubts, *self.doubts_about(config))
+            behavior, pinned, pins, document, keys, _ = config
+            return ConfigFile(document, behavior, pins, read, keys, pinned, doubts)
+
+        migration = migrate(read(read_text(path)), new, accept)
+        return migration.write() if write else migration
+
+    def doubts_about(self, config: "Config[Any]") -> list[str]:
+        """Say so if a config has no version, and the environment variable gives it another."""
+        if config.pinned or (running := self.fallback().behavior) == self._default.behavior:
+            return []
+        return [
+            f"The file has no behavior_version, and {self.variable} runs it at {running} here. "
+            "Write in the version that the model was trained with."
+        ]
 
     def _with_flags(self, base: Choice[B], flags: Mapping[str, object]) -> Choice[B]:
         behavior = base.behavior.with_flags(**flags)

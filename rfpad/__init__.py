@@ -10,7 +10,8 @@ from rfpad.core.settings import behavior, configure, current_behavior, set_behav
 from rfpad.histories import Behavior
 from rfpad.ops import avg_pool, conv, conv_transpose, global_avg_pool, global_max_pool, max_pool
 from rfpad.upgrade.auditing import audit
-from rfpad.upgrade.checking import check
+from rfpad.upgrade.checker import check
+from rfpad.upgrade.migration import migrate
 
 __all__ = [
     "Behavior",
@@ -29,6 +30,7 @@ __all__ = [
     "global_max_pool",
     "masking",
     "max_pool",
+    "migrate",
     "quantized",
     "set_behavior_version",
 ]

@@ -52,12 +52,13 @@ def _copied(value: Any, path: str) -> Any:
             value = value.detach().cpu()
             value = value.double() if value.is_floating_point() else value
         return _Array(dtype, np.asarray(value).copy())
-    if value is not None and type(value).__eq__ is object.__eq__ and copy.copy(value) is not value:
+    copied = copy.deepcopy(value)
+    if copied is not value and copied != value:  # objects without __eq__ are never equal
         raise TypeError(
             f"{_ROOT}{path} is a {type(value).__name__}, which cannot be compared. Return "
             "numbers, arrays or text, or lists, tuples and dicts of them."
         )
-    return copy.deepcopy(value)
+    return copied
 
 
 def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Difference | None:

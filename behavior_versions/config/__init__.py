@@ -1,12 +1,14 @@
 """Reading and editing TOML, YAML and JSON configs, with the position of every value."""
 
-from behavior_versions.config.document import Document, load, parse, read_text
+from behavior_versions.config.document import FORMATS, Document, load, parse, read_text
+from behavior_versions.config.indirection import find_indirection
 from behavior_versions.config.json import parse as parse_json
-from behavior_versions.config.settings import VERSION_KEY, Config, containers
+from behavior_versions.config.settings import VERSION_KEY, Config, containers, read_config
 from behavior_versions.config.splice import Entry, same_otherwise, splice
 from behavior_versions.config.tree import MAX_BYTES, Array, Location, Table, Tagged, TextError
 
 __all__ = [
+    "FORMATS",
     "MAX_BYTES",
     "VERSION_KEY",
     "Array",
@@ -18,9 +20,11 @@ __all__ = [
     "Tagged",
     "TextError",
     "containers",
+    "find_indirection",
     "load",
     "parse",
     "parse_json",
+    "read_config",
     "read_text",
     "same_otherwise",
     "splice",

@@ -15,6 +15,10 @@ BOM = "\ufeff"
 FORMATS = {".toml": "toml", ".yaml": "yaml", ".yml": "yaml", ".json": "json"}
 
 
+class EmptyError(ConfigError):
+    """The file holds no keys."""
+
+
 class Document:
     """The values of a file or a mapping. Offsets count from after any byte-order mark."""
 
@@ -68,7 +72,7 @@ def parse(name: str, content: str) -> Document:
     except TextError as error:
         raise document.error(error, error.offset) from None
     if root is None or root == {}:
-        raise document.error("the file has no keys. Give it a behavior_version.")
+        raise EmptyError(document.error("the file has no keys. Give it a behavior_version."))
     if not isinstance(root, Table):
         raise document.error(f"the file holds {quote(root)}. A config maps keys to values.", 0)
     document.root = root
@@ -115,5 +119,5 @@ def read_text(path: str | os.PathLike[str]) -> str:
         before = Document(os.fspath(path), content[: fault.start].decode())
         raise before.error("this is not UTF-8. Save the file as UTF-8.", len(before.text)) from None
     if not text.removeprefix(BOM).strip():
-        raise error("the file is empty. Give it a behavior_version.")
+        raise EmptyError(error("the file is empty. Give it a behavior_version."))
     return text

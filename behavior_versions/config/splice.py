@@ -19,8 +19,16 @@ class Entry(NamedTuple):
     """A key to add."""
 
     key: str
-    value: bool | int | str
+    value: Any
+    """A value that JSON can hold."""
     comment: str = ""
+
+    def spelt(self, format: str) -> str:
+        """Write the key and its value in `"toml"`, `"yaml"`, `"json"` or `"python"`."""
+        if format == "python":
+            return f"{self.key} = {self.value!r}"
+        key = json.dumps(self.key) if format == "json" else self.key
+        return f"{key}{' =' if format == 'toml' else ':'} {_literal(self.value, format)}"
 
 
 def splice(
@@ -34,13 +42,20 @@ def splice(
     for key in keys:
         table = table[key]
     place = table.places.get(VERSION_KEY)
+    # TOML has no null, so such a pin goes into the version's text.
+    nulls = [each for each in flags if document.format == "toml" and _holds_null(each.value)]
+    flags = [each for each in flags if each not in nulls]
+    version: object = new.version
+    if nulls or isinstance(table.get(VERSION_KEY), str):
+        own = "".join(str(table.get(VERSION_KEY, "")).partition(",")[1:])
+        added = "".join(f",{each.key}={json.dumps(each.value)}" for each in nulls)
+        version = f"{new.history}:{new.version}{own}{added}"
     if place is None or place.merged:
-        named = isinstance(table.get(VERSION_KEY), str)
-        version = f"{new.history}:{new.version}" if named else new.version
         edits = _add_first(document, table, [Entry(VERSION_KEY, version), *flags])
     else:
         written = document.text[place.start : place.end]
-        edits = [(place.start, place.end, _raised(written, table[VERSION_KEY], old, new))]
+        raised = _raised(written, table[VERSION_KEY], old, new)
+        edits = [(place.start, place.end, _literal(version, "toml") if nulls else raised)]
         edits += _add_after(document, place, flags) if flags else []
     pieces, done = [document.bom], 0
     for start, end, replacement in sorted(edits, key=lambda edit: edit[0]):
@@ -105,12 +120,27 @@ def _add_first(document: Document, table: Table, entries: Sequence[Entry]) -> li
 
 
 def _spell(document: Document, entry: Entry, prefix: str) -> str:
-    if document.format == "python":
-        return f"{entry.key} = {entry.value!r}"
-    value = json.dumps(entry.value)
-    if document.format == "toml":
-        return f"{prefix}{entry.key} = {value}"
-    return f"{json.dumps(entry.key) if document.format == 'json' else entry.key}: {value}"
+    return (prefix if document.format == "toml" else "") + entry.spelt(document.format)
+
+
+def _literal(value: object, format: str) -> str:
+    """Write a value so that any reader of the format gets it back."""
+    if isinstance(value, list):
+        return f"[{', '.join(_literal(each, format) for each in value)}]"
+    if isinstance(value, dict):
+        sign = " = " if format == "toml" else ": "
+        pairs = (sign.join(_literal(each, format) for each in pair) for pair in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, float) and format == "toml":
+        return repr(value)
+    if isinstance(value, float) and format == "yaml":  # to YAML 1.1, 1e-05 without a dot is text
+        return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value)).replace("inf", ".inf")
+    return json.dumps(value, ensure_ascii=isinstance(value, str) and not value.isprintable())
+
+
+def _holds_null(value: object) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(_holds_null, parts))
 
 
 def _lines(document: Document, neighbour: Location, entries: Sequence[Entry]) -> list[str]:

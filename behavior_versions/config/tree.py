@@ -30,6 +30,8 @@ class Table(dict[str, Any]):
     def __init__(self, opening: Location | None = None) -> None:
         self.opening = opening
         """Its opening brace or its header."""
+        self.tag = ""
+        """Its YAML tag, such as `!new:torch.nn.Conv1d`."""
         self.places: dict[str, Location] = {}
         self.repeated: dict[str, Location] = {}
         """The second place of each key that is given twice."""

@@ -108,6 +108,7 @@ class _Builder:
         collection: Table | Array = Array()
         if _is(opening, yaml.MappingStartEvent):
             collection = Table(Location(start, start, opening.end_mark.index, inline))
+            collection.tag = opening.tag or ""
         merges: list[tuple[object, int]] = []
         size = height = 1
         while not _is(event := next(self.events), yaml.CollectionEndEvent):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from behavior_versions import ConfigError
 from rfpad.cli.status import FAILURE
-from rfpad.cli.terminal import show_error
+from rfpad.cli.terminal import drop_unwritable_output, show_error
+from rfpad.histories import import_toolkit
 from rfpad.upgrade.reports import FORMATS
 
 _STATUSES = (
@@ -21,6 +22,15 @@ _STATUSES = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv`, or else the process's arguments, name. Return its status."""
+    try:
+        return _run(argv)
+    finally:
+        if argv is None:
+            drop_unwritable_output()
+
+
+def _run(argv: Sequence[str] | None) -> int:
     args = _parser().parse_args(argv)
     if args.command != "audit" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -28,12 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a witness is too small for threads
     try:
+        for module in getattr(args, "imports", ()):
+            import_toolkit(module)
         status: int = importlib.import_module(f"rfpad.cli.{args.command}").run(args)
         sys.stdout.flush()
     except ConfigError as error:
         show_error(error)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        pass  # the reader has gone
     except KeyboardInterrupt:
         show_error("rfpad: interrupted")
     except Exception as error:  # Python's own status for it, 1, would read as a verdict
@@ -53,7 +65,7 @@ class _Version(argparse.Action):
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="rfpad", description="Find out what an upgrade changes in conv and pool, and pin it."
+        prog="rfpad", description="Find out what an upgrade changes in a model, and pin it."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the release and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -100,6 +112,14 @@ def _parser() -> argparse.ArgumentParser:
     migrate = command("migrate", "raise a config's version and keep its outputs")
     migrate.add_argument("file", type=Path, metavar="FILE")
     migrate.add_argument("--write", action="store_true", help="apply the diff to the file")
+    migrate.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="VERSION",
+        help="cross a version whose change cannot be pinned, once you have taken the step that "
+        "migrate prints for it (repeat it, or separate versions with commas)",
+    )
     audit = command("audit", "run a script and check each conv and pool call", has_verdict=True)
     audit.add_argument("--output", metavar="FILE", help="for the report (default: standard error)")
     # One argument for both: as two, argparse would swallow a "--" that is meant for the script.
@@ -108,4 +128,13 @@ def _parser() -> argparse.ArgumentParser:
     versions.add_argument("history", nargs="?", metavar="HISTORY")
     explain = command("explain", "say what a flag does, and why")
     explain.add_argument("flag", metavar="FLAG", help="a flag's name, or HISTORY:NAME")
+    for each in (check, migrate, versions, explain):
+        each.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="first import this module or .py file, for a toolkit that has no entry point",
+        )
     return parser

@@ -9,7 +9,7 @@ from behavior_versions import ConfigError
 from behavior_versions.errors import printable
 from rfpad.cli import status, terminal
 from rfpad.upgrade import readers
-from rfpad.upgrade.checking import check
+from rfpad.upgrade.checker import Report, check_each_toolkit
 from rfpad.upgrade.reports import render
 
 _NOT_THE_USERS = ("node_modules", "site-packages", "__pycache__")
@@ -29,10 +29,10 @@ def run(args: argparse.Namespace) -> int:
     if args.skip_unrelated:
         paths = {path: None for path in paths if not path.exists() or readers.is_of_interest(path)}
 
-    reports = []
+    reports: list[Report] = []
     for path in terminal.with_progress(list(paths), "Checking"):
         try:
-            reports.append(check(path, args.old, args.new))
+            reports += check_each_toolkit(path, args.old, args.new)
         except ConfigError as error:  # one bad file must not hide the others' verdicts
             errors.append(str(error))
         except Exception as error:
@@ -51,9 +51,18 @@ def _walk(root: Path, errors: list[str]) -> Iterator[Path]:
     def note(error: OSError) -> None:
         errors.append(f"{error.filename}: cannot be listed: {error.strerror}. Check its rights.")
 
-    for directory, directories, names in os.walk(root, onerror=note):
+    visited: set[str] = set()
+    for directory, directories, names in os.walk(root, onerror=note, followlinks=True):
+        if (real := os.path.realpath(directory)) in visited:  # links can form a loop
+            directories.clear()
+            continue
+        visited.add(real)
         directories[:] = sorted(
             name for name in directories if not name.startswith(".") and name not in _NOT_THE_USERS
         )
-        files = (Path(directory, name) for name in sorted(names))
-        yield from (file for file in files if file.is_file() and readers.is_of_interest(file))
+        for file in (Path(directory, name) for name in sorted(names)):
+            if file.is_file():
+                if readers.is_of_interest(file):
+                    yield file
+            elif not file.exists() and not file.name.startswith("."):
+                terminal.show_error(f"{file}: passed over, because this link leads nowhere.")

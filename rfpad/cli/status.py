@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rfpad.upgrade.checker import Report
+from rfpad.upgrade.reports.report import Report
 
 UNCHANGED, CHANGES, FAILURE, UNKNOWN = range(4)
 

@@ -1,5 +1,6 @@
 """Printing, with colour and progress where a person is watching."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,22 @@ def show_report(text: str) -> None:
 
 
 def show_error(message: object) -> None:
-    print(printable(str(message)), file=sys.stderr)
+    """Print to standard error. If that is full or closed, the exit status still has to be right."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            print(printable(str(message)), file=sys.stderr)
+
+
+def drop_unwritable_output() -> None:
+    """Discard what cannot be written. Python would try again at exit, and change the status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except ValueError:  # it is closed
+            pass
 
 
 def with_progress(items: Sequence[T], description: str) -> Iterable[T]:

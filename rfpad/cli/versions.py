@@ -3,13 +3,13 @@
 import argparse
 import json
 
-from rfpad.histories import DEFAULT, history_named, history_names
+from rfpad.histories import DEFAULT, history_names, registry_named
 from rfpad.upgrade.reports.registry import history_data, history_text
 
 
 def run(args: argparse.Namespace) -> int:
-    history = history_named(args.history or DEFAULT)
-    others = [name for name in history_names() if name != history.history]
+    history = registry_named(args.history or DEFAULT)
+    others = [name for name in history_names() if name != history.history.lower()]
     if args.format == "json":
         print(json.dumps({"format": 1, **history_data(history), "other_histories": others}))
     else:

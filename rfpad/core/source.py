@@ -1,10 +1,10 @@
 """What readers hand to the checker: the layers in sight, and all that is known of their inputs."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
+from behavior_versions import Behavior, Flag
 from rfpad.core.layer import Layer
-from rfpad.histories import Behavior
 
 
 class Inputs(NamedTuple):
@@ -49,9 +49,28 @@ class Source(NamedTuple):
     """`"config"`, `"onnx"`, `"mxnet"`, `"returnn"` or `"run"`."""
     behavior: Behavior | None = None
     """The source's own behavior, if it names one."""
-    pins: Mapping[str, bool] = {}
+    pins: Mapping[str, Any] = {}
     """The flags that it sets, those at their default too: an upgrade keeps them."""
     notes: tuple[str, ...] = ()
     """What the report must mention, in whole sentences."""
     doubts: tuple[str, ...] = ()
     """Why no upgrade of this source can be called unchanged, and the way to find out."""
+    ruled_out: Collection[str] = ()
+    """The flags that cannot matter to this source. They need no proof and no pin."""
+    unpinnable: Mapping[str, str] = {}
+    """The flags that this file has no place for, each with the step that keeps the old result."""
+    pinnable: Collection[str] = ()
+    """The flags that this file can pin although their declaration has a `keep`."""
+    other_histories: tuple[str, ...] = ()
+    """The other toolkits whose settings the file holds too."""
+
+    def notes_on_other_histories(self) -> list[str]:
+        """Tell the user how to reach the settings of the other toolkits."""
+        return [
+            f"The file also has settings of {name}. For those, give --to {name}:latest."
+            for name in self.other_histories
+        ]
+
+    def step_for(self, flag: Flag) -> str | None:
+        """Return what keeps a flag's old result, if no pin in this source can."""
+        return self.unpinnable.get(flag.name) or (None if flag.name in self.pinnable else flag.keep)

@@ -97,7 +97,7 @@ def test_the_pre_commit_hook_passes_over_unrelated_files(tmp_path):
 
 
 def test_a_fault_of_our_own_is_no_verdict(tmp_path, monkeypatch):
-    monkeypatch.setattr("rfpad.cli.check.check", lambda *_: 1 / 0)
+    monkeypatch.setattr("rfpad.cli.check.check_each_toolkit", lambda *_: 1 / 0)
     assert rfpad_cli("check", config_file(tmp_path)).status == 2
 
 

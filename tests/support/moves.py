@@ -8,7 +8,7 @@ import rfpad
 from rfpad.core.layer import describe
 from rfpad.core.source import Inputs
 from rfpad.histories import history_named
-from rfpad.upgrade.checker.move import Move
+from rfpad.upgrade.prover.move import Move
 from tests.support.cases import OPS, random_layer
 
 OTHERS = (

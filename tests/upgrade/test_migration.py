@@ -159,15 +159,13 @@ def test_a_target_is_of_the_files_own_history(write, to):
         ("toml", "behavior_version = 3", "mxnet:1.9", "one history"),
         ("toml", "behavior_version = 3", "5,rf_use_mask=true", "may change an output"),
         ("toml", "rf_use_mask = true", "5,rf_use_mask=false", "pins are kept"),
-        ("yaml", "behavior_version: &v 1\nother: *v", None, "Set it to 5, .* yourself"),
+        ("yaml", "behavior_version: &v 1\nother: *v", None, "anchor"),
         ("yaml", "rfpad: &r {behavior_version: 1}\nother: *r", None, "yourself"),
         ("onnx", "", None, "rfpad check"),
         ("json", '{"nodes": [], "arg_nodes": [], "heads": []}', None, "model file"),
         ("py", "lr = 1", None, "unset"),
         ("py", RETURNN + "behavior_version = 22", None, "twice"),
-        ("py", RETURNN, "29", "25, 26, 27, 28, 29"),
-        ("py", RETURNN.replace("21", "19"), None, "20, 21"),
-        ("py", RETURNN, "24,rf_use_mask=false", "beyond conv and pool"),
+        ("py", RETURNN, "38", "--accept"),
     ],
 )
 def test_what_cannot_be_done_safely_is_refused(write, suffix, text, to, message):

@@ -1,45 +1,54 @@
 """From a source and two behaviors to a report."""
 
 import math
+from collections.abc import Iterator, Mapping
 
+from behavior_versions import Behavior
+from rfpad import histories
 from rfpad.core.limits import MAX_WITNESS_CELLS
 from rfpad.core.source import FoundLayer, Source, Unreadable
-from rfpad.histories import Behavior
-from rfpad.upgrade.checker import reasons
-from rfpad.upgrade.checker.move import Move, parts_of
-from rfpad.upgrade.checker.pins import deciding_flags, is_same_behavior, pins_to_keep
-from rfpad.upgrade.checker.report import LayerReport, Report, Verdict
+from rfpad.upgrade.prover import reasons
+from rfpad.upgrade.prover.coverage import unmodelled_versions
+from rfpad.upgrade.prover.move import Move, parts_of
+from rfpad.upgrade.prover.pins import is_same_behavior, open_flags, pins_to_keep, unproved_flags
+from rfpad.upgrade.reports.report import LayerReport, Report, Verdict
 
 
 def report_on(source: Source, old: Behavior, new: Behavior) -> Report:
     """Judge each layer of a source, and the source as a whole."""
-    pins = {name: pin.value for name, pin in pins_to_keep(source, old, new).items()}
+    planners = [each for each in (old, new) if isinstance(each, histories.Behavior)]
+    has_pins = not isinstance(new, histories.Behavior) or new.has_pins
+    found_pins = pins_to_keep(source, old, new) if has_pins else {}
+    steps = {name: step for name in found_pins if (step := source.step_for(new.flags[name]))}
+    unproved = unproved_flags(source, old, new)
     return Report(
         source.path,
         old,
         new,
         tuple(_judge(found, source, old, new) for found in source.layers),
-        pins=pins,
-        notes=source.notes,
-        doubts=tuple(_doubts(source, old, new)),
+        pins={name: pin.value for name, pin in found_pins.items() if name not in steps},
+        notes=(*source.notes, *dict.fromkeys(each.scope for each in planners if each.scope)),
+        doubts=(*_doubts(source, old, new, unproved), *_flag_doubts(old, unproved, steps)),
         origin=source.origin,
+        unknown_flags=unproved,
     )
 
 
-def _doubts(source: Source, old: Behavior, new: Behavior) -> list[str]:
-    doubts: list[str] = []
-    if not is_same_behavior(old, new):
-        doubts += source.doubts
-        if not source.layers:
-            differing = {old.flags[name].part_of or name: None for name in deciding_flags(old, new)}
-            doubts.append(
-                f"No conv or pool is in sight, so the effect of "
-                f"{', '.join(differing) or 'another history'} is not known. "
-                "Run `rfpad audit` on a program that calls the model, or list its layers in a "
-                "config."
-            )
-    if crossed := old.unmodelled_on_way_to(new):
-        doubts.append(
+def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -> Iterator[str]:
+    is_same = is_same_behavior(old, new, source)
+    # A config's own values may be computed from its version.
+    if not is_same or (source.origin in ("config", "returnn") and old != new):
+        yield from source.doubts
+    provable = [name for name in open_flags(source, old, new) if name not in unproved]
+    if not is_same and not source.layers and (provable or not unproved):
+        names = dict.fromkeys(old.flags[name].part_of or name for name in provable)
+        yield (
+            f"No conv or pool is in sight, so the effect of {', '.join(names) or 'this move'} is "
+            "not known. Run `rfpad audit` on a program that calls the model, or list its layers "
+            "in a config."
+        )
+    if crossed := unmodelled_versions(old, new):
+        yield (
             f"The move crosses {'versions' if len(crossed) > 1 else 'version'} "
             f"{', '.join(map(str, crossed))} of {old.history}, which may change numbers in ways "
             "that rfpad does not model. Read the toolkit's notes on them, or choose a --to "
@@ -48,9 +57,20 @@ def _doubts(source: Source, old: Behavior, new: Behavior) -> list[str]:
     for name, each in old.flags.items():
         was_off = (old.pins | dict(source.pins)).get(name) is False
         is_off = new.pins.get(name) is False
-        if parts_of(old, name) and was_off != is_off and (is_off or getattr(new, name, True)):
-            doubts.append(f"{name} is set to false on one side only. {each.why}")
-    return doubts
+        is_umbrella = each.umbrella or (name == "rf_use_mask" and parts_of(old, name))
+        if is_umbrella and was_off != is_off and (is_off or new.flag_values.get(name, True)):
+            yield f"{name} is set to false on one side only. {each.why}"
+
+
+def _flag_doubts(old: Behavior, unproved: list[str], steps: Mapping[str, str]) -> Iterator[str]:
+    if names := [name for name in unproved if name not in steps]:
+        changes = "changes" if len(names) == 1 else "change"
+        yield (
+            f"A file does not show what {', '.join(names)} {changes} in a model. Run `rfpad audit` "
+            "on a script to see which flags it reads, or `rfpad bisect` to measure their effect."
+        )
+    for name, step in steps.items():
+        yield f"No pin holds back {name}, from version {old.flags[name].since}. {step}"
 
 
 def _judge(found: FoundLayer, source: Source, old: Behavior, new: Behavior) -> LayerReport:
@@ -61,11 +81,13 @@ def _judge(found: FoundLayer, source: Source, old: Behavior, new: Behavior) -> L
             return LayerReport(*place, "unchanged", same_reason)
         return LayerReport(*place, "unknown", found.layer.reason)
 
-    move = Move(found.layer, found.inputs, source.origin, old, new)
+    stated = Move.of(found.layer, found.inputs, source.origin, old, new)
+    old, new = stated.old, stated.new
+    move, variant_caveat = stated.worst_variant()
     dependent = {"from": move.depends_on_batch(old), "to": move.depends_on_batch(new)}
     difference, doubt = (None, None) if is_same else move.compare()
     if difference is None:
-        reason = doubt or (same_reason if is_same else reasons.why_unchanged(move))
+        reason = doubt or (same_reason if is_same else reasons.why_unchanged(move, stated))
         verdict: Verdict = "unknown" if doubt else "unchanged"
         return LayerReport(*place, verdict, reason, batch_dependent=dependent, move=move)
 
@@ -76,9 +98,12 @@ def _judge(found: FoundLayer, source: Source, old: Behavior, new: Behavior) -> L
     told = [(step, each) for step, each in causes if each.extent == difference.extent] or causes
     conditions = tuple(dict.fromkeys(reasons.condition(*cause) for cause in told))
     caveats = reasons.assumptions(move, [each for _, each in causes])
+    caveats += [variant_caveat] if variant_caveat else []
     if math.prod(size or 1 for size in found.inputs.sizes) > MAX_WITNESS_CELLS:
         caveats.append("The witness is a smaller input with the same edges.")
-    pins = pins_to_keep(source._replace(layers=(found,), doubts=()), old, new)
+    pins = (
+        pins_to_keep(source._replace(layers=(found,), doubts=()), old, new) if new.has_pins else {}
+    )
     return LayerReport(
         *place,
         "changes",
@@ -88,6 +113,23 @@ def _judge(found: FoundLayer, source: Source, old: Behavior, new: Behavior) -> L
         extent="values" if doubt else difference.extent,
         flags=[name for name, _, _ in steps],
         pins={name: pin.value for name, pin in pins.items() if pin.layers},
+        advice=None if new.has_pins else _advice(stated, move),
         batch_dependent=dependent,
         move=move,
     )
+
+
+def _advice(stated: Move, variant: Move) -> str:
+    """What keeps a layer's outputs in a toolkit that has no pins."""
+    old, new = stated.old, stated.new
+    if type(old) is not type(new):
+        return f"stay on {old}"
+    first, last = (old.versions.index(each.version) for each in (old, new))
+    step, safe = 1 if last >= first else -1, old
+    for version in (old.versions[index] for index in range(first + step, last, step)):
+        if not stated._replace(new=old.at(version)).worst_variant()[0].compare().is_equal:
+            break
+        safe = old.at(version)
+    stay = f"stay on {old}" if safe == old else f"go no further than {safe}"
+    edit = old.edit_to_keep(new, variant.layer, stated.inputs.sizes)
+    return f"{stay}, or {edit}" if edit else stay

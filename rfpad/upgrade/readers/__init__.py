@@ -28,11 +28,13 @@ def kind_of(path: Path) -> str:
     )
 
 
-def read(path: Path) -> Source:
-    """Read a file of any kind that rfpad knows."""
+def read(path: Path, history: str = "") -> Source:
+    """Read a file of any kind. `history` chooses among the toolkits that a config may be for."""
     from importlib import import_module
 
-    source: Source = import_module(f"rfpad.upgrade.readers.{kind_of(path)}").read(path)
+    kind = kind_of(path)
+    reader = import_module(f"rfpad.upgrade.readers.{kind}")
+    source: Source = reader.read(path, history) if kind == "config" else reader.read(path)
     return source
 
 

@@ -3,17 +3,27 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from behavior_versions.config import VERSION_KEY, Config, containers
-from behavior_versions.document import Document, load
-from behavior_versions.errors import ConfigError, near_miss, quote, suggest
-from behavior_versions.formats.tree import MAX_BYTES, Array, Table
+from behavior_versions import Behavior
+from behavior_versions.config import (
+    MAX_BYTES,
+    VERSION_KEY,
+    Array,
+    Config,
+    Document,
+    Table,
+    find_indirection,
+    load,
+)
+from behavior_versions.errors import ConfigError, near_miss, printable, quote, suggest
 from rfpad.core.layer import ARGUMENTS, OPS, ArgumentError, describe
 from rfpad.core.limits import check_limits
 from rfpad.core.settings import SETTING
 from rfpad.core.source import FoundLayer, Inputs, Source, Unreadable
-from rfpad.histories import Behavior
+from rfpad.histories import has_plan
+from rfpad.upgrade.readers import toolkits
+from rfpad.upgrade.readers.stray_layers import stray_layer_lines
 
 _LAYERS = "layers"
 _INPUT_KEYS = ("size", "lengths", "nonnegative")
@@ -24,33 +34,44 @@ _OUR_TABLE = r"""(?imx)
     | (?<![\w/.-]) rfpad ["']? [ \t]*+ [:=] (?:\s++|\#.{0,200}+\n)*+ \{? [\s"']*+ (?:layers\b|\})
 """
 """A header, a dotted key or a table with nothing but layers; not a dependency on rfpad."""
-_OUR_OP = rf"""(?<![\w-])op["']?[ \t]*+[:=][ \t"']*+(?:{"|".join(OPS)})\b"""
+_OUR_OP = rf"""(?i)(?<![\w-])op["']?[ \t]*+[:=][ \t"']*+(?:{"|".join(OPS)})\b"""
 
 
-def read(path: Path) -> Source:
-    """The behavior, pins and layers of a config file."""
-    return source_of(settings_of(load(path)))
+class ConfigReading(NamedTuple):
+    """All that was read from a config."""
+
+    source: Source
+    config: Config[Behavior]
+    version_doubts: tuple[str, ...]
+    """Those doubts of the source that no pin can settle."""
 
 
-def settings_of(document: Document) -> Config[Behavior]:
-    """The version and the flags of a config, and where they stand."""
-    return SETTING.read(document, extra_keys=[_LAYERS])
+def read(path: Path, history: str = "") -> Source:
+    """Read the behavior, the pins and the layers of a config file."""
+    return read_document(load(path), history).source
 
 
-def source_of(config: Config[Behavior]) -> Source:
-    """Add the layers to a config's settings."""
-    document, notes, doubts = config.document, [], []
-    if not config.pinned:
-        running = SETTING.fallback().behavior
-        if running != config.behavior.at(config.behavior.version):
-            doubts.append(
-                f"The file has no {VERSION_KEY}, and {SETTING.variable} runs it at {running} here. "
-                "Write in the version that the model was trained with."
-            )
+def read_document(document: Document, history: str = "") -> ConfigReading:
+    """Read a parsed config. `history` is the one that the user has named, if any."""
+    notes = []
+    config, doubts, others = toolkits.read_settings(document, history)
+    indirection = find_indirection(config)
+    version_doubts = (*doubts, *indirection.doubts)
+    if not config.pinned and not indirection.hides_version:
         notes.append(
             f"The file has no {VERSION_KEY}, so it is taken to be at version "
-            f"{config.behavior.version}. If {SETTING.variable} gives it another, write that one in."
+            f"{config.behavior.version}. If the environment gives it another, write that one in."
         )
+    behavior = None if indirection.hides_version else config.behavior
+    source = Source(document.name, (), "config", behavior, config.pins, (*notes,), version_doubts)
+    source = source._replace(other_histories=others)
+    if has_plan(type(config.behavior)):
+        source = _with_layers(source, config, indirection.included)
+    return ConfigReading(source, config, version_doubts)
+
+
+def _with_layers(source: Source, config: Config[Behavior], included: list[Document]) -> Source:
+    document, notes, doubts = config.document, [*source.notes], [*source.doubts]
     listed = _listed_layers(config)
     if not listed and document.root.get(_LAYERS) not in (None, []):
         notes.append(
@@ -62,25 +83,15 @@ def source_of(config: Config[Behavior]) -> Source:
             problem = f'"{_LAYERS}" holds {quote(table)}. Make each layer a table with an op.'
             raise document.error(problem, start)
         layers.append(_found_layer(document, table, start, f"{_LAYERS}[{index}]"))
-    if lines := _stray_layers(document, listed):
-        doubts.append(
-            f'Line {min(lines)} lists a layer outside "{_LAYERS}", where it is not read. Move it '
-            f'into "{_LAYERS}", at the top level or in the rfpad table.'
-        )
-    behavior, pins = config.behavior, config.pins
-    return Source(document.name, tuple(layers), "config", behavior, pins, (*notes,), (*doubts,))
-
-
-def _stray_layers(document: Document, listed: Array) -> list[int]:
-    """The lines of what looks like one of our layers, in any other list."""
-    read = set(map(id, listed))
-    lists = (each for each in containers([document.root]) if isinstance(each, Array))
-    return [
-        document.line(start)
-        for each in lists
-        for item, start in zip(each, each.starts, strict=True)
-        if isinstance(item, Table) and id(item) not in read and item.get("op") in OPS
-    ]
+    for each in (document, *included):
+        if lines := stray_layer_lines(each, listed if each is document else []):
+            where = "Line" if each is document else f"In {printable(each.name)}, line"
+            doubts.append(
+                f'{where} {min(lines)} lists a layer outside "{_LAYERS}", where it is not read. '
+                f'Move it into "{_LAYERS}", at the top level or in the rfpad table, or run '
+                "`rfpad audit` on the model."
+            )
+    return source._replace(layers=(*layers,), notes=(*notes,), doubts=(*doubts,))
 
 
 def mentions_rfpad(path: Path) -> bool:
@@ -180,7 +191,9 @@ def _layer(table: Table, name: str) -> FoundLayer:
                 raise _UnknownKeyError(key, suggest(key, ["op"]))
         raise ArgumentError("op", f"is missing. Give one of: {', '.join(OPS)}.")
     op = _text(table, "op")
-    if op not in OPS:
+    if op.lower() in OPS:
+        op = op.lower()
+    else:
         if meant := near_miss(re.sub(r"(?i)_?[123]d", "", op), OPS):
             raise ArgumentError("op", f'{quote(op)} is unknown. Did you mean "{meant}"?')
         reason = (

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from rfpad.upgrade.checker import Report
+from rfpad.upgrade.reports.report import Report
 
 FORMATS = ("text", "json", "sarif")
 

@@ -1,9 +1,10 @@
 """The JSON report. Keys may be added; none is ever removed or given another meaning."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rfpad.upgrade.checker import LayerReport, Report
+from rfpad.upgrade.reports.report import LayerReport, Report
 
 
 def as_data(reports: Sequence[Report], errors: Sequence[str]) -> dict[str, Any]:
@@ -16,15 +17,25 @@ def _file(report: Report) -> dict[str, Any]:
         "from": report.old and str(report.old),
         "to": report.new and str(report.new),
         "verdict": report.verdict,
-        "layers": [_layer(layer) for layer in report.layers],
-        "pins": report.pins,
-        "kept_pins": report.kept_pins,
+        "layers": [_layer(layer) | {"pins": _plain(report, layer.pins)} for layer in report.layers],
+        "pins": _plain(report, report.pins),
+        "kept_pins": _plain(report, report.kept_pins),
+        "unknown_flags": report.unknown_flags,
         "doubts": list(report.doubts),
         "notes": list(report.notes),
     }
 
 
+def _plain(report: Report, pins: Mapping[str, Any]) -> Any:
+    return without_infinity(report.pins_as_json(pins))
+
+
+def without_infinity(data: object) -> Any:
+    """Replace the numbers that JSON lacks with `"inf"`, `"-inf"` and `"nan"`."""
+    return json.loads(json.dumps(data), parse_constant=lambda constant: str(float(constant)))
+
+
 def _layer(layer: LayerReport) -> dict[str, Any]:
     keys = ("name", "op", "line", "verdict", "extent", "flags", "reason", "batch_dependent")
-    found = {key: getattr(layer, key) for key in (*keys, "pins", "witness")}
+    found = {key: getattr(layer, key) for key in (*keys, "pins", "advice", "witness")}
     return found | ({"file": layer.file} if layer.file else {}) | dict(layer.observed)

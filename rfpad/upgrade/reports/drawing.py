@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from rfpad.core.axes import GlobalAxis, SlidingAxis
 from rfpad.core.plan import PastLength, Plan
-from rfpad.upgrade.checker.move import Move
-from rfpad.upgrade.checker.proof import Difference
-from rfpad.upgrade.checker.reach import Spot, fold, side_of
+from rfpad.upgrade.prover.move import Move
+from rfpad.upgrade.prover.proof import Difference
+from rfpad.upgrade.prover.reach import OutputPosition, fold, side_of
 
 _WIDEST = 26
 _MOST_WINDOWS = 4
@@ -25,24 +25,26 @@ def draw(move: Move, difference: Difference, labels: tuple[str, str]) -> list[st
     """Lines that show the axis that differs; none if it is too wide to take in."""
     plans = move.plans()
     index = _telling_axis(plans, difference)
-    spot = difference.spots[index]
-    if spot.size > _WIDEST or any(window.span > _WIDEST for window in move.layer.windows):
+    position = difference.positions[index]
+    if position.size > _WIDEST or any(window.span > _WIDEST for window in move.layer.windows):
         return []
     if plans[0].op == "conv_transpose":
-        return _draw_transposed(plans, index, spot, labels)
+        return _draw_transposed(plans, index, position, labels)
     marks = (".", ".")
     if plans[0].zero_padding != plans[1].zero_padding:
         marks = ("0", "-") if plans[0].zero_padding else ("-", "0")
-    sides = [list(_rows(plan, index, spot, mark)) for plan, mark in zip(plans, marks, strict=True)]
+    sides = [
+        list(_rows(plan, index, position, mark)) for plan, mark in zip(plans, marks, strict=True)
+    ]
     rows = [row for side in sides for row in side]
     low = min([0, *(start for start, _, _ in rows)])
-    high = max([spot.size, *(start + len(cells) for start, cells, _ in rows)])
+    high = max([position.size, *(start + len(cells) for start, cells, _ in rows)])
     if high - low > 2 * _WIDEST:
         return []
 
     title = "input" if move.layer.rank == 1 else f"axis {index}"
     width = max(map(len, (title, *labels))) + 3
-    header = [_cell(at, spot) if 0 <= at < spot.size else "." for at in range(low, high)]
+    header = [_cell(at, position) if 0 <= at < position.size else "." for at in range(low, high)]
     lines = [f"{title:{width}} {' '.join(header)}"]
     for label, side in zip(labels, sides, strict=True):
         drawn = [f"{'  ' * (start - low)}[{' '.join(cells)}]{note}" for start, cells, note in side]
@@ -57,52 +59,52 @@ def draw(move: Move, difference: Difference, labels: tuple[str, str]) -> list[st
 
 def _telling_axis(plans: tuple[Plan, Plan], difference: Difference) -> int:
     def interest(index: int) -> tuple[bool, ...]:
-        spot = difference.spots[index]
+        position = difference.positions[index]
         old, new = (side_of(plan, index) for plan in plans)
-        before, after = old.reach(*spot), new.reach(*spot)
+        before, after = old.reach(*position), new.reach(*position)
         return (
-            old.axis.output_size(spot.size) != new.axis.output_size(spot.size),
-            spot.output >= old.axis.output_size(spot.length),
+            old.axis.output_size(position.size) != new.axis.output_size(position.size),
+            position.output >= old.axis.output_size(position.length),
             before[:2] != after[:2],
             before != after,
         )
 
-    return max(range(len(difference.spots)), key=interest)
+    return max(range(len(difference.positions)), key=interest)
 
 
-def _cell(position: int, spot: Spot) -> str:
-    return string.ascii_lowercase[position] if position < spot.length else "?"
+def _cell(index: int, position: OutputPosition) -> str:
+    return string.ascii_lowercase[index] if index < position.length else "?"
 
 
-def _shown(count: int, spot: Spot) -> range:
-    first = max(0, min(spot.output - _MOST_WINDOWS // 2, count - _MOST_WINDOWS))
+def _shown(count: int, position: OutputPosition) -> range:
+    first = max(0, min(position.output - _MOST_WINDOWS // 2, count - _MOST_WINDOWS))
     return range(first, min(count, first + _MOST_WINDOWS))
 
 
-def _rows(plan: Plan, index: int, spot: Spot, padding: str) -> Iterator[_Row]:
+def _rows(plan: Plan, index: int, position: OutputPosition, padding: str) -> Iterator[_Row]:
     axis = plan.axes[index]
-    end = spot.length if plan.past_length is PastLength.PADDING else spot.size
+    end = position.length if plan.past_length is PastLength.PADDING else position.size
 
     def content(at: int) -> str:
         if plan.padding_mode != "zeros" and end:
-            return _cell(fold(at, end, plan.padding_mode), spot)
+            return _cell(fold(at, end, plan.padding_mode), position)
         if not 0 <= at < end:
             hangs = isinstance(axis, SlidingAxis) and axis.overhang and at >= end + axis.back(end)
             return "-" if hangs else padding
-        if at >= spot.length and plan.past_length is PastLength.BLANKED:
+        if at >= position.length and plan.past_length is PastLength.BLANKED:
             return "-" if plan.op.endswith("max_pool") else "0"
-        return _cell(at, spot)
+        return _cell(at, position)
 
     if isinstance(axis, GlobalAxis):
         yield -axis.before, [content(at - axis.before) for at in range(end)], ""
     elif isinstance(axis, SlidingAxis):
-        front = axis.front(end if axis.per_sequence else spot.size)
-        for output in _shown(axis.output_size(spot.size), spot):
+        front = axis.front(end if axis.per_sequence else position.size)
+        for output in _shown(axis.output_size(position.size), position):
             start, window = output * axis.window.stride - front, axis.window
             cells = [
                 " " if at % window.dilation else content(start + at) for at in range(window.span)
             ]
-            yield start, cells, _tail_note(plan, output >= axis.output_size(spot.length))
+            yield start, cells, _tail_note(plan, output >= axis.output_size(position.length))
 
 
 def _tail_note(plan: Plan, in_tail: bool) -> str:
@@ -110,16 +112,16 @@ def _tail_note(plan: Plan, in_tail: bool) -> str:
 
 
 def _draw_transposed(
-    plans: tuple[Plan, Plan], index: int, spot: Spot, labels: tuple[str, str]
+    plans: tuple[Plan, Plan], index: int, position: OutputPosition, labels: tuple[str, str]
 ) -> list[str]:
     """One bracket for each output, with the input cells that add to it."""
     width = max(map(len, labels)) + 3
-    lines = [f"{'input':{width}}{' '.join(_cell(at, spot) for at in range(spot.size))}"]
+    lines = [f"{'input':{width}}{' '.join(_cell(at, position) for at in range(position.size))}"]
     for plan, label in zip(plans, labels, strict=True):
         side, outputs = side_of(plan, index), []
-        for output in _shown(side.axis.output_size(spot.size), spot):
-            cells = " ".join(_cell(at, spot) for at in side.reach(*spot[:2], output).cells)
-            is_zero = plan.zero_tail and output >= side.axis.output_size(spot.length)
+        for output in _shown(side.axis.output_size(position.size), position):
+            cells = " ".join(_cell(at, position) for at in side.reach(*position[:2], output).cells)
+            is_zero = plan.zero_tail and output >= side.axis.output_size(position.length)
             outputs.append(f"y{output} = {0 if is_zero else f'[{cells}]'}")
         lines.append(f"{label:{width}}{'   '.join(outputs)}")
     return lines

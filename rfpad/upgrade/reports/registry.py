@@ -1,16 +1,27 @@
 """What `rfpad versions` and `rfpad explain` say of a history, from its declarations."""
 
+import json
 import textwrap
 from typing import Any
 
-from behavior_versions import Flag
-from rfpad.histories import Behavior
+from behavior_versions import Behavior, Flag, Version
+from rfpad.upgrade.reports.data import without_infinity
 
 _WIDTH = 100
 
 
 def flag_data(history: type[Behavior], flag: Flag) -> dict[str, Any]:
-    return {"history": history.history, **flag._asdict()}
+    old, new = _values(history, flag)
+    return {"history": history.history, **flag._replace(old=old, new=new)._asdict()}
+
+
+def _values(history: type[Behavior], flag: Flag) -> list[Any]:
+    values = [history.to_json({flag.name: each})[flag.name] for each in (flag.old, flag.new)]
+    return list(without_infinity(values))
+
+
+def _unmodelled(history: type[Behavior]) -> tuple[Version, ...]:
+    return getattr(history, "unmodelled", ())
 
 
 def history_data(history: type[Behavior]) -> dict[str, Any]:
@@ -18,7 +29,7 @@ def history_data(history: type[Behavior]) -> dict[str, Any]:
         {
             "version": version,
             "flags": [flag.name for flag in history.flags.values() if flag.since == version],
-            "modelled": version not in history.unmodelled,
+            "modelled": version not in _unmodelled(history),
         }
         for version in history.versions
     ]
@@ -28,11 +39,16 @@ def history_data(history: type[Behavior]) -> dict[str, Any]:
 
 def history_text(history: type[Behavior]) -> str:
     first, last = history.versions[0], history.versions[-1]
-    lines = [f"{history.history}: versions {first} to {last}", "", f"{first:<5} every flag is off"]
+    has_values = not all(flag.is_switch for flag in history.flags.values())
+    start = "every flag has its old value" if has_values else "every flag is off"
+    lines = [f"{history.history}: versions {first} to {last}", "", f"{first:<5} {start}"]
     for flag in history.flags.values():
-        lines += [f"{flag.since:<5} {flag.name}", _fill(flag.on, " " * 8)]
-    if history.unmodelled:
-        known = [str(each) for each in history.versions if each not in history.unmodelled]
+        old, new = map(json.dumps, _values(history, flag))
+        values = "" if flag.is_switch else f": {old} becomes {new}"
+        keyless = " (it has no config key)" if flag.keep else ""
+        lines += [f"{flag.since:<5} {flag.name}{values}{keyless}", _fill(flag.on, " " * 8)]
+    if _unmodelled(history):
+        known = [str(each) for each in history.versions if each not in _unmodelled(history)]
         lines += [
             "",
             f"Versions other than {', '.join(known)} may change what rfpad does not model.",
@@ -41,11 +57,16 @@ def history_text(history: type[Behavior]) -> str:
 
 
 def flag_text(history: type[Behavior], flag: Flag) -> str:
-    lines = [f"{flag.name}: on from {history.history}:{flag.since}"]
+    old, new = map(json.dumps, _values(history, flag))
+    state = "on" if flag.is_switch else f"{old} becomes {new}"
+    lines = [f"{flag.name}: {state} from {history.history}:{flag.since}"]
     lines += [f"Also spelt {alias}." for alias in flag.aliases]
     lines.append("")
-    facts = {"Off:": flag.off, "On:": flag.on, "Why:": flag.why}
-    lines += [_fill(text, f"  {label:5}") for label, text in facts.items()]
+    labels = ("Off:", "On:", "Why:") if flag.is_switch else ("Old:", "New:", "Why:")
+    facts = zip(labels, (flag.off, flag.on, flag.why), strict=True)
+    lines += [_fill(text, f"  {label:5}") for label, text in facts]
+    if flag.keep:
+        lines += ["", _fill(f"It has no config key. To keep the old result: {flag.keep}", "")]
     return "\n".join(lines)
 
 

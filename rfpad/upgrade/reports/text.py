@@ -5,12 +5,16 @@ import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from behavior_versions import Behavior
+from behavior_versions.config import FORMATS, Entry
 from behavior_versions.errors import printable
+from rfpad import histories
 from rfpad.core.layer import Layer
-from rfpad.histories import DEFAULT, Behavior
-from rfpad.upgrade.checker import LayerReport, Report
-from rfpad.upgrade.checker.move import Move
+from rfpad.histories import DEFAULT
+from rfpad.upgrade.prover.move import Move
+from rfpad.upgrade.reports.report import LayerReport, Report
 
 _WIDTH = 100
 _SHOWN_CELLS = 16
@@ -37,13 +41,15 @@ def move_in_words(report: Report) -> str:
     return f" from {old} to {new.removeprefix('version ')}"
 
 
-def pin_lines(report: Report, pins: Mapping[str, bool]) -> list[str]:
-    """Pins as the report's own file would spell them."""
+def pin_lines(report: Report, pins: Mapping[str, Any]) -> list[str]:
+    """Spell pins as the report's own file would."""
+    if isinstance(report.new, histories.Behavior) and (lines := report.new.config_lines(pins)):
+        return lines
     if report.new is not None and report.new.history.startswith("returnn"):
         return [f"{name} = {value}" for name, value in pins.items()]
     suffix = Path(report.path).suffix.lower() if report.origin == "config" else ""
-    form = {".yaml": "{}: {}", ".yml": "{}: {}", ".json": '"{}": {}'}.get(suffix, "{} = {}")
-    return [form.format(name, json.dumps(value)) for name, value in pins.items()]
+    format = FORMATS.get(suffix, "toml")
+    return [Entry(*pin).spelt(format) for pin in report.pins_as_json(pins).items()]
 
 
 def _labels(old: Behavior, new: Behavior) -> tuple[str, str]:
@@ -57,10 +63,10 @@ def _labels(old: Behavior, new: Behavior) -> tuple[str, str]:
 def _blocks(report: Report) -> list[list[str]]:
     head = [f"{report.path}: {_answer(report)}"]
     if report.kept_pins:
-        head += _wrap(f"The file's pins are kept: {', '.join(pin_lines(report, report.kept_pins))}")
+        head += wrap(f"The file's pins are kept: {', '.join(pin_lines(report, report.kept_pins))}")
     for word, behavior in (("From", report.old), ("To", report.new)):
         if behavior and not behavior.pins.items() <= report.kept_pins.items():
-            head += _wrap(f"{word}: {behavior}")
+            head += wrap(f"{word}: {behavior}")
     blocks = [head]
     first_with: dict[str, str] = {}
     unchanged = collections.defaultdict(list)
@@ -68,13 +74,13 @@ def _blocks(report: Report) -> list[list[str]]:
         if layer.verdict == "unchanged" and not layer.remarks:
             unchanged[layer.reason].append(layer.name)
         else:
-            blocks += _layer_blocks(report, layer, first_with)
+            blocks += layer_blocks(report, layer, first_with)
     for reason, names in unchanged.items():
         more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
-        listed = _wrap(f"unchanged: {', '.join(names[:_NAMES_LISTED])}{more}", indent="")
-        blocks.append(listed + _wrap(reason))
-    blocks += [_wrap(f"unknown: {doubt}", indent="") for doubt in report.doubts]
-    blocks += [_wrap(f"note: {note}", indent="") for note in report.notes]
+        listed = wrap(f"unchanged: {', '.join(names[:_NAMES_LISTED])}{more}", indent="")
+        blocks.append(listed + wrap(reason))
+    blocks += [wrap(f"unknown: {doubt}", indent="") for doubt in report.doubts]
+    blocks += [wrap(f"note: {note}", indent="") for note in report.notes]
     if report.pins and report.verdict != "unchanged":
         blocks.append(_pins_block(report))
     return blocks
@@ -97,32 +103,28 @@ def _answer(report: Report) -> str:
     return f"unchanged{move}" + (f" ({total} layer{'s' * (total != 1)})" if total else "")
 
 
-def _layer_blocks(
-    report: Report, layer: LayerReport, first_with: dict[str, str]
-) -> list[list[str]]:
+def layer_blocks(report: Report, layer: LayerReport, first_with: dict[str, str]) -> list[list[str]]:
     """`first_with` holds the proofs shown so far, each with its layer, so that none is repeated."""
     place = f"{layer.file}:{layer.line}" if layer.file else f"line {layer.line}"
     title = f"{layer.name} ({place})" if layer.line else layer.name
     lines = [f"{title}: {_describe(layer.move.layer) if layer.move else layer.op}"]
     if layer.verdict == "changes":
         clauses = [f"{'and' if i else 'changes'} {when}" for i, when in enumerate(layer.conditions)]
-        lines += [line for each in (*clauses, *layer.caveats) for line in _wrap(each)]
+        lines += [line for each in (*clauses, *layer.caveats) for line in wrap(each)]
     else:
-        lines += _wrap(f"{layer.verdict}: {layer.reason}")
+        lines += wrap(f"{layer.verdict}: {layer.reason}")
     if layer.flags:
-        lines += _wrap(f"Because of: {', '.join(layer.flags)}")
-    lines += [line for remark in layer.remarks for line in _wrap(remark)]
+        lines += wrap(f"Because of: {', '.join(layer.flags)}")
+    lines += [line for remark in layer.remarks for line in wrap(remark)]
     if layer.verdict != "changes" or layer.move is None:
         return [lines]
     if layer.batch_dependent["to"]:
-        lines += _wrap("Afterwards, a sequence's result depends on the rest of its batch.")
-    keep = ", ".join(pin_lines(report, layer.pins)) or "no flag of the new behavior does that"
-    closing = _wrap(f"To keep today's outputs: {keep}")
+        lines += wrap("Afterwards, a sequence's result depends on the rest of its batch.")
+    keep = layer.advice or ", ".join(pin_lines(report, layer.pins))
+    closing = wrap(f"To keep today's outputs: {keep or 'no flag of the new behavior does that'}")
     proof = _proof_blocks(layer.move)
     if (key := repr(proof)) in first_with:
-        return [
-            [*lines, *_wrap(f"Its windows and proof are those of {first_with[key]}."), *closing]
-        ]
+        return [[*lines, *wrap(f"Its windows and proof are those of {first_with[key]}."), *closing]]
     first_with[key] = layer.name
     return [lines, *proof, closing]
 
@@ -143,18 +145,21 @@ def _describe(layer: Layer) -> str:
 
 
 def _proof_blocks(move: Move) -> list[list[str]]:
-    from rfpad.upgrade.checker.witness import find_witness
+    from rfpad.upgrade.prover.witness import find_witness
     from rfpad.upgrade.reports.drawing import draw
 
     witness = find_witness(move, _SHOWN_CELLS)
     if witness is None:
-        return [_wrap("The smallest input that shows it is too large to run.")]
+        return [wrap("The smallest input that shows it is too large to run.")]
+    if any(move.refusals()):
+        shape = " x ".join(str(position.size) for position in witness.difference.positions)
+        return [wrap(f"Proof: run it on any input of size {shape}.")]
     old, new = (
         f"{label}, pinned" if each.pins and label != str(each) else label
         for label, each in zip(_labels(move.old, move.new), (move.old, move.new), strict=True)
     )
     labels = old, new
-    sizes = " x ".join(str(spot.size) for spot in witness.difference.spots)
+    sizes = " x ".join(str(position.size) for position in witness.difference.positions)
     lengths = f", lengths {witness.lengths}" if witness.lengths else ""
     if witness.move != move:
         lengths += " (smaller than the layer's, with the same edges)"
@@ -184,15 +189,17 @@ def _numbers(values: list[object] | object) -> str:
 def _pins_block(report: Report) -> list[str]:
     can_migrate = report.origin in ("config", "returnn") and type(report.old) is type(report.new)
     how = " (`rfpad migrate` writes them)" if can_migrate else ""
-    lines = [f"Pins that keep all of today's conv and pool outputs{how}:"]
+    what = "today's" if report.unknown_flags else "all of today's conv and pool"
+    lines = [f"Pins that keep {what} outputs{how}:"]
     lines += [f"  {line}" for line in pin_lines(report, report.pins)]
     if report.origin == "run":
-        entries = ", ".join(f'"{name}": {value}' for name, value in report.pins.items())
+        entries = ", ".join(f'"{n}": {v!r}' for n, v in report.pins_as_json(report.pins).items())
         lines += ["As a dict:", f"  {{{entries}}}"]
     return lines
 
 
-def _wrap(text: str, indent: str = "  ") -> list[str]:
+def wrap(text: str, indent: str = "  ") -> list[str]:
+    """Break a paragraph into lines of the report's width."""
     if len(indent + text) <= _WIDTH:  # textwrap is slow, and most lines fit
         return [indent + text]
     return textwrap.wrap(

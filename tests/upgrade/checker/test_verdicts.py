@@ -1,6 +1,7 @@
 import pytest
 
 import rfpad
+from rfpad.histories.default import RfpadBehavior
 from tests.support.cli import POOL, SUBSAMPLE, config_file
 
 
@@ -79,11 +80,16 @@ def test_what_a_history_lacks_is_unknown(tmp_path):
 
 
 def test_crossing_a_version_that_is_not_modelled_is_unknown_and_names_it(tmp_path):
-    path = config_file(tmp_path, POOL, behavior_version="returnn-torch:21")
-    assert rfpad.check(path, new=24).verdict == "unchanged"
-    report = rfpad.check(path, new=26)
+    class Gappy(RfpadBehavior, history="gappy", versions=range(1, 8)):
+        unmodelled = (7,)
+
+    path = config_file(tmp_path, POOL, behavior_version="gappy:5")
+    assert rfpad.check(path, new=6).verdict == "unchanged"
+    report = rfpad.check(path)
     assert report.verdict == "unknown"
-    assert "versions 25, 26" in str(report)
+    assert "crosses version 7 of gappy" in report.doubts[0]
+    assert rfpad.migrate(path).new.version == 6
+    assert rfpad.migrate(path, accept=7).new.version == 7
 
 
 def test_returnns_broad_mask_pin_is_no_neutral_one(tmp_path):

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rfpad.histories import Behavior
-from rfpad.upgrade.checker.move import Move
-from rfpad.upgrade.checker.proof import Extent
+from behavior_versions import Behavior
+from rfpad.upgrade.prover.move import Move
+from rfpad.upgrade.prover.proof import Extent
 
 Verdict = Literal["changes", "unchanged", "unknown"]
 
@@ -24,7 +24,7 @@ class LayerReport:
     extent: Extent | None = None
     flags: list[str] = field(default_factory=list)
     """Each flag that changes the layer, as flags are turned on in version order."""
-    pins: dict[str, bool] = field(default_factory=dict)
+    pins: dict[str, Any] = field(default_factory=dict)
     """The flags that keep this layer's outputs."""
     batch_dependent: dict[str, bool | None] = field(
         default_factory=lambda: {"from": None, "to": None}
@@ -36,13 +36,15 @@ class LayerReport:
     caveats: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     move: Move | None = field(default=None, repr=False)
+    advice: str | None = None
+    """What keeps this layer's outputs in a toolkit that has no pins."""
 
     @property
     def witness(self) -> dict[str, Any] | None:
         """For a layer that changes: a call's `op` and `args`, and its outputs `from` and `to`."""
         if self.verdict != "changes" or self.move is None:
             return None
-        from rfpad.upgrade.checker.witness import find_witness
+        from rfpad.upgrade.prover.witness import find_witness
 
         witness = find_witness(self.move)
         return witness.to_json() if witness else None
@@ -50,20 +52,22 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class Report:
-    """The verdicts on one file or run. `print` it for the text report."""
+    """The verdicts on one file or run. Print it for the text report."""
 
     path: str
     old: Behavior | None
     new: Behavior | None
     layers: tuple[LayerReport, ...]
-    pins: dict[str, bool] = field(default_factory=dict)
+    pins: dict[str, Any] = field(default_factory=dict)
     """The flags to set, beside the new version, to keep every output."""
-    kept_pins: dict[str, bool] = field(default_factory=dict)
+    kept_pins: dict[str, Any] = field(default_factory=dict)
     """The file's own pins, which the new behavior keeps."""
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     """Why the whole cannot be called unchanged, whatever its layers do."""
     origin: str = "config"
+    unknown_flags: list[str] = field(default_factory=list)
+    """The flags that differ, and that change something other than conv and pool."""
 
     @property
     def verdict(self) -> Verdict:
@@ -71,6 +75,12 @@ class Report:
         if "changes" in verdicts:
             return "changes"
         return "unknown" if self.doubts or "unknown" in verdicts else "unchanged"
+
+    def pins_as_json(self, pins: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert the values of some pins to what a config file holds."""
+        if self.new is None:
+            return dict(pins)
+        return {**pins, **self.new.to_json({n: pins[n] for n in pins if n in self.new.flags})}
 
     def __str__(self) -> str:
         from rfpad.upgrade.reports import render

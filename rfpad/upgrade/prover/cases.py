@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, Split, TransposedAxis
 from rfpad.core.plan import PastLength
-from rfpad.upgrade.checker.reach import Side
+from rfpad.upgrade.prover.reach import Side
 
 Case = tuple[int, int]
 """A tensor's size, and the length of a sequence in it."""

@@ -1,35 +1,36 @@
 """A migration that has been checked, and writing it."""
 
-import contextlib
+import dataclasses
 import difflib
-import os
 import re
-import stat
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from behavior_versions.document import Document
+from behavior_versions.config import Document
 from behavior_versions.errors import printable
-from rfpad.histories import Behavior
-from rfpad.upgrade.checker.pins import Pin
+from behavior_versions.files import replace_file
+from behavior_versions.migration.file import Obstacle
+from behavior_versions.registry import Behavior
 
 _CONTEXT = 3
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Migration:
-    """A config's content before and after. Nothing is written until `write`."""
+    """A config's content before and after its version is raised. See `Setting.migrate`."""
 
     path: Path
     old: Behavior
     new: Behavior
     """The migrated file's behavior, with its pins."""
-    pins: dict[str, Pin]
+    pins: dict[str, Any]
     """The pins that are added."""
     notes: tuple[str, ...]
     before: str
     after: str
+    obstacles: tuple[Obstacle, ...] = ()
+    """The changes that keep the migration from reaching the newest version, oldest first."""
+    written: bool = False
 
     @property
     def diff(self) -> str:
@@ -48,38 +49,33 @@ class Migration:
             lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
         return "".join(lines)
 
-    def write(self) -> None:
-        """Replace the file in one step, or raise `ConfigError` and leave it whole."""
+    def write(self) -> Self:
+        """Replace the file in one step.
+
+        Returns:
+            This migration, with `written` set if there was anything to write.
+
+        Raises:
+            ConfigError: The file cannot be replaced. It is then left as it was.
+        """
         if self.after == self.before:
-            return
+            return self
         try:
-            self._replace(self.path.resolve(strict=True))
+            replace_file(self.path, self.after.encode(), expected=self.before.encode())
         except OSError as error:
             raise Document(str(self.path)).error(
-                f"cannot be replaced, and is left as it was: {error.strerror or error}. "
-                "Check the rights to it and its directory, and the free space."
+                f"cannot be replaced, and is left as it was: {error.strerror or error}. Correct "
+                "that and migrate again, or migrate without --write and apply the diff yourself."
             ) from None
+        return dataclasses.replace(self, written=True)
 
-    def _replace(self, target: Path) -> None:
-        status = target.stat()
-        descriptor, temporary = tempfile.mkstemp(prefix=".rfpad-", dir=target.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(self.after.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            if hasattr(os, "chown"):
-                for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-                    with contextlib.suppress(OSError):  # not everyone may give a file away
-                        os.chown(temporary, *owner)
-            os.chmod(temporary, stat.S_IMODE(status.st_mode))
-            if target.read_bytes() != self.before.encode():
-                raise Document(str(self.path)).error(
-                    "the file has changed since it was read, so nothing is written. Migrate again."
-                )
-            os.replace(temporary, target)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+    def __str__(self) -> str:
+        if not self.diff:
+            summary = f"{'not migrated' if self.obstacles else 'nothing to do'}: it is at"
+        else:
+            summary = "now at" if self.written else "would be at"
+        lines = [f"{self.path}: {summary} {self.new}.", *(f"note: {note}" for note in self.notes)]
+        return "\n".join(map(printable, lines))
 
 
 def _common(first: list[str], second: list[str]) -> int:

@@ -2,8 +2,9 @@
 
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import Plan
-from rfpad.upgrade.checker.move import Move
-from rfpad.upgrade.checker.proof import Difference, compare
+from rfpad.upgrade.prover.coverage import plans_may_differ
+from rfpad.upgrade.prover.move import Move
+from rfpad.upgrade.prover.proof import Difference, compare
 
 _SHORTER = "when a sequence is shorter than the longest in its batch"
 _RESIDUES_NAMED = 4
@@ -12,6 +13,13 @@ _RESIDUES_NAMED = 4
 def condition(move: Move, difference: Difference) -> str:
     """Complete the sentence "It changes ..."."""
     kind, (old, new) = difference.kind, move.plans()
+    old_refusal, new_refusal = move.refusals()
+    if old_refusal or new_refusal:
+        refusing = move.new if new_refusal else move.old
+        return (
+            f"{'into' if new_refusal else 'from'} an error: "
+            f"{refusing} raises because {new_refusal or old_refusal}"
+        )
     if kind is None:
         return "in its number of outputs, at some sizes"
     if difference.extent == "tail":
@@ -24,6 +32,8 @@ def condition(move: Move, difference: Difference) -> str:
     elif moved := _moved_windows(move, old, new):
         return moved
     if not move.layer.op.endswith("max_pool"):
+        if old.zero_padding == new.zero_padding:
+            return "in the divisor of each mean whose window reaches past the input's end"
         counts = "comes to count" if new.zero_padding else "no longer counts"
         return f"in each window that reaches the padding, which {counts} in the mean"
     if all(kind.empty):
@@ -50,13 +60,32 @@ def assumptions(move: Move, differences: list[Difference]) -> list[str]:
     if move.layer.op.endswith("max_pool") and needs_negatives:
         fix = "; if not, say nonnegative = true" if "nonnegative" in inputs.unsaid else ""
         sentences.append(f"This assumes that its input can be below 0{fix}.")
+    if any(each.kind is None and _has_empty_window(move, each) for each in differences):
+        sentences.append(
+            "The extra window holds no cell of the input. The witness shows 0 or -inf for it, "
+            "where the toolkit may return any number."
+        )
     if "size" in inputs.unsaid and _depends_on_size(move):
         sentences.append("This assumes that its input can have any size; if not, state its size.")
     return sentences
 
 
-def why_unchanged(move: Move) -> str:
-    """What an `unchanged` rests on."""
+def _has_empty_window(move: Move, difference: Difference) -> bool:
+    return not any(move.refusals()) and any(
+        axis.has_empty_window(position.size)
+        for plan in move.plans()
+        for axis, position in zip(plan.axes, difference.positions, strict=True)
+    )
+
+
+def why_unchanged(move: Move, stated: Move) -> str:
+    """What an `unchanged` rests on. `move` is one variant of what the source `stated`."""
+    if move.inputs != stated.inputs:
+        return "Every window gives the same result."
+    if all(move.refusals()):
+        return f"It raises before and after, because {move.refusals()[1]}."
+    if not plans_may_differ(move.old, move.new):
+        return "No flag differs."
     (old, new), inputs = move.plans(), move.inputs
     if old == new:
         return "The same cells are read in the same way."

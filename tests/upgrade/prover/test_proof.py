@@ -13,8 +13,8 @@ from rfpad.core.layer import describe
 from rfpad.core.settings import SETTING
 from rfpad.core.source import Inputs
 from rfpad.histories import NotModelledError
-from rfpad.upgrade.checker import proof, spots
-from rfpad.upgrade.checker.move import Move
+from rfpad.upgrade.prover import cases, proof
+from rfpad.upgrade.prover.move import Move
 from tests.support.moves import random_inputs, random_move, run_move
 
 seeds = st.integers(0, 2**32)
@@ -46,8 +46,8 @@ def test_the_few_cases_give_the_verdict_of_all_cases(seed):
     move = random_move(seed)
     quick = outcome(move)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spots, "all_cases", every_case)
-        patch.setattr(spots, "outputs", every_output)
+        patch.setattr(cases, "all_cases", every_case)
+        patch.setattr(cases, "outputs", every_output)
         patch.setattr(proof, "_stays_inside", lambda plan: False)
         assert outcome(move) == quick
 

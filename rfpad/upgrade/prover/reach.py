@@ -7,7 +7,7 @@ from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, TransposedAxis
 from rfpad.core.plan import PastLength, Plan
 
 
-class Spot(NamedTuple):
+class OutputPosition(NamedTuple):
     """One output of one sequence, along one axis."""
 
     size: int

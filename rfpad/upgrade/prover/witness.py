@@ -12,10 +12,10 @@ from rfpad import engine
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.limits import MAX_WITNESS_CELLS
 from rfpad.histories import Behavior
-from rfpad.upgrade.checker import spots
-from rfpad.upgrade.checker.move import Move
-from rfpad.upgrade.checker.proof import Difference
-from rfpad.upgrade.checker.reach import side_of
+from rfpad.upgrade.prover import cases
+from rfpad.upgrade.prover.move import Move
+from rfpad.upgrade.prover.proof import Difference
+from rfpad.upgrade.prover.reach import side_of
 
 _MAX_PADDED_CELLS = 2**24
 _MAX_PRODUCTS = 2**29
@@ -35,7 +35,7 @@ class Witness(NamedTuple):
     @property
     def place(self) -> tuple[int, ...]:
         """Where the two outputs differ."""
-        return (len(self.old) - 1, 0, *(spot.output for spot in self.difference.spots))
+        return (len(self.old) - 1, 0, *(position.output for position in self.difference.positions))
 
     def to_json(self) -> dict[str, Any]:
         move = self.move
@@ -44,6 +44,11 @@ class Witness(NamedTuple):
         if self.lengths is not None:
             args["lengths"] = self.lengths
         found = {"op": move.layer.op, "args": args, "from": plain(self.old), "to": plain(self.new)}
+        if move.layer.onnx:
+            found["opset"] = move.layer.onnx.opset
+        for key, refusal in zip(("from", "to"), move.refusals(), strict=True):
+            if refusal:
+                found |= {key: None, f"{key}_error": refusal}
         before, after = (move.layer_at(each).arguments() for each in (move.old, move.new))
         if not before == after == move.layer.arguments():
             for key, imported in (("from_args", before), ("to_args", after)):
@@ -97,8 +102,8 @@ def _shrunk(move: Move, max_cells: int) -> Move:
     pairs = list(zip(*(plan.axes for plan in move.plans()), strict=True))
     strides = [old.window.stride if isinstance(old, SlidingAxis) else 1 for old, _ in pairs]
     for floors in (
-        [spots.short_length(old) + 1 for old, _ in pairs],
-        [spots.settled_length(*pair) for pair in pairs],
+        [cases.short_length(old) + 1 for old, _ in pairs],
+        [cases.settled_length(*pair) for pair in pairs],
     ):
         smaller = tuple(
             size if size is None or size < floor else floor + (size - floor) % stride
@@ -112,7 +117,7 @@ def _shrunk(move: Move, max_cells: int) -> Move:
 
 
 def _is_too_large(move: Move, difference: Difference) -> bool:
-    plan, sizes = move.plan_at(move.old), [spot.size for spot in difference.spots]
+    plan, sizes = move.plan_at(move.old), [position.size for position in difference.positions]
     counts = [axis.output_size(size) for axis, size in zip(plan.axes, sizes, strict=True)]
     windows = move.layer.windows
     slid = sizes if plan.op == "conv_transpose" else counts
@@ -126,17 +131,17 @@ def _is_too_large(move: Move, difference: Difference) -> bool:
 def _lengths(move: Move, difference: Difference) -> list[Any] | None:
     """The last sequence shows the difference; a full one goes before it, as in a real batch."""
     always = move.inputs.ragged and "lengths" not in move.inputs.unsaid
-    ragged = difference.spots[: difference.ragged or bool(always)]
+    ragged = difference.positions[: difference.ragged or bool(always)]
     if not ragged:
         return None
-    full, short = [spot.size for spot in ragged], [spot.length for spot in ragged]
+    full, short = [position.size for position in ragged], [position.length for position in ragged]
     rows = [full] if full == short else [full, short]
     return [row[0] for row in rows] if len(ragged) == 1 else rows
 
 
 def _candidates(move: Move, difference: Difference, rows: int) -> Iterator[dict[str, Array]]:
     """Inputs from the most readable to the most pointed."""
-    shape = (rows, 1, *(spot.size for spot in difference.spots))
+    shape = (rows, 1, *(position.size for position in difference.positions))
     weights: dict[str, Array] = {}
     if move.layer.op.startswith("conv"):
         weights["weight"] = _counting((1, 1, *move.layer.kernel))
@@ -166,7 +171,10 @@ def _counting(shape: tuple[int, ...]) -> Array:
 def _telling_cells(move: Move, difference: Difference) -> Iterator[list[int]]:
     """For each plan, a cell that it reads, and that the other does not where there is one."""
     reaches = [
-        [side_of(plan, axis).reach(*spot).cells for axis, spot in enumerate(difference.spots)]
+        [
+            side_of(plan, axis).reach(*position).cells
+            for axis, position in enumerate(difference.positions)
+        ]
         for plan in move.plans()
     ]
     for mine, theirs in (reaches, reaches[::-1]):

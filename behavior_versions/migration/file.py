@@ -1,0 +1,73 @@
+"""What a migration needs to know of a file."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from behavior_versions.config import Document, Entry, same_otherwise, splice
+from behavior_versions.errors import ConfigError
+from behavior_versions.flags import Version
+from behavior_versions.registry import Behavior
+
+
+class Pin(NamedTuple):
+    """A flag's old value, and why it has to stay."""
+
+    value: Any
+    layers: tuple[str, ...] = ()
+    """The parts of the model that need it, if they are known."""
+    proved: bool = False
+    """An output is known to change without it. Otherwise it only might."""
+
+
+class Obstacle(NamedTuple):
+    """A change that can be neither pinned nor ruled out."""
+
+    version: Version
+    flag: str | None
+    advice: str
+    """What changes, and the step that keeps the old result, in whole sentences."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    """A config that has been read. Subclasses may override any of its methods."""
+
+    document: Document
+    behavior: Behavior
+    pins: Mapping[str, Any]
+    """Every flag that the file sets, including those at their default."""
+    reread: Callable[[str], "ConfigFile"]
+    """Reads another content as if this file held it."""
+    keys: tuple[str, ...] = ()
+    """The path to the toolkit's table. It is empty for the top level."""
+    pinned: bool = True
+    """Whether the file names its version."""
+    doubts: tuple[str, ...] = ()
+    """The reasons, if any, why no edit of the version can be trusted."""
+    notes: tuple[str, ...] = ()
+
+    def obstacles(self, new: Behavior) -> list[Obstacle]:
+        """List the changes on the way to `new` that no key of this file can hold back."""
+        flags = (new.flags[name] for name in self.behavior.differing(new))
+        return [Obstacle(each.since, each.name, each.keep) for each in flags if each.keep]
+
+    def needed_pins(self, old: Behavior, new: Behavior) -> dict[str, Pin]:
+        """Return the pins without which `new` might give other outputs than `old`."""
+        return {name: Pin(old.flag_values[name]) for name in old.differing(new)}
+
+    def keeps_outputs(self, old: Behavior, new: Behavior) -> bool:
+        """Whether `new` is known to give the outputs of `old`."""
+        return not self.needed_pins(old, new)
+
+    def rewritten(self, new: Behavior, entries: Sequence[Entry]) -> str:
+        """Return the file's content with the new version and these keys, and no other change.
+
+        Raises:
+            ConfigError: That cannot be done.
+        """
+        content = splice(self.document, self.keys, self.behavior, new, entries)
+        added = [entry.key for entry in entries]
+        if not same_otherwise(self.document, self.reread(content).document, self.keys, added):
+            raise ConfigError("another value would change too")
+        return content

@@ -1,0 +1,174 @@
+"""Choosing the target and the pins, writing them into the text, and checking the result."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from behavior_versions.config import Entry
+from behavior_versions.errors import ConfigError, quote
+from behavior_versions.flags import Version
+from behavior_versions.migration.file import ConfigFile, Obstacle, Pin
+from behavior_versions.migration.result import Migration
+from behavior_versions.registry import Behavior
+
+_LAYERS_NAMED = 3
+
+
+def migrate(
+    file: ConfigFile, new: object = None, accept: Version | Iterable[Version] = ()
+) -> Migration:
+    """Work out a config's text at a higher version, with the pins that keep its outputs.
+
+    Args:
+        file: The config.
+        new: A version of the file's history, `"latest"`, a behavior, or a behavior's text. By
+            default it is the newest version that can be reached without an obstacle.
+        accept: The versions whose obstacles the user has dealt with.
+
+    Returns:
+        The checked migration. Nothing is written until its `write` is called.
+
+    Raises:
+        ConfigError: The migration cannot be done safely. The message says what to do instead.
+    """
+    old, document = file.behavior, file.document
+    if file.doubts:
+        raise document.error(f"not migrated. {' '.join(file.doubts)}")
+    try:
+        accepted = _accepted_versions(old, accept)
+        target, asked = _target(file, new)
+        blocking = [each for each in file.obstacles(target) if each.version not in accepted]
+        blocking.sort(key=lambda each: old.versions.index(each.version))
+        if blocking:
+            reachable = old.versions[old.versions.index(blocking[0].version) - 1]
+            if new is not None:
+                raise ConfigError(_refusal(blocking, reachable))
+            target = old.at(reachable, **file.pins)
+        crossed = file.obstacles(target)
+        taken = {each.flag: target.flag_values[each.flag] for each in crossed if each.flag}
+        baseline = dataclasses.replace(old, **taken)
+        pins = file.needed_pins(baseline, target)
+        if refused := [name for name in pins if name in asked]:
+            raise ConfigError(
+                f"{refused[0]}, as --to sets it, may change an output. Leave it out of --to, or "
+                "write it in yourself."
+            )
+    except ConfigError as error:
+        raise document.error(f"not migrated: {error}") from None
+
+    values = {name: pin.value for name, pin in pins.items()}
+    result = target.with_flags(**values)
+    chosen = {n: value for n, value in asked.items() if n in result.pins and n not in file.pins}
+    reasons = {name: _reason(pin, old) for name, pin in pins.items()}
+    reasons |= dict.fromkeys(chosen, "Chosen in the migration; it changes no output.")
+    before = after = document.bom + document.text
+    if result != old or not file.pinned:
+        after = _checked_content(file, baseline, result, values | chosen, reasons)
+    notes = [*file.notes, *(f"Accepted {_in_words(each)}" for each in crossed)]
+    if blocking:
+        notes += _stop_notes(blocking, target.version)
+    path = Path(document.name)
+    return Migration(path, old, result, values, tuple(notes), before, after, tuple(blocking))
+
+
+def _accepted_versions(old: Behavior, accept: Version | Iterable[Version]) -> set[Version]:
+    given = [accept] if isinstance(accept, int | str) else accept
+    texts = [text for each in given for text in str(each).split(",")]
+    try:
+        return {old.parse(text).version for text in texts}
+    except ConfigError as error:
+        raise ConfigError(f"--accept: {error}") from None
+
+
+def _target(file: ConfigFile, new: object) -> tuple[Behavior, dict[str, Any]]:
+    """Return the behavior to move to, with the file's pins, and the flags that `new` sets."""
+    old, text = file.behavior, "latest" if new is None else str(new)
+    history, _, version = (part.strip().lower() for part in text.partition(",")[0].rpartition(":"))
+    if history not in ("", old.history.lower()):
+        raise ConfigError(
+            f"the file is at {old}, and a migration stays in one history. To see what a port "
+            f"changes, check the file with --to {quote(text)}."
+        )
+    if version == "latest" and "," not in text:
+        return old.at(old.versions[-1], **file.pins), {}
+    target, asked = old.parse(text), old.parse_pins(text)
+    if old.versions.index(target.version) < old.versions.index(old.version):
+        raise ConfigError(
+            f"the file is at version {old.version}, and a migration never lowers it. To see what "
+            f"version {target.version} changes, check the file with --to {target}."
+        )
+    for name, value in asked.items():
+        if file.pins.get(name, value) != value:
+            raise ConfigError(f"the file pins {name}, and its pins are kept. Leave it out of --to.")
+        if name not in file.pins and (old.flags[name].umbrella or old.flags[name].keep):
+            raise ConfigError(f"{name} is no pin that can be written. Leave it out of --to.")
+    return old.at(target.version, **{**asked, **file.pins}), asked
+
+
+def _in_words(obstacle: Obstacle) -> str:
+    name = f" ({obstacle.flag})" if obstacle.flag else ""
+    return f"version {obstacle.version}{name}: {obstacle.advice}"
+
+
+def _versions_of(obstacles: Sequence[Obstacle]) -> list[str]:
+    return list(dict.fromkeys(str(each.version) for each in obstacles))
+
+
+def _refusal(blocking: Sequence[Obstacle], reachable: Version) -> str:
+    versions = _versions_of(blocking)
+    steps = " ".join(f"For {_in_words(each)}" for each in blocking)
+    return (
+        "no pin holds back the changes of "
+        f"version{'s' * (len(versions) > 1)} {', '.join(versions)}. {steps} Once you have done "
+        f"that, add --accept {','.join(versions)}. Or stop earlier, with --to {reachable}."
+    )
+
+
+def _stop_notes(blocking: Sequence[Obstacle], reached: Version) -> list[str]:
+    first, *later = _versions_of(blocking)
+    notes = [f"The migration stops at version {reached}: no pin holds back what {first} changes."]
+    notes += [f"For {_in_words(each)}" for each in blocking if str(each.version) == first]
+    notes.append(f"Once you have done that, migrate again with --accept {first}.")
+    if later:
+        notes.append(f"Later versions that need a step of yours: {', '.join(later)}.")
+    return notes
+
+
+def _reason(pin: Pin, old: Behavior) -> str:
+    layers = ", ".join(quote(layer) for layer in pin.layers[:_LAYERS_NAMED])
+    if len(pin.layers) > _LAYERS_NAMED:
+        layers += f" and {len(pin.layers) - _LAYERS_NAMED} more"
+    verb = "would" if pin.proved else "might"
+    return f"As at version {old.version}: without it, {layers or 'outputs'} {verb} change."
+
+
+def _checked_content(
+    file: ConfigFile,
+    old: Behavior,
+    new: Behavior,
+    added: Mapping[str, Any],
+    reasons: Mapping[str, str],
+) -> str:
+    """Write the new text, and read it back to see that it says what it should."""
+    entries = [Entry(name, value, reasons[name]) for name, value in new.to_json(added).items()]
+    try:
+        content = file.rewritten(new, entries)
+        result = file.reread(content)
+        if not result.pinned or result.doubts:
+            raise ConfigError("its version would be unclear")
+        if (result.behavior, result.pins) != (new, {**file.pins, **added}):
+            raise ConfigError("it would not say what it should")
+    except ConfigError as error:
+        pins = "".join(f", {entry.key} to {json.dumps(entry.value)}" for entry in entries)
+        raise file.document.error(
+            "not migrated: as the file is written, its version cannot be raised with all else "
+            f"left alone ({str(error).rstrip('.')}). Set it to {new.version}{pins} yourself."
+        ) from None
+    if not result.keeps_outputs(old, new):
+        raise file.document.error(
+            f"not migrated: no pins are known to keep every output at version {new.version}. "
+            "Check the file to see why."
+        )
+    return content

@@ -1,0 +1,116 @@
+"""Which flags the prover can judge.
+
+The prover only compares plans. A flag that no plan reads changes something else, so two equal
+plans say nothing about it. To find the flags that a history's plans read, this module runs the
+planner on sample layers. A flag that it misses is only called unknown, never unchanged.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from behavior_versions import Behavior, Version
+from behavior_versions.reads import watch_reads
+from rfpad import histories
+from rfpad.core.layer import ARGUMENTS, OPS, PADDING_NAMES, Layer, describe
+from rfpad.core.source import Source
+
+_ORIGINS = ("onnx", "mxnet", "config")
+
+
+def covered_flags(history: type[Behavior]) -> frozenset[str]:
+    """Return the flags that a history's planner reads, less those that other code reads too."""
+    return _covered(history, _planner_reads(history))
+
+
+def uncovered_flags(old: Behavior, new: Behavior, source: Source | None = None) -> list[str]:
+    """List the flags that differ and that the prover cannot judge, in version order."""
+    history, names = type(old), old.differing(new)
+    if names:
+        names = [name for name in names if name not in covered_flags(history)]
+    if names and source is not None and source.layers:
+        layers = (each.layer for each in source.layers if isinstance(each.layer, Layer))
+        covered = _covered(history, _planner_reads(history, tuple(dict.fromkeys(layers))))
+        names = [name for name in names if name not in covered]
+    return names
+
+
+def plans_may_differ(old: Behavior, new: Behavior) -> bool:
+    """Whether two behaviors could plan a layer differently."""
+    if type(old) is not type(new) or old.differing(new):
+        return True
+    return old.version != new.version and "version" in _planner_reads(type(old))
+
+
+def unmodelled_versions(old: Behavior, new: Behavior) -> list[Version]:
+    """List the versions on the way whose changes the history does not describe."""
+    if isinstance(old, histories.Behavior) and isinstance(new, histories.Behavior):
+        return old.unmodelled_on_way_to(new)
+    return []
+
+
+def _covered(history: type[Behavior], reads: frozenset[str]) -> frozenset[str]:
+    return frozenset(n for n, each in history.flags.items() if n in reads and each.plan_only)
+
+
+@functools.lru_cache(maxsize=256)
+def _planner_reads(history: type[Behavior], layers: Sequence[Layer] = ()) -> frozenset[str]:
+    """The flags, and `"version"`, that a planner reads for these layers or for the samples."""
+    if not histories.has_plan(history):
+        return frozenset()
+    assert issubclass(history, histories.Behavior)
+    if not history.has_complete_flags:  # its flags were found by measuring layers
+        return frozenset(history.flags)
+    ends = [history.at(history.versions[index]) for index in (0, -1)]
+    probes, reads = list(ends), set[str]()
+
+    def note(behavior: Behavior, name: str, _: object) -> None:
+        if name not in reads and any(behavior is each for each in probes):
+            reads.add(name)
+            # One flag may hide the read of another, so each is also tried with its other value.
+            for end, other in itertools.permutations(ends):
+                probes.append(type(end)(**vars(end) | {name: vars(other)[name]}))
+
+    with watch_reads(note):
+        for probe in probes:  # it grows
+            for layer in layers or _sample_layers():
+                _run_planner(probe, layer)
+            if probe is not probes[0] and reads >= set(history.flags):
+                break
+    return frozenset(reads)
+
+
+def _run_planner(behavior: histories.Behavior, layer: Layer) -> None:
+    # A planner refuses the layers that its toolkit lacks, and not always with NotModelledError.
+    for origin in _ORIGINS:
+        with contextlib.suppress(Exception):
+            behavior.imported(layer, origin)
+    with contextlib.suppress(Exception):
+        behavior.plan(layer)
+
+
+@functools.cache
+def _sample_layers() -> list[Layer]:
+    return list(dict.fromkeys(_samples()))
+
+
+def _samples() -> Iterator[Layer]:
+    options: list[dict[str, Any]] = [
+        {},
+        {"kernel": 4},
+        {"stride": 1},
+        {"dilation": 2},
+        {"groups": 2},
+        {"ceil_mode": True},
+        {"count_include_pad": True},
+        {"count_include_pad": False},
+        {"padding_mode": "reflect"},
+        {"output_padding": 1},
+    ]
+    for op, padding in itertools.product(OPS, (1, *PADDING_NAMES)):
+        variants = [(1, each) for each in options if set(each) <= {"kernel", *ARGUMENTS[op]}]
+        for rank, option in [*variants, (2, {}), (3, {})]:
+            with contextlib.suppress(ValueError):  # not every op takes every padding
+                yield describe(op, rank, **{"kernel": 3, "stride": 2, "padding": padding, **option})
