@@ -12,7 +12,7 @@ from behavior_versions.errors import printable, quote, suggest
 from rfpad.core.axes import GlobalAxis, SlidingAxis, Split, TransposedAxis, sliding_axis
 from rfpad.core.layer import Layer
 from rfpad.core.plan import NotModelledError, PastLength, Plan
-from rfpad.histories import aidge, default, mxnet, returnn_tf, returnn_torch  # noqa: F401
+from rfpad.histories import aidge, default, mxnet, onnxruntime, returnn_tf, returnn_torch  # noqa: F401
 from rfpad.histories.base import HISTORIES, Behavior
 from rfpad.histories.base import has_plan as has_plan
 

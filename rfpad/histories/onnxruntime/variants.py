@@ -1,0 +1,70 @@
+"""What a file leaves open, and what can still decide how ONNX Runtime runs a node."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from rfpad.core.layer import Layer, OnnxNode, Window
+from rfpad.core.plan import Variant
+from rfpad.histories.onnxruntime.windows import NEW_MEAN_OPSET
+
+Sizes = tuple[int | None, ...]
+
+_SMALLEST_BLOCK = 8
+_MOST_SIZES = 512
+_OLD_OPSET = NEW_MEAN_OPSET - 1
+
+
+def variants(layer: Layer, sizes: Sizes) -> Iterator[Variant]:
+    """Yield the layer once for each kernel that may run it, and each size that may matter."""
+    for node, about_kernel in kernels(layer, sizes):
+        for each in _telling_sizes(layer, node):
+            shape = " x ".join(map(str, each))
+            about_size = "" if each == sizes else f"An input of size {shape} shows it."
+            caveat = f"{about_kernel} {about_size}".strip()
+            yield Variant(layer._replace(onnx=node._replace(sizes=each)), each, caveat)
+
+
+def kernels(layer: Layer, sizes: Sizes) -> Iterator[tuple[OnnxNode, str]]:
+    """Yield each way in which the runtime may see the node, with a sentence on when it does."""
+    node = (layer.onnx or OnnxNode(NEW_MEAN_OPSET, sizes, is_plain=None))._replace(sizes=sizes)
+    if not layer.op.endswith("pool") or not layer.windows:
+        yield node, ""
+        return
+    is_typed = node.is_plain is not None or layer.op == "avg_pool"
+    plain = node._replace(is_plain=node.is_plain is not False)
+    yield plain, "" if is_typed else "This assumes that its input is float32."
+    if layer.onnx is None:
+        yield plain._replace(opset=_OLD_OPSET), f"This assumes an opset below {NEW_MEAN_OPSET}."
+    if not is_typed:
+        yield node._replace(is_plain=False), "This assumes that its input is not float32."
+    if plain.is_plain and layer.rank == 2 and (node.channels or 0) % _SMALLEST_BLOCK == 0:
+        when = (
+            "This happens on x86 with the default graph optimizations, if the number of channels "
+            "is a multiple of 8 (16 with AVX-512)."
+        )
+        yield plain._replace(is_blocked=True), when
+
+
+def _telling_sizes(layer: Layer, node: OnnxNode) -> Iterator[Sizes]:
+    """One size for each remainder by the stride, where no single plan covers all of them."""
+    is_named = any(isinstance(padding, str) for padding in layer.padding)
+    mixes_axes = layer.count_include_pad and layer.rank > 1
+    if not (
+        layer.op.endswith("pool")
+        and is_named
+        and (mixes_axes or any(map(_is_irregular, layer.windows)))
+    ):
+        yield node.sizes
+        return
+    choices = [
+        range(window.span, window.span + window.stride) if size is None else [size]
+        for window, size in zip(layer.windows, node.sizes, strict=True)
+    ]
+    yield from itertools.islice(itertools.product(*choices), _MOST_SIZES)
+    if math.prod(map(len, choices)) > _MOST_SIZES:
+        yield node.sizes
+
+
+def _is_irregular(window: Window) -> bool:
+    return window.stride > window.kernel or window.span > window.kernel
