@@ -33,3 +33,26 @@ def test_the_sarif_is_valid(sarif):
     validator = jsonschema.Draft7Validator(json.loads(Path(path).read_text("utf-8-sig")))
     validator.validate(sarif)
     assert not validator.is_valid(sarif | {"version": "2"})
+
+
+def test_each_rule_has_the_texts_that_code_scanning_shows(sarif):
+    for rule in sarif["runs"][0]["tool"]["driver"]["rules"]:
+        texts = [rule[key]["text"] for key in ("shortDescription", "fullDescription", "help")]
+        assert len(set(texts)) == 3
+        assert all(0 < len(text) <= 1024 for text in texts)
+
+
+def test_a_fingerprint_tells_findings_apart_and_survives_a_move_to_another_line(tmp_path):
+    def findings(path):
+        (run,) = rfpad_cli("check", "--format", "sarif", path).json["runs"]
+        return [
+            (each["partialFingerprints"], each["locations"][0]["physicalLocation"]["region"])
+            for each in run["results"]
+        ]
+
+    path = Path(config_file(tmp_path, SUBSAMPLE, SUBSAMPLE | {"name": "other"}))
+    (first, line), (second, _) = findings(path)
+    path.write_text(f"# a new comment\n{path.read_text()}")
+    (first_again, new_line), (second_again, _) = findings(path)
+    assert first == first_again != second == second_again
+    assert new_line != line
