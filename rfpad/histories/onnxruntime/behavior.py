@@ -18,6 +18,7 @@ class OnnxRuntimeBehavior(
 ):
     """ONNX Runtime's CPU provider."""
 
+    all_flags_modelled = True
     has_complete_flags = False
     has_pins = False
     scope = (
