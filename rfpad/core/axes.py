@@ -3,6 +3,7 @@
 A size may be an integer, an array of lengths or a symbol, so nothing here branches on one.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from rfpad.core.layer import Padding, Window
@@ -117,6 +118,16 @@ class GlobalAxis(NamedTuple):
 
 
 Axis = SlidingAxis | TransposedAxis | GlobalAxis
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def may_have_empty_window(axis: Axis, size: int | None) -> bool:
+    """Whether some window holds no cell of the input, at this size or, for `None`, at any size."""
+    if size is not None:
+        return axis.has_empty_window(size)
+    # Past one span, the windows repeat with the stride.
+    longest = axis.window.span + axis.window.stride if isinstance(axis, SlidingAxis) else 1
+    return any(axis.has_empty_window(each) for each in range(1, longest + 1))
 
 
 def split_axis(window: Window, split: Split) -> SlidingAxis:

@@ -1,8 +1,13 @@
 """What holds for a graph's layer under every behavior, since a reader knows no flags."""
 
-import functools
-
-from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, sliding_axis, transposed_axis
+from rfpad.core.axes import (
+    Axis,
+    GlobalAxis,
+    SlidingAxis,
+    may_have_empty_window,
+    sliding_axis,
+    transposed_axis,
+)
 from rfpad.core.layer import Layer
 
 Sizes = tuple[int | None, ...]
@@ -21,16 +26,29 @@ def output_sizes(layer: Layer, sizes: Sizes) -> Sizes:
         {axis.output_size(size) for axis in _layouts(layer, index)} if size else set()
         for index, size in enumerate(sizes)
     ]
-    return tuple(each.pop() if len(each) == 1 else None for each in options)
+    return tuple(
+        each.pop() if len(each) == 1 and not _runtime_differs(layer, index) else None
+        for index, each in enumerate(options)
+    )
 
 
 def pool_keeps_sign(layer: Layer, sizes: Sizes) -> bool:
     """Whether a nonnegative input gives a nonnegative output. A max of no cells is `-inf`."""
     return layer.op.endswith("avg_pool") or not any(
-        _may_be_empty(axis, size)
+        may_have_empty_window(axis, size)
         for index, size in enumerate(sizes)
         for axis in _layouts(layer, index)
     )
+
+
+def _runtime_differs(layer: Layer, index: int) -> bool:
+    """Whether ONNX Runtime's `auto_pad` gives another number of outputs than the standard's."""
+    window = layer.windows[index]
+    if not isinstance(layer.padding[index], str):
+        return False
+    if layer.op == "conv_transpose":
+        return window.span < window.stride
+    return layer.op.endswith("pool") and window.span > window.kernel
 
 
 def _layouts(layer: Layer, index: int) -> list[Axis]:
@@ -45,12 +63,3 @@ def _layouts(layer: Layer, index: int) -> list[Axis]:
         # Some toolkits keep a last window that starts past the input.
         layouts.append(SlidingAxis(window, *padding, overhang=window.stride - 1))
     return layouts
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _may_be_empty(axis: Axis, size: int | None) -> bool:
-    if size is not None:
-        return axis.has_empty_window(size)
-    # Past one span, the windows repeat with the stride.
-    longest = axis.window.span + axis.window.stride if isinstance(axis, SlidingAxis) else 1
-    return any(axis.has_empty_window(each) for each in range(1, longest + 1))

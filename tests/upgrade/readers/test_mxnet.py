@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import rfpad
 from behavior_versions import ConfigError
 from rfpad.core.layer import describe
 from rfpad.core.source import Inputs, Unreadable
@@ -39,7 +40,7 @@ def saved(tmp_path):
         (
             "Pooling_v1",
             {"pool_type": "avg", "pooling_convention": "full", "stride": "[2,2]", "pad": "()"},
-            describe("avg_pool", 2, kernel=[3, 2], stride=2, ceil_mode=True),
+            describe("avg_pool", 2, kernel=[3, 2], stride=2, padding=[(0, 1), (0, 1)]),
         ),
         (
             "Pooling",
@@ -138,6 +139,47 @@ def test_what_cannot_be_understood_is_listed_with_the_reason(saved, op, attribut
 def test_a_custom_op_is_a_doubt(saved):
     (doubt,) = read(saved(symbol(("Custom", {"op_type": "proposal"})))).doubts
     assert '"Custom proposal"' in doubt
+
+
+@pytest.mark.parametrize(
+    ("op", "is_trusted"),
+    [
+        ("_CachedOpThreadSafe", False),
+        ("_custom_subgraph_op", False),
+        ("my_library_op", False),
+        ("_PlusScalar", True),
+        ("broadcast_greater_equal", True),
+        ("_contrib_box_nms", True),
+    ],
+)
+def test_only_ops_that_are_known_to_be_harmless_are_trusted(saved, op, is_trusted):
+    assert (read(saved(symbol((op, {})))).doubts == ()) is is_trusted
+
+
+DILATED = {"kernel": "(2, 2)", "stride": "(2, 2)", "dilate": "(2, 2)"}
+FULL = {"kernel": "(2, 2)", "stride": "(3, 3)", "pooling_convention": "full"}
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "old", "new", "verdict"),
+    [
+        ("Deconvolution", DILATED, "1.6", "1.7", "unknown"),
+        ("Deconvolution", DILATED, "1.7", "1.7", "unchanged"),
+        ("Deconvolution", DILATED | {"stride": "(1, 1)"}, "1.0", "1.9", "unchanged"),
+        ("Deconvolution", DILATED | {"target_shape": "(8, 8)"}, "1.6", "1.7", "unknown"),
+        ("Pooling", FULL | {"pool_type": "avg"}, "1.2", "1.4", "unknown"),
+        ("Pooling", FULL | {"pool_type": "avg"}, "1.3", "1.9", "unchanged"),
+        ("Pooling", FULL | {"pool_type": "sum"}, "1.2", "1.4", "unknown"),
+        ("Pooling_v1", FULL, "1.5", "1.6", "unknown"),
+        ("Pooling", {"kernel": "(2,)", "pad": "(2,)"}, "1.6", "1.7", "unknown"),
+        ("Pooling", {"kernel": "(2,)", "pad": "(2,)"}, "1.3", "1.6", "unchanged"),
+    ],
+)
+def test_a_change_that_has_no_flag_is_not_called_unchanged(
+    saved, op, attributes, old, new, verdict
+):
+    path = saved(symbol((op, attributes)))
+    assert rfpad.check(path, f"mxnet:{old}", f"mxnet:{new}").verdict == verdict
 
 
 @pytest.mark.parametrize("op", ["_foreach", "_sg_mkldnn_conv"])

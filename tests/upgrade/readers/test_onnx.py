@@ -198,6 +198,7 @@ def test_functions_that_double_at_each_level_are_refused(layers):
         ("y = com.microsoft.NhwcMaxPool(x)", "NhwcMaxPool"),
         ("y = custom.MaxPool<kernel_shape=[3]>(x)", "custom.MaxPool"),
         ("y = custom.Shrink<kernel_size=[3]>(x)", "may be a conv or a pool"),
+        ("y = com.microsoft.Snpe(x)", "may be a conv or a pool"),
         ("y = ATen(x)", "may be a conv or a pool"),
         ("y = DeformConv(x, x, x)", "DeformConv"),
         (f"a, y = {POOL}(x)", "indices"),
@@ -216,6 +217,12 @@ def test_what_cannot_be_understood_is_listed_with_the_reason(layers, body, reaso
 
 def test_indices_that_nothing_reads_do_not_matter(layers):
     assert layers(f"y, i = {POOL}(x)")[0].layer.padding == ((1, 1),)
+
+
+@pytest.mark.parametrize("op", ["UnfoldTensor", "CompiledByANewProvider"])
+def test_an_op_of_the_runtime_is_trusted_only_if_it_is_known_to_be_harmless(tmp_path, op):
+    (doubt,) = source_of(tmp_path, f"y = com.microsoft.{op}(x)").doubts
+    assert f'"com.microsoft.{op}"' in doubt
 
 
 def test_an_unknown_op_is_a_doubt_and_a_documented_one_is_not(tmp_path):

@@ -12,19 +12,8 @@ from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_lik
 from rfpad.upgrade.readers.mxnet.layers import LAYER_OPS, read_layer
 from rfpad.upgrade.readers.mxnet.node import Node, field
 from rfpad.upgrade.readers.mxnet.signs import is_nonnegative
+from rfpad.upgrade.readers.mxnet.stock import is_harmless
 from rfpad.upgrade.readers.windows import pool_keeps_sign
-
-_WRAPPERS = {"_Native", "_NDArray", "_CachedOp", "_FusedOp", "_TensorRT", "_trt_op"}
-_STOCK_LAYERS = {
-    *("Activation", "BatchNorm", "BatchNorm_v1", "BilinearSampler", "BlockGrad", "CTCLoss"),
-    *("Cast", "Concat", "Crop", "CuDNNBatchNorm", "Dropout", "ElementWiseSum", "Embedding"),
-    *("Flatten", "FullyConnected", "GridGenerator", "GroupNorm", "IdentityAttachKLSparseReg"),
-    *("InstanceNorm", "L2Normalization", "LRN", "LayerNorm", "LeakyReLU", "MAERegressionOutput"),
-    *("LinearRegressionOutput", "LogisticRegressionOutput", "MakeLoss", "Pad", "RNN", "Reshape"),
-    *("SVMOutput", "SequenceLast", "SequenceMask", "SequenceReverse", "SliceChannel", "Softmax"),
-    *("SoftmaxActivation", "SoftmaxOutput", "SpatialTransformer", "SwapAxis", "UpSampling"),
-}
-"""MXNet capitalizes its layers. Any other such name is `Custom`, a plugin's or a fork's."""
 
 
 def source_of(document: Document) -> Source:
@@ -103,6 +92,6 @@ def _visit(node: Node, inputs: list[bool], findings: Findings) -> bool:
     if sounds_like_a_layer(op) or node.has("kernel"):
         reason = f"rfpad does not model the op {quote(op)}."
         findings.add_unreadable(node.name, node.op, reason, node.line)
-    elif op in _WRAPPERS or (op[:1].isupper() and op not in _STOCK_LAYERS):
+    elif not is_harmless(op):
         findings.opaque_ops.add(op)
     return is_nonnegative(node, inputs)

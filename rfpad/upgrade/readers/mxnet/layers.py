@@ -5,7 +5,7 @@ from rfpad.core.limits import check_limits
 from rfpad.core.source import Inputs
 from rfpad.upgrade.readers.findings import UnreadableError, check_rank
 from rfpad.upgrade.readers.mxnet.node import Node
-from rfpad.upgrade.readers.windows import pads
+from rfpad.upgrade.readers.windows import pads, pool_keeps_sign
 
 _CONVS = {"Convolution": "conv", "Convolution_v1": "conv", "Deconvolution": "conv_transpose"}
 LAYER_OPS = {*_CONVS, "Pooling", "Pooling_v1"}
@@ -29,8 +29,21 @@ def read_layer(node: Node, nonnegative: bool) -> tuple[Layer, Inputs]:
     check_rank(layer)
     if node.op == "Pooling_v1" and layer.op == "max_pool" and pads(layer) and not nonnegative:
         raise UnreadableError("Unlike Pooling, Pooling_v1 lets padding win a max.")
+    if node.op == "Pooling_v1" and layer.ceil_mode:
+        layer = _full_v1(layer)
     # Tuples list the spatial axes in order in every layout, and the file holds no input size.
     return layer, Inputs((None,) * layer.rank, nonnegative=nonnegative)
+
+
+def _full_v1(layer: Layer) -> Layer:
+    """`Pooling_v1` treats what hangs over the padding as more padding."""
+    if layer.op == "max_pool":
+        if not pool_keeps_sign(layer, (None,) * layer.rank):
+            raise UnreadableError("Its last window can be empty, and that result changed in 1.6.")
+        return layer
+    pairs = zip(layer.padding, layer.stride, strict=True)
+    padding = tuple((int(pad[0]), int(pad[1]) + stride - 1) for pad, stride in pairs)
+    return layer._replace(padding=padding, ceil_mode=False)
 
 
 def _kernel(node: Node) -> list[int]:

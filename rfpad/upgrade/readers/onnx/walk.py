@@ -9,6 +9,7 @@ from onnx import OperatorSetIdProto as Opset
 
 from behavior_versions.errors import quote
 from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_like_a_layer
+from rfpad.upgrade.readers.onnx import contrib
 from rfpad.upgrade.readers.onnx.inference import infer, schema_of
 from rfpad.upgrade.readers.onnx.layers import LAYER_OPS, layer_output, read_layer
 from rfpad.upgrade.readers.onnx.model import called_by, domain_of, functions_of, subgraphs
@@ -18,10 +19,8 @@ from rfpad.upgrade.readers.onnx.values import Value, either, from_tensor, from_t
 from rfpad.upgrade.readers.windows import pads
 
 _WINDOW_ATTRIBUTES = {"auto_pad", "kernel_shape", "kernel_size", "ksize"}
-_WRAPPERS = {"ATen", "EPContext", "PythonOp"}
-"""These stand for any op, or for a whole compiled graph."""
-_RUNTIME_DOMAIN = "com.microsoft"
-"""ONNX Runtime's own ops are documented, and its convs and pools say so in their names."""
+_WRAPPERS = {"ATen", "EPContext", "PythonOp", "Snpe"}
+"""These stand for any op, or for a whole compiled graph, so they are listed as layers."""
 
 
 class _Scope(NamedTuple):
@@ -121,7 +120,7 @@ class Walk:
     def _custom(self, node: Node) -> None:
         if node.op in _WRAPPERS or not _WINDOW_ATTRIBUTES.isdisjoint(node.attributes):
             self._unreadable(node, "The op {} may be a conv or a pool, and rfpad cannot read it.")
-        elif node.domain != _RUNTIME_DOMAIN:
+        elif node.domain != contrib.DOMAIN or node.op not in contrib.HARMLESS_OPS:
             self._findings.opaque_ops.add(_full_op(node))
 
     def _unreadable(self, node: Node, reason: str) -> None:
