@@ -19,7 +19,6 @@ _DECONVOLUTION = (
 class MxnetBehavior(Behavior, history="mxnet", versions=[f"1.{minor}" for minor in range(10)]):
     """Apache MXNet on a CPU."""
 
-    all_flags_modelled = True
     has_complete_flags = False
 
     global_pool_ignore_pad: bool = flag(

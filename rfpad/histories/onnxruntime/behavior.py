@@ -18,7 +18,6 @@ class OnnxRuntimeBehavior(
 ):
     """ONNX Runtime's CPU provider."""
 
-    all_flags_modelled = True
     has_complete_flags = False
     has_pins = False
     scope = (

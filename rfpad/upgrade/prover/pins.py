@@ -63,7 +63,9 @@ def is_same_behavior(old: Behavior, new: Behavior, source: Source | None = None)
     """Whether two behaviors differ in nothing that could matter, whatever the layers are."""
     if type(old) is not type(new):
         return False
-    if isinstance(old, histories.Behavior) and not old.has_complete_flags:
+    # A config that lists no layers only selects a behavior for rfpad's own ops.
+    is_selection = source is not None and source.origin == "config" and not source.layers
+    if isinstance(old, histories.Behavior) and not old.has_complete_flags and not is_selection:
         return old.version == new.version and not deciding_flags(old, new)
     differing = deciding_flags(old, new) if source is None else open_flags(source, old, new)
     return not differing and not plans_may_differ(old, borrow(new, old, old.flags))

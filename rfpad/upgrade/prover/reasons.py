@@ -15,11 +15,7 @@ def condition(move: Move, difference: Difference) -> str:
     kind, (old, new) = difference.kind, move.plans()
     old_refusal, new_refusal = move.refusals()
     if old_refusal or new_refusal:
-        refusing = move.new if new_refusal else move.old
-        return (
-            f"{'into' if new_refusal else 'from'} an error: "
-            f"{refusing} raises because {new_refusal or old_refusal}"
-        )
+        return f"{'into' if new_refusal else 'from'} an error, because {new_refusal or old_refusal}"
     if kind is None:
         return "in its number of outputs, at some sizes"
     if difference.extent == "tail":

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from behavior_versions.errors import printable
-from rfpad.upgrade.checker import Report
+from rfpad.upgrade.reports.report import Report
 from rfpad.upgrade.reports.text import move_in_words, pin_lines
 
 

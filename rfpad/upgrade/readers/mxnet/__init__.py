@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from behavior_versions.document import Document, read_text
-from behavior_versions.formats.tree import MAX_BYTES
+from behavior_versions.config import MAX_BYTES, Document, read_text
 from rfpad.core.source import Source
 
 __all__ = ["is_symbol_file", "read"]

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from behavior_versions.document import Document
+from behavior_versions.config import Document, Table, TextError, parse_json
 from behavior_versions.errors import quote
-from behavior_versions.formats import json
-from behavior_versions.formats.tree import Table, TextError
 from rfpad.core.source import Source
 from rfpad.histories.mxnet import MxnetBehavior
 from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_like_a_layer
@@ -18,7 +16,7 @@ from rfpad.upgrade.readers.windows import pool_keeps_sign
 
 def source_of(document: Document) -> Source:
     try:
-        root = json.parse(document.text)
+        root = parse_json(document.text)
     except TextError as error:
         raise document.error(error, error.offset) from None
     findings, graph = Findings(), _object(document, root, "the file", 0)

@@ -4,9 +4,8 @@ import math
 import re
 from typing import Any
 
-from behavior_versions.document import Document
+from behavior_versions.config import Document, Table
 from behavior_versions.errors import ConfigError, quote, suggest
-from behavior_versions.formats.tree import Table
 
 _ATTRIBUTE_KEYS = ("param", "attr", "attrs")
 """From the oldest spelling to the newest. Old files have two of them."""
