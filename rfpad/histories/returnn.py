@@ -1,51 +1,54 @@
-"""What the histories of RETURNN's two backends share: the flags, and the frontend's masking."""
+"""What the histories of RETURNN's two backends share: the config keys, and the planner."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from behavior_versions import flag
+from behavior_versions import Flag
 from rfpad.core.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
 from rfpad.core.layer import Layer
 from rfpad.core.plan import NotModelledError, PastLength, Plan
-from rfpad.histories.base import Behavior
+from rfpad.histories.returnn_flags import OPTION_CLASSES, OPTION_DICTS, VERSIONS, ReturnnFlags
 
-VERSIONS = range(39)
+__all__ = ["VERSIONS", "ReturnnBehavior", "pin_line"]
+
+TOP_LEVEL_KEYS = tuple(
+    field.name
+    for field in dataclasses.fields(ReturnnFlags)
+    if Flag in field.metadata
+    and field.metadata[Flag].keep is None
+    and field.name not in (*OPTION_DICTS, *OPTION_CLASSES)
+)
+"""The flags that a config sets with a key of the same name at its top level."""
+
+FALLBACK_KEYS = {"rf_att_dropout_broadcast": "rf_dropout_broadcast"}
+"""The keys that decide a flag when the flag's own key is not set."""
 
 
-def _mask_flag(function: str) -> Any:
-    return flag(
-        since=23,
-        part_of="rf_use_mask",
-        off=f"rf.{function} reads the cells past a sequence's length as they are.",
-        on=f"rf.{function} masks the cells past a sequence's length.",
-        why="It pins the masking of one function. Where rf_use_mask is set, that wins.",
-    )
+def option_value(name: str, value: bool) -> object:
+    """Return what RETURNN's option takes for a value of its flag."""
+    if name == "monotonic_data_keys":
+        return ["complete_frac", "seq_idx"] if value else []
+    return value
 
 
-class ReturnnBehavior(Behavior):
-    """RETURNN's frontend: `rf.conv`, `rf.transposed_conv` and `rf.pool`."""
+def pin_line(name: str, value: bool) -> str:
+    """Spell a pin as a line of a RETURNN config, or as a comment that says where it goes."""
+    if name in OPTION_CLASSES:
+        return f'# In each {OPTION_CLASSES[name]}: "{name}": {option_value(name, value)}'
+    if name in OPTION_DICTS:
+        holder, *others = OPTION_DICTS[name]
+        comment = f"  # or in {' or '.join(others)}" if others else ""
+        return f'{holder}["{name}"] = {value}{comment}'
+    return f"{name} = {value}"
 
-    unmodelled = tuple(version for version in VERSIONS if version not in (22, 23, 24))
 
-    rf_use_mask: bool = flag(
-        since=23,
-        off="Cells past a sequence's length are read as they are.",
-        on="Cells past a sequence's length never win a max; elsewhere they are 0, and count in "
-        "a mean. A max pool's outputs past the output length are 0.",
-        why="What fills up a batch should not reach the results. Setting this flag to false also "
-        "stops rf.BatchNorm from masking, so pin the flags of the single functions instead.",
-    )
-    rf_use_consistent_same_padding: bool = flag(
-        since=24,
-        off='With a stride, the padding in front for "same" depends on the tensor\'s size.',
-        on='With a stride, "same" pads half the window in front, whatever the size.',
-        why="Where a sequence's windows lie should not depend on the longest one in its batch.",
-    )
-    rf_use_mask_conv: bool = _mask_flag("conv")
-    rf_use_mask_transposed_conv: bool = _mask_flag("transposed_conv")
-    rf_use_mask_pool: bool = _mask_flag("pool")
-    rf_use_mask_stft: bool = _mask_flag("stft")
-    rf_use_mask_window: bool = _mask_flag("window")
-    rf_use_mask_scatter: bool = _mask_flag("scatter")
+class ReturnnBehavior(ReturnnFlags):
+    """RETURNN, whose `rf.conv`, `rf.transposed_conv` and `rf.pool` are planned here."""
+
+    @classmethod
+    def config_lines(cls, pins: Mapping[str, Any]) -> list[str]:
+        return [pin_line(name, value) for name, value in pins.items()]
 
     def plan(self, layer: Layer) -> Plan:
         self._refuse_what_returnn_lacks(layer)

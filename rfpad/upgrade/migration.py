@@ -78,7 +78,12 @@ class _ProvedFile(ConfigFile):
         return keeps_outputs(self.source, old, new)
 
     def rewritten(self, new: Behavior, entries: Sequence[Entry]) -> str:
-        return super().rewritten(new, entries)
+        if self.source.origin != "returnn":
+            return super().rewritten(new, entries)
+        from rfpad.upgrade.readers import returnn
+
+        content = self.document.bom + self.document.text
+        return returnn.rewrite(self.document.name, content, new.version, entries)
 
 
 def _read(path: Path, history: str, content: str) -> _ProvedFile:

@@ -71,12 +71,3 @@ def test_rf_use_mask_wins_over_the_key_of_one_function():
 def test_what_returnn_lacks_or_gets_wrong_is_refused(op, arguments, behavior, cause):
     with pytest.raises(NotModelledError, match=cause):
         getattr(rfpad, op)(RAMP, [[[1.0, 1.0, 1.0]]], **arguments, behavior=behavior)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "crossed"),
-    [(21, 24, []), (20, 24, [21]), (24, 26, [25, 26]), (26, 24, [25, 26])],
-)
-def test_only_versions_22_to_24_are_modelled(old, new, crossed):
-    history = history_named("returnn-torch")
-    assert history.at(old).unmodelled_on_way_to(history.at(new)) == crossed

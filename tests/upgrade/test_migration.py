@@ -165,24 +165,11 @@ def test_a_target_is_of_the_files_own_history(write, to):
         ("json", '{"nodes": [], "arg_nodes": [], "heads": []}', None, "model file"),
         ("py", "lr = 1", None, "unset"),
         ("py", RETURNN + "behavior_version = 22", None, "twice"),
-        ("py", RETURNN, "38", "--accept"),
     ],
 )
 def test_what_cannot_be_done_safely_is_refused(write, suffix, text, to, message):
     with pytest.raises(ConfigError, match=message):
         migrate(write(suffix, text), to)
-
-
-def test_returnn_goes_to_24_with_the_pins_of_single_functions(write):
-    path = write("config", RETURNN)
-    migrate(path, None).write()
-    names = {}
-    exec(path.read_text(), {}, names)
-    functions = ("conv", "transposed_conv", "pool", "stft", "window", "scatter")
-    pins = ["rf_use_consistent_same_padding", *(f"rf_use_mask_{each}" for each in functions)]
-    rest = {"backend": "torch", "é": 1, "behavior_version": 24, "lr": 1}
-    assert names == rest | dict.fromkeys(pins, False)
-    assert migrate(path, None).diff == ""
 
 
 def test_writing_keeps_the_mode_and_the_link(write, tmp_path):

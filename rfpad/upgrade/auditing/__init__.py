@@ -1,14 +1,13 @@
-"""Recording the conv and pool calls of a running program, and checking each of them."""
+"""Recording the calls and the flag reads of a running program, and judging an upgrade by them."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from behavior_versions import ConfigError
-from rfpad.core.settings import BehaviorLike
+from behavior_versions import Behavior, ConfigError
 
 if TYPE_CHECKING:
-    from rfpad.upgrade.checker import Report
+    from rfpad.upgrade.reports.report import Report
 
 __all__ = ["audit"]
 
@@ -17,22 +16,38 @@ _PATH = "<audit>"
 
 @contextlib.contextmanager
 def audit(
-    *, old: BehaviorLike | None = None, new: BehaviorLike | None = None
+    *, old: int | str | Behavior | None = None, new: int | str | Behavior | None = None
 ) -> Iterator["Report"]:
-    """Check the conv and pool calls that any thread makes during a `with` block.
+    """Say what an upgrade would change in the code that runs during a `with` block.
 
-    It sees rfpad's ops and layers, and RETURNN's frontend, and leaves their results untouched.
-    The report is filled in when the block ends, also if it raises.
+    The audit sees the calls of rfpad's ops and layers, RETURNN's version checks, and each read
+    of a flag of any registry, in all threads. It leaves the program's results untouched. Build the
+    model inside the block, because a flag that was read earlier is not seen.
 
     Args:
-        old: The behavior to move from; by default, the one that each call ran at.
-        new: The behavior to move to; by default the newest version, with the run's pins kept.
+        old: The behavior to move from. By default it is the one that each call or read ran at.
+        new: The behavior to move to, such as `5` or `"mytk:3"`. By default it is the newest
+            version, with the run's pins kept.
+
+    Returns:
+        A context manager that gives the report. The report is filled in when the block ends, also
+        if the block raises. It has `verdict`, `flags`, `layers` and `pins`, and can be printed.
+
+    Raises:
+        ConfigError: `old` or `new` is not a behavior of any history.
+
+    Example:
+        >>> import numpy as np, rfpad
+        >>> with rfpad.behavior(2), rfpad.audit(new=3) as report:
+        ...     y = rfpad.max_pool(-np.ones((1, 1, 2)), 2, padding=1)
+        >>> report.verdict, report.pins
+        ('changes', {'pool_ignore_pad': False})
     """
     from rfpad.upgrade.auditing.recorder import Recorder
     from rfpad.upgrade.auditing.summary import summarize
     from rfpad.upgrade.auditing.upgrade import Upgrade
     from rfpad.upgrade.auditing.watching import watching
-    from rfpad.upgrade.checker import Report
+    from rfpad.upgrade.reports.report import Report
 
     recorder = Recorder(Upgrade(old, new))
     unfinished = "The audit has not finished. Read its report after the with block."

@@ -1,30 +1,33 @@
 """A conv or pool call, in the one form that the recorder takes from rfpad and from RETURNN."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from behavior_versions import Behavior
 from rfpad import engine
 from rfpad.core.layer import Layer
 from rfpad.core.source import Inputs, Unreadable
 from rfpad.engine.backend import Tensor
 from rfpad.engine.validation import ragged_rank
-from rfpad.histories import Behavior
-from rfpad.upgrade.auditing.places import has_own_behavior
+from rfpad.upgrade.auditing.call_sites import has_own_behavior
 
 Flags = tuple[tuple[str, bool], ...]
 Shape = tuple[int | None, ...]
 
 
-class Origin(NamedTuple):
-    """The behavior that a call ran at."""
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The behavior that a call or a read ran at."""
 
     behavior: Behavior
-    pins: Flags
-    """The flags that the program sets, which an upgrade keeps."""
+    pins: tuple[tuple[str, Any], ...] = dataclasses.field(hash=False)
+    """The flags that the program sets, which an upgrade keeps. A value may have no hash."""
 
 
-class Setup(NamedTuple):
-    """What stays the same from one step to the next."""
+class CallSetup(NamedTuple):
+    """The part of a call that stays the same from one step to the next."""
 
     op: str
     layer: Layer | Unreadable
@@ -47,10 +50,10 @@ class Tensors(NamedTuple):
     channels_last: bool = False
 
 
-class Seen(NamedTuple):
+class ObservedCall(NamedTuple):
     """One call. Nothing that outlives it may hold its tensors."""
 
-    setup: Setup
+    setup: CallSetup
     inputs: Inputs = Inputs(())
     shape: Shape = ()
     x: Tensor = None
@@ -58,25 +61,27 @@ class Seen(NamedTuple):
 
 
 def known_sizes(shape: Iterable[Any]) -> Shape:
-    """Plain numbers, and `None` where a graph leaves a size open."""
+    """Return plain numbers, and `None` where a graph leaves a size open."""
     sizes = (getattr(size, "value", size) for size in shape)  # TensorFlow 1 wraps them
     return tuple(int(size) if isinstance(size, int) else None for size in sizes)
 
 
+@functools.lru_cache(64)
 def origin_of(behavior: Behavior) -> Origin:
+    """Return the origin of a behavior that was chosen in code."""
     return Origin(behavior, tuple(behavior.pins.items()))
 
 
-def read_rfpad(call: engine.Call) -> Seen:
-    """A call of one of rfpad's ops or layers."""
+def read_rfpad(call: engine.Call) -> ObservedCall:
+    """Describe a call of one of rfpad's ops or layers."""
     layer, shape = call.layer, known_sizes(call.x.shape)
     sizes = shape[1:-1] if call.channels_last else shape[2:]
     ragged = 0
     if call.out_lengths is not None:
         columns = ragged_rank(known_sizes(call.out_lengths.shape))
         ragged = layer.rank if columns is None else columns
-    return Seen(
-        Setup(layer.op, layer, origin_of(call.behavior), is_given=has_own_behavior()),
+    return ObservedCall(
+        CallSetup(layer.op, layer, origin_of(call.behavior), is_given=has_own_behavior()),
         Inputs((None,) * ragged + sizes[ragged:], ragged),
         shape,
         call.x,

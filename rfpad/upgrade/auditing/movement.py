@@ -13,11 +13,14 @@ from rfpad.core.layer import Layer
 from rfpad.engine.backend import Backend, Tensor
 from rfpad.engine.batch import widened
 from rfpad.histories import Behavior
-from rfpad.upgrade.auditing.calls import Seen
+from rfpad.upgrade.auditing.calls import ObservedCall
 
 
 class Distance(NamedTuple):
-    """Infinite where a value that is not finite comes or goes, or the output's shape changes."""
+    """How far two outputs lie apart.
+
+    It is infinite if their shapes differ, or if a value is finite in only one of them.
+    """
 
     max_abs: float = 0.0
     relative: float = 0.0
@@ -28,6 +31,8 @@ class Distance(NamedTuple):
 
 
 class Movement(NamedTuple):
+    """The distance on the real cells, and on those past the output lengths."""
+
     values: Distance = Distance()
     tail: Distance = Distance()
 
@@ -35,15 +40,15 @@ class Movement(NamedTuple):
         return Movement(self.values.widest(other.values), self.tail.widest(other.tail))
 
 
-def measure(seen: Seen, layer: Layer, old: Behavior, new: Behavior) -> Movement | None:
-    """`None` where the call has no values to read, as while a graph is traced."""
-    ragged, backend = seen.inputs.ragged, engine.backend_of(seen.x)
-    if seen.tensors is None or not _has_values(backend, seen.x):
+def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) -> Movement | None:
+    """Repeat a call under both behaviors. Return `None` if it has no values, as in a graph."""
+    ragged, backend = observed.inputs.ragged, engine.backend_of(observed.x)
+    if observed.tensors is None or not _has_values(backend, observed.x):
         return None
     if old.plan(layer).as_called(ragged) == new.plan(layer).as_called(ragged):
         return Movement()
-    with _unnoticed(backend, seen.x):
-        x, weight, bias, lengths, last = seen.tensors()
+    with _unnoticed(backend, observed.x):
+        x, weight, bias, lengths, last = observed.tensors()
         x = widened(backend, _constant(backend, x, x))
         weight, bias = (
             None if each is None else backend.cast(_constant(backend, each, x), backend.dtype(x))

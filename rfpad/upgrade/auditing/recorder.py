@@ -1,17 +1,21 @@
-"""The calls of a run, folded into a record for each site. Every collection here has a bound."""
+"""The calls and reads of a run, with one record for each site. Every collection has a bound."""
 
 import collections
 import copy
 import dataclasses
+import mmap
 import os
 import threading
-from typing import NamedTuple
 
+from behavior_versions import Behavior
 from behavior_versions.errors import quote
 from rfpad.core.source import Inputs, Unreadable
-from rfpad.upgrade.auditing.calls import Origin, Seen, Setup, Shape
+from rfpad.histories.returnn_runtime import ReturnnRun
+from rfpad.upgrade.auditing.call_sites import CallSite
+from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape, origin_of
+from rfpad.upgrade.auditing.children import Child
 from rfpad.upgrade.auditing.movement import Movement, measure
-from rfpad.upgrade.auditing.places import Place
+from rfpad.upgrade.auditing.reads import FlagRead, Line, reads_in_returnn
 from rfpad.upgrade.auditing.upgrade import Upgrade
 
 MAX_SHAPES = 4
@@ -19,27 +23,28 @@ MAX_SHAPES = 4
 MAX_SIZES = 32
 """The sizes of one record that are judged one by one. Past it, an axis that varies has any size."""
 MAX_SETUPS = 128
-"""The different layers at one place."""
+"""The different layers at one site."""
 MAX_RECORDS = 4096
+MAX_BEHAVIORS = 32
+"""The different behaviors whose flags one line reads."""
+MAX_CHILDREN = 32
 
 _TOO_MANY = Unreadable(
     f"The audit keeps {MAX_SETUPS} different layers for one line and name, and {MAX_RECORDS} in "
     "all, and these calls came after that. Audit a shorter run, or one part of the program."
 )
-
-
-class MaskQuestion(NamedTuple):
-    """A RETURNN function that is no conv or pool asked whether it should mask."""
-
-    function: str | None
-    off_up_to: int | None
-    origin: Origin
+_TOO_MANY_BEHAVIORS = (
+    f"One line read the flags of more than {MAX_BEHAVIORS} behaviors, and the audit did not follow "
+    "the rest. Audit one of them at a time."
+)
 
 
 @dataclasses.dataclass
 class Record:
-    place: Place
-    setup: Setup
+    """All the calls of one layer from one site."""
+
+    site: CallSite
+    setup: CallSetup
     calls: int = 0
     shapes: tuple[Shape, ...] = ()
     has_more_shapes: bool = False
@@ -51,12 +56,12 @@ class Record:
     obstacle: str | None = None
     """Why a call was not measured."""
 
-    def add(self, seen: Seen, outcome: Movement | str) -> None:
-        if seen.shape not in self.shapes:
+    def add(self, observed: ObservedCall, outcome: Movement | str) -> None:
+        if observed.shape not in self.shapes:
             self.has_more_shapes = len(self.shapes) == MAX_SHAPES
-            self.shapes = (*self.shapes, seen.shape)[:MAX_SHAPES]
-        if seen.inputs not in self.inputs:
-            self.inputs += (seen.inputs,)
+            self.shapes = (*self.shapes, observed.shape)[:MAX_SHAPES]
+        if observed.inputs not in self.inputs:
+            self.inputs += (observed.inputs,)
             if self.is_widened or len(self.inputs) > MAX_SIZES:
                 self.inputs, self.is_widened = (_covering(self.inputs),), True
         if isinstance(outcome, str):
@@ -73,40 +78,79 @@ class Recorder:
     def __init__(self, upgrade: Upgrade) -> None:
         self.upgrade = upgrade
         self.directory = os.getcwd()
-        self.questions: dict[MaskQuestion, None] = {}
         self.doubts: dict[str, None] = {}
-        self._records: dict[tuple[Place, Setup], Record] = {}
-        self._setups_at: collections.Counter[Place] = collections.Counter()
+        """Sentences on code that ran out of sight, and may have read any flag."""
+        self.children: dict[Child, None] = {}
+        self.returnn = ReturnnRun(None)
+        self.built_before: dict[str, str] = {}
+        """RETURNN's flags that were read before the audit began, each with the class that did."""
+        self._reads: dict[tuple[str, Line], list[Behavior]] = {}
+        self._fork_called = mmap.mmap(-1, 1)  # a forked child shares this byte
+        self._records: dict[tuple[CallSite, CallSetup], Record] = {}
+        self._setups_at: collections.Counter[CallSite] = collections.Counter()
         self._lock = threading.RLock()  # a signal's handler may read while its thread adds
 
-    def add(self, place: Place, seen: Seen) -> None:
-        outcome = self._measure(seen)
+    def add(self, site: CallSite, observed: ObservedCall) -> None:
+        outcome = self._measure(observed)
         with self._lock:
-            if (place, seen.setup) not in self._records:
+            if (site, observed.setup) not in self._records:
                 is_full = len(self._records) >= MAX_RECORDS
-                if is_full or self._setups_at[place] >= MAX_SETUPS:
-                    place = Place("", 0, "further calls") if is_full else place
-                    seen = Seen(Setup(seen.setup.op, _TOO_MANY), shape=seen.shape)
-                self._setups_at[place] += 1
-            record = self._records.setdefault((place, seen.setup), Record(place, seen.setup))
-            record.add(seen, outcome)
+                if is_full or self._setups_at[site] >= MAX_SETUPS:
+                    site = CallSite("", 0, "further calls") if is_full else site
+                    observed = ObservedCall(
+                        CallSetup(observed.setup.op, _TOO_MANY), shape=observed.shape
+                    )
+                self._setups_at[site] += 1
+            record = self._records.setdefault((site, observed.setup), Record(site, observed.setup))
+            record.add(observed, outcome)
 
-    def knows(self, place: Place, setup: Setup) -> bool:
+    def add_read(self, behavior: Behavior, flag: str, line: Line) -> None:
+        # The lines are those of the program's source, so their number has a bound.
+        behaviors = self._reads.setdefault((flag, line), [])
+        if behavior not in behaviors:
+            if len(behaviors) < MAX_BEHAVIORS:
+                behaviors.append(behavior)
+            else:
+                self.doubts[_TOO_MANY_BEHAVIORS] = None
+
+    def add_child(self, child: Child) -> None:
+        if len(self.children) < MAX_CHILDREN or all(
+            each.kind != child.kind for each in tuple(self.children)
+        ):
+            self.children[child] = None
+
+    def add_call_in_fork(self) -> None:
+        self._fork_called[0] = 1
+
+    def has_fork_called(self) -> bool:
+        """Whether a forked child has made a call, read a flag, or started a program."""
+        return bool(self._fork_called[0])
+
+    def flag_reads(self) -> list[FlagRead]:
+        """Return the reads outside conv and pool, in the order in which they were first made."""
+        self.returnn.collect_from_workers()
+        return [
+            FlagRead(origin_of(behavior), flag, line)
+            for (flag, line), behaviors in self._reads.copy().items()
+            for behavior in tuple(behaviors)
+        ] + list(reads_in_returnn(self.returnn))
+
+    def knows(self, site: CallSite, setup: CallSetup) -> bool:
         """Whether this call was made from this line before, under any module's name."""
         with self._lock:
-            return any(at[:2] == place[:2] and known == setup for at, known in self._records)
+            return any(at[:2] == site[:2] and known == setup for at, known in self._records)
 
     def records(self) -> list[Record]:
-        """In the order of their first calls."""
+        """Return the records of conv and pool, in the order of their first calls."""
         with self._lock:
             return [copy.copy(record) for record in self._records.values() if record.calls]
 
-    def _measure(self, seen: Seen) -> Movement | str:
-        layer, origin = seen.setup.layer, seen.setup.origin
+    def _measure(self, observed: ObservedCall) -> Movement | str:
+        layer, origin = observed.setup.layer, observed.setup.origin
         if isinstance(layer, Unreadable) or origin is None:
             return "the call could not be read"
         try:
-            movement = measure(seen, layer, *self.upgrade.ends(origin, seen.setup.fixed))
+            movement = measure(observed, layer, *self.upgrade.ends(origin, observed.setup.fixed))
         except Exception as error:  # the verdict does not rest on it, and the program must go on
             return f"repeating the call raised {type(error).__name__}: {quote(str(error))}"
         return "the call was traced, and had no values" if movement is None else movement

@@ -1,39 +1,50 @@
-"""What `--from` and `--to` mean for a call, whose history is not known until it is made."""
+"""What `--from` and `--to` mean for a call or a read, whose history is known only then."""
 
-import contextlib
 import dataclasses
+from typing import Any
 
-from behavior_versions import ConfigError
-from rfpad.core.settings import SETTING, BehaviorLike
+from behavior_versions import Behavior, ConfigError
+from behavior_versions.errors import near_miss
+from rfpad import histories
 from rfpad.core.source import Source
-from rfpad.histories import Behavior, history_named, history_names
+from rfpad.histories import history_in, history_names, parse_any_behavior, registry_named
 from rfpad.upgrade.auditing.calls import Flags, Origin
 from rfpad.upgrade.checker.targets import is_latest, kept_pins, resolve_new, resolve_old
+
+Target = int | str | Behavior
 
 
 @dataclasses.dataclass(frozen=True)
 class Upgrade:
-    """The move that the user asks about. What no history knows is refused before the run."""
+    """The move that the user asks about. Where possible, a wrong one is refused at once."""
 
-    old: BehaviorLike | None
-    new: BehaviorLike | None
+    old: Target | None
+    new: Target | None
 
     def __post_init__(self) -> None:
         if self.old is not None:
-            _check(self.old)
-        if self.new is not None and not is_latest(self.new):
-            _check(self.new)
-        elif history := str(self.new or "").rpartition(":")[0]:
-            history_named(history)
+            _check(self.old, may_be_latest=False)
+        if self.new is not None:
+            _check(self.new, may_be_latest=True)
 
-    def ends(self, origin: Origin, fixed: Flags = ()) -> tuple[Behavior, Behavior]:
-        """The old and the new behavior of a call whose own arguments decide the `fixed` flags."""
+    def named_registry(self) -> type[Behavior] | None:
+        """Return the registry that the target, or else the start, names."""
+        for given in (self.new, self.old):
+            if isinstance(given, Behavior):
+                return type(given)
+            if isinstance(given, str) and (name := history_in(given)):
+                return registry_named(name)
+        return None
+
+    def ends(self, origin: Origin, fixed: Flags = ()) -> tuple[Any, Any]:
+        """Return the old and new behavior of a call. Its arguments decide the `fixed` flags."""
         source = _source(origin)
-        old = resolve_old(source, self.old)
-        return _with(old, fixed), _with(resolve_new(source, old, self.new), fixed)
+        old = resolve_old(source, _in_own_history(origin.behavior, self.old))
+        new = resolve_new(source, old, _in_own_history(old, self.new))
+        return _with(old, fixed), _with(new, fixed)
 
-    def kept_pins(self, origin: Origin) -> dict[str, bool]:
-        """The run's pins that the new behavior keeps."""
+    def kept_pins(self, origin: Origin) -> dict[str, Any]:
+        """Return the run's pins that the new behavior keeps."""
         if self.new is not None and not is_latest(self.new):
             return {}
         return kept_pins(_source(origin), type(self.ends(origin)[1]))
@@ -43,19 +54,40 @@ def _source(origin: Origin) -> Source:
     return Source("", (), "run", origin.behavior, dict(origin.pins))
 
 
+def _in_own_history(known: Behavior, given: Any) -> Any:
+    """A toolkit with no plan cannot be ported to rfpad's history, so a bare version is its own."""
+    if histories.has_plan(type(known)) or not isinstance(given, int | str):
+        return given
+    return given if is_latest(given) or history_in(str(given)) else known.parse(str(given))
+
+
 def _with(behavior: Behavior, fixed: Flags) -> Behavior:
-    return dataclasses.replace(
-        behavior, **{name: on for name, on in fixed if name in behavior.flags}
-    )
+    flags = {name: value for name, value in fixed if name in behavior.flags}
+    return dataclasses.replace(behavior, **flags) if flags else behavior
 
 
-def _check(given: BehaviorLike) -> None:
-    try:
-        SETTING.resolve(given)
-    except ConfigError:
-        for name in history_names():  # a bare version may be one of the run's own history
-            with contextlib.suppress(ConfigError):
-                history = history_named(name)
-                history.parse(given) if isinstance(given, str) else history.at(given)
-                return
-        raise
+def _check(given: Target, may_be_latest: bool) -> None:
+    if isinstance(given, Behavior):
+        return
+    name = history_in(str(given)).strip().lower()
+    if name and name not in history_names() and not near_miss(name, histories.HISTORIES):
+        return  # the script may define that history
+    if may_be_latest and is_latest(given):
+        registry_named(name or histories.DEFAULT)
+    elif name:
+        parse_any_behavior(str(given))
+    else:
+        _check_bare_version(given)
+
+
+def _check_bare_version(given: int | str) -> None:
+    errors = []
+    for name in history_names():  # it may be a version of the run's own history
+        try:
+            registry = registry_named(name)
+            registry.parse(given) if isinstance(given, str) else registry.at(given)
+        except ConfigError as error:
+            errors.append(error)
+        else:
+            return
+    raise ConfigError(f"{errors[0]} For a history that the script defines, write NAME:VERSION.")

@@ -1,4 +1,4 @@
-"""The hooks that bring a process's calls to the recorders. None of them may raise."""
+"""The hooks that bring a process's calls and reads to the recorders. None of them may raise."""
 
 import contextlib
 import functools
@@ -6,17 +6,24 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
+from behavior_versions import Behavior, ConfigError
 from behavior_versions.errors import quote
+from behavior_versions.reads import watch_reads
 from rfpad import engine
 from rfpad.core.hooks import Hook, hooked
 from rfpad.core.source import Unreadable
-from rfpad.upgrade.auditing import returnn
-from rfpad.upgrade.auditing.calls import Seen, Setup, read_rfpad
-from rfpad.upgrade.auditing.places import Place, current_place
-from rfpad.upgrade.auditing.recorder import MaskQuestion, Recorder
+from rfpad.histories.returnn_runtime import running_under
+from rfpad.histories.returnn_state import current_choice
+from rfpad.upgrade.auditing import returnn_calls as returnn
+from rfpad.upgrade.auditing.call_sites import CallSite, current_call_site
+from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, read_rfpad
+from rfpad.upgrade.auditing.children import Child, watch_children
+from rfpad.upgrade.auditing.flag_verdicts import changed_flags
+from rfpad.upgrade.auditing.reads import built_before, is_for_a_plan
+from rfpad.upgrade.auditing.recorder import Recorder
 
 _recorders: dict[Recorder, int] = {}
 """Each running audit, with the id of its process: a forked child records nothing."""
@@ -27,6 +34,7 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def watching(recorder: Recorder) -> Iterator[None]:
     """Record during a block. Audits may overlap; the last one to end takes the hooks away."""
+    _note_what_returnn_has_built(recorder)
     try:
         with _lock:
             _recorders[recorder] = os.getpid()
@@ -34,7 +42,10 @@ def watching(recorder: Recorder) -> Iterator[None]:
                 engine.observers.append(_on_rfpad)
                 _hooks.callback(engine.observers.remove, _on_rfpad)
                 _hooks.enter_context(hooked(_HOOKS, _on_missing))
-        yield
+                _hooks.enter_context(watch_reads(_on_read))
+                _hooks.enter_context(watch_children(_on_child))
+        with running_under() as recorder.returnn:
+            yield
     finally:
         with _lock:
             del _recorders[recorder]
@@ -42,28 +53,58 @@ def watching(recorder: Recorder) -> Iterator[None]:
                 _hooks.close()
 
 
+def _note_what_returnn_has_built(recorder: Recorder) -> None:
+    if "returnn.util.basic" in sys.modules:
+        with contextlib.suppress(ConfigError):  # then the upgrade is another toolkit's
+            ends = recorder.upgrade.ends(returnn.origin_of_choice(current_choice()))
+            recorder.built_before = built_before(changed_flags(*ends))
+
+
 def _listeners() -> list[Recorder]:
     return [recorder for recorder, process in _recorders.copy().items() if process == os.getpid()]
 
 
-def _record(op: str, read: Callable[[], Seen]) -> None:
-    place = Place("", 0, "")
+def _tell_parents() -> None:
+    """In a forked child, let the audits of the parent know that there was something to see."""
+    for recorder, process in _recorders.copy().items():
+        if process != os.getpid():
+            recorder.add_call_in_fork()
+
+
+def _on_read(behavior: Behavior, flag: str, frame: FrameType) -> None:
+    if not is_for_a_plan(behavior, frame):
+        _tell_parents()
+        for recorder in _listeners():
+            recorder.add_read(behavior, flag, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _on_child(child: Child) -> None:
+    if child.kind != "fork":
+        _tell_parents()
+    for recorder in _listeners():
+        recorder.add_child(child)
+
+
+def _record(op: str, read: Callable[[], ObservedCall]) -> None:
+    _tell_parents()
+    site = CallSite("", 0, "")
     try:
-        place, seen = current_place(), read()
+        site, observed = current_call_site(), read()
         is_repeat = "torch" in sys.modules and _is_in_backward_pass()
         for recorder in _listeners():
-            if not (is_repeat and recorder.knows(place, seen.setup)):
-                recorder.add(place, seen)
+            if not (is_repeat and recorder.knows(site, observed.setup)):
+                recorder.add(site, observed)
     except Exception as error:
         failure = Unreadable(
             f"The audit could not read this call: {type(error).__name__}: {quote(str(error))}. "
             "Run the model under both behaviors, and compare its outputs."
         )
         for recorder in _listeners():
-            recorder.add(place, Seen(Setup(op, failure)))
+            recorder.add(site, ObservedCall(CallSetup(op, failure)))
 
 
 def _doubt(text: str) -> None:
+    _tell_parents()
     for recorder in _listeners():
         recorder.doubts[text] = None
 
@@ -99,25 +140,11 @@ def _on_returnn(function: str, original: FunctionType, /, *args: Any, **kwargs: 
     return result
 
 
-def _on_mask_question(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    answer = original(*args, **kwargs)
-    # Two frames up, past the hooked function, is the one that asks.
-    if not _is_compiling() and sys._getframe(2).f_globals.get("__name__") != returnn.MODULE:
-        try:
-            off_up_to = kwargs.get("default_false_for_behavior_version_up_to")
-            question = MaskQuestion(kwargs.get("func_name"), off_up_to, returnn.current_origin())
-            for recorder in _listeners():
-                recorder.questions[question] = None
-        except Exception:
-            _on_missing("rf.use_mask_default")
-    return answer
-
-
 def _on_graph(tool: str, original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     # torch also comes here to switch its compiler off, with no callback.
     if tool != "torch.compile" or any(args):
         _doubt(
-            f"Code ran under {tool}, where the audit sees no calls. Audit the model without it"
+            f"Code ran under {tool}, where the audit sees nothing. Audit the model without it"
             + (", as with TORCHDYNAMO_DISABLE=1." if tool == "torch.compile" else ".")
         )
     return original(*args, **kwargs)
@@ -137,7 +164,6 @@ _HOOKS: dict[str, dict[str, Hook]] = {
     returnn.MODULE: {
         function: functools.partial(_on_returnn, function) for function in returnn.FUNCTIONS
     },
-    "returnn.frontend.dims": {"use_mask_default": _on_mask_question},
     "torch._dynamo.eval_frame": {
         "_callback_from_stance": functools.partial(_on_graph, "torch.compile")
     },

@@ -9,7 +9,7 @@ from rfpad.core.limits import MAX_WITNESS_CELLS
 from rfpad.core.source import FoundLayer, Source, Unreadable
 from rfpad.upgrade.prover import reasons
 from rfpad.upgrade.prover.coverage import unmodelled_versions
-from rfpad.upgrade.prover.move import Move, parts_of
+from rfpad.upgrade.prover.move import Move
 from rfpad.upgrade.prover.pins import is_same_behavior, open_flags, pins_to_keep, unproved_flags
 from rfpad.upgrade.reports.report import LayerReport, Report, Verdict
 
@@ -57,8 +57,7 @@ def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -
     for name, each in old.flags.items():
         was_off = (old.pins | dict(source.pins)).get(name) is False
         is_off = new.pins.get(name) is False
-        is_umbrella = each.umbrella or (name == "rf_use_mask" and parts_of(old, name))
-        if is_umbrella and was_off != is_off and (is_off or new.flag_values.get(name, True)):
+        if each.umbrella and was_off != is_off and (is_off or new.flag_values.get(name, True)):
             yield f"{name} is set to false on one side only. {each.why}"
 
 

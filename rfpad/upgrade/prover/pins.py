@@ -43,7 +43,7 @@ def keeps_outputs(source: Source, old: Behavior, new: Behavior) -> bool:
 
 def deciding_flags(old: Behavior, new: Behavior) -> list[str]:
     """List the flags that differ, less those that only stand for their parts."""
-    return [name for name in old.differing(new) if name != "rf_use_mask" or not parts_of(old, name)]
+    return old.differing(new)
 
 
 def open_flags(source: Source, old: Behavior, new: Behavior) -> list[str]:

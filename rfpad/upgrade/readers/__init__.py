@@ -15,9 +15,12 @@ def kind_of(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix == ".json":
         from rfpad.upgrade.readers.mxnet import is_symbol_file
+        from rfpad.upgrade.readers.returnn import is_json_config
 
         if is_symbol_file(path):
             return "mxnet"
+        if is_json_config(path):
+            return "returnn"
     if suffix in _CONFIGS or path.is_dir():
         return "config"
     if suffix in (".onnx", *_RETURNN):

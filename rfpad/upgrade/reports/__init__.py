@@ -13,6 +13,10 @@ def render(reports: Sequence[Report], format: str, errors: Sequence[str] = ()) -
     if format == "text":
         from rfpad.upgrade.reports.text import as_text
 
+        if any(report.origin == "run" for report in reports):
+            from rfpad.upgrade.reports.runs import run_blocks
+
+            return as_text(reports, run_blocks)
         return as_text(reports)
     if format == "json":
         from rfpad.upgrade.reports.data import as_data

@@ -1,5 +1,6 @@
 """The JSON report. Keys may be added; none is ever removed or given another meaning."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ def _file(report: Report) -> dict[str, Any]:
         "pins": _plain(report, report.pins),
         "kept_pins": _plain(report, report.kept_pins),
         "unknown_flags": report.unknown_flags,
+        "flags": [dataclasses.asdict(flag) for flag in report.flags],
         "doubts": list(report.doubts),
         "notes": list(report.notes),
     }

@@ -51,6 +51,34 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class FlagReport:
+    """An audit's verdict on one flag. It has an attribute for each key of the JSON report."""
+
+    history: str
+    name: str
+    since: int | str
+    verdict: Verdict
+    effect: str
+    """What the run showed, in a few words."""
+    change: str
+    """What the flag changes, in whole sentences."""
+    places: tuple[str, ...] = ()
+    """The lines that read it, as `file:line`, apart from conv and pool."""
+    layers: tuple[str, ...] = ()
+    """The conv and pool layers that it changes."""
+    keep: str | None = None
+    """The step that keeps the old result, if no pin can."""
+
+    @property
+    def doubt(self) -> str:
+        """The sentences that stand for a flag that was read, among the report's doubts."""
+        return (
+            f"{self.name}, from version {self.since}, is read at {'; '.join(self.places)}. "
+            f"{self.keep or 'Pin it, or measure it with `rfpad bisect`.'}"
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     """The verdicts on one file or run. Print it for the text report."""
 
@@ -68,6 +96,8 @@ class Report:
     origin: str = "config"
     unknown_flags: list[str] = field(default_factory=list)
     """The flags that differ, and that change something other than conv and pool."""
+    flags: tuple[FlagReport, ...] = ()
+    """For an audit, the verdict on each flag that differs."""
 
     @property
     def verdict(self) -> Verdict:

@@ -3,7 +3,7 @@
 import collections
 import json
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from rfpad.histories import DEFAULT
 from rfpad.upgrade.prover.move import Move
 from rfpad.upgrade.reports.report import LayerReport, Report
 
+Paragraphs = Callable[[Report], list[list[str]]]
+
 _WIDTH = 100
 _SHOWN_CELLS = 16
 _NAMES_LISTED = 6
 
 
-def as_text(reports: Sequence[Report]) -> str:
-    blocks = [block for report in reports for block in _blocks(report)]
+def as_text(reports: Sequence[Report], paragraphs: Paragraphs | None = None) -> str:
+    blocks = [block for report in reports for block in (paragraphs or _blocks)(report)]
     if len(reports) > 1:
         counts = collections.Counter(report.verdict for report in reports)
         blocks.append(
@@ -45,8 +47,6 @@ def pin_lines(report: Report, pins: Mapping[str, Any]) -> list[str]:
     """Spell pins as the report's own file would."""
     if isinstance(report.new, histories.Behavior) and (lines := report.new.config_lines(pins)):
         return lines
-    if report.new is not None and report.new.history.startswith("returnn"):
-        return [f"{name} = {value}" for name, value in pins.items()]
     suffix = Path(report.path).suffix.lower() if report.origin == "config" else ""
     format = FORMATS.get(suffix, "toml")
     return [Entry(*pin).spelt(format) for pin in report.pins_as_json(pins).items()]
@@ -61,7 +61,7 @@ def _labels(old: Behavior, new: Behavior) -> tuple[str, str]:
 
 
 def _blocks(report: Report) -> list[list[str]]:
-    head = [f"{report.path}: {_answer(report)}"]
+    head = [f"{report.path}: {answer(report)}"]
     if report.kept_pins:
         head += wrap(f"The file's pins are kept: {', '.join(pin_lines(report, report.kept_pins))}")
     for word, behavior in (("From", report.old), ("To", report.new)):
@@ -86,7 +86,8 @@ def _blocks(report: Report) -> list[list[str]]:
     return blocks
 
 
-def _answer(report: Report) -> str:
+def answer(report: Report) -> str:
+    """Give the verdict on the layers in a few words."""
     counts, total = (
         collections.Counter(layer.verdict for layer in report.layers),
         len(report.layers),
@@ -192,9 +193,6 @@ def _pins_block(report: Report) -> list[str]:
     what = "today's" if report.unknown_flags else "all of today's conv and pool"
     lines = [f"Pins that keep {what} outputs{how}:"]
     lines += [f"  {line}" for line in pin_lines(report, report.pins)]
-    if report.origin == "run":
-        entries = ", ".join(f'"{n}": {v!r}' for n, v in report.pins_as_json(report.pins).items())
-        lines += ["As a dict:", f"  {{{entries}}}"]
     return lines
 
 

@@ -37,9 +37,7 @@ def test_a_call_gets_its_line_shape_count_verdict_and_movement(backend):
     assert layer.flags == ["pool_ignore_pad"]
     assert (layer.observed["calls"], layer.observed["shapes"]) == (3, [[1, 1, 2]])
     assert layer.observed["moved"]["values"]["max_abs"] == 2
-    assert str(report).endswith(
-        '  pool_ignore_pad = false\nAs a dict:\n  {"pool_ignore_pad": False}'
-    )
+    assert '  pool_ignore_pad = false\nAs a dict:\n  {"pool_ignore_pad": False}' in str(report)
 
 
 def test_real_cells_and_the_tail_are_measured_apart(backend):

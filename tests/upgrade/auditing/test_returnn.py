@@ -127,11 +127,11 @@ def test_same_in_capitals_keeps_the_old_padding_as_in_returnn():
     assert report.verdict == "unchanged"
 
 
-def test_the_configs_pins_are_read_and_later_versions_are_a_doubt():
+def test_the_configs_pins_are_read_and_changes_that_the_run_does_not_meet_are_cleared():
     with returnn_at(TORCH, 24, rf_use_mask_pool=False), rfpad.audit() as report:
         pool(padding="same", stride=[2])
     assert str(report.new) == f"{TORCH}:38,rf_use_mask_pool=false"
-    assert (report.layers[0].verdict, report.verdict) == ("unchanged", "unknown")
+    assert (report.layers[0].verdict, report.verdict) == ("unchanged", "unchanged")
 
 
 def test_the_users_own_question_about_masks_is_a_doubt():

@@ -3,56 +3,71 @@
 import collections
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 from rfpad import ops
 from rfpad.core.advice import LIBRARIES
+from rfpad.core.stack import first_outside, frames_from, module_of, package_of
 
-_NOT_THE_USERS = (*LIBRARIES, "returnn", "contextlib")
+NOT_THE_USERS = (*LIBRARIES, "returnn", "contextlib")
 _MODULE_CLASSES = (("torch.nn", "Module"), ("returnn.frontend", "Module"))
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
+    """The innermost line of the user's code that led to a call."""
+
     file: str
     line: int
     name: str
     """The module's path in its model, or the calling function; empty at a script's top level."""
+    in_library: tuple[str, int] | None = None
+    """The line that made the call, if that is in one of RETURNN's own models."""
 
 
-def current_place() -> Place:
-    frames = list(_frames())[1:]  # with this frame in it, a cycle would keep the tensors alive
-    caller = next((each for each in frames if _package(each) not in _NOT_THE_USERS), frames[-1])
+def current_call_site() -> CallSite:
+    """Describe the conv or pool call that is running in this thread."""
+    # With this frame in the list, a reference cycle would keep the tensors alive.
+    frames = list(frames_from(sys._getframe(1)))
     owners = list({id(owner): owner for owner in map(_owner, reversed(frames))}.values())
     layers, modules = (
         [owner for owner in owners if isinstance(owner, classes)]
         for classes in (_loaded([("keras", "Layer")]), _loaded(_MODULE_CLASSES))
     )
-    file, line, function = _source_of(caller)
+    file, line, function = _source_of(first_outside(frames[0], NOT_THE_USERS))
     name = _keras_path(layers) or _path(modules) or function
-    return Place(file, line, "" if name == "<module>" else name)
+    return CallSite(file, line, "" if name == "<module>" else name, _line_in_returnn(frames))
 
 
 def has_own_behavior() -> bool:
     """Whether the op or torch layer that is running was given `behavior=`."""
-    for frame in _frames():
+    for frame in frames_from(sys._getframe(1)):
         if frame.f_code is ops.call.__code__:
             return frame.f_locals["behavior"] is not None
-        if frame.f_globals.get("__name__") == "rfpad.torch.base":
+        if module_of(frame) == "rfpad.torch.base":
             return bool(getattr(_owner(frame), "_behavior_given", False))
     return False
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def shown_path(file: str, directory: str) -> str:
+    """Shorten a path that lies in the directory where the audit began."""
+    path = Path(file)
+    return str(path.relative_to(directory)) if path.is_relative_to(directory) else file
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def shown_line(file: str, line: int, directory: str) -> str:
+    """Spell a line as `file:line`. A file of an installed package is named from that package on."""
+    return f"{shown_path(file, directory).rpartition('site-packages/')[2]}:{line}"
+
+
+def _line_in_returnn(frames: list[FrameType]) -> tuple[str, int] | None:
+    for frame in frames:
+        if package_of(frame) != "rfpad" and module_of(frame) != "returnn.frontend.conv":
+            is_returnn = package_of(frame) == "returnn"
+            return (frame.f_code.co_filename, frame.f_lineno) if is_returnn else None
+    return None
 
 
 def _owner(frame: FrameType) -> Any:
@@ -69,7 +84,7 @@ def _source_of(frame: FrameType) -> tuple[str, int, str]:
     """The file, line and function of a frame, also of one that tf.function has rewritten."""
     code = frame.f_code
     if "__autograph_generated" in code.co_filename:
-        for outer in _frames():
+        for outer in frames_from(frame):
             if outer.f_code.co_name == "converted_call":
                 lines = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
                 if origin := lines.get((code.co_filename, frame.f_lineno)):

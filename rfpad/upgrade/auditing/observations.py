@@ -3,25 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
+from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.calls import Origin
 from rfpad.upgrade.auditing.movement import Distance
-from rfpad.upgrade.auditing.recorder import MAX_SIZES, Record
+from rfpad.upgrade.auditing.recorder import MAX_SIZES, Record, Recorder
 from rfpad.upgrade.auditing.upgrade import Upgrade
-from rfpad.upgrade.checker import LayerReport
+from rfpad.upgrade.reports.report import LayerReport
 
 _ROUNDING = 1e-6
 
 
-def shown_path(file: str, directory: str) -> str:
-    """Relative to the directory in which the audit began, if it lies there."""
-    path = Path(file)
-    return str(path.relative_to(directory)) if path.is_relative_to(directory) else file
-
-
-def annotated(layer: LayerReport, record: Record, upgrade: Upgrade, lead: Origin) -> LayerReport:
+def annotated(layer: LayerReport, record: Record, recorder: Recorder, lead: Origin) -> LayerReport:
+    """Add what the run showed of a layer to the prover's verdict on it."""
     origin, moved = record.setup.origin, record.movement._asdict()
     observed = {
         "calls": record.calls,
@@ -30,16 +25,19 @@ def annotated(layer: LayerReport, record: Record, upgrade: Upgrade, lead: Origin
         "measured_calls": record.measured,
         "moved": {part: _data(each) for part, each in moved.items()} if record.measured else None,
     }
+    if record.site.in_library:
+        observed["called_at"] = shown_line(*record.site.in_library, recorder.directory)
     remarks = [_count(record)]
     if layer.verdict != "unchanged" and layer.move is not None:
         remarks += _movement(record)
-    remarks += _circumstances(layer, record, upgrade, lead)
+    remarks += _circumstances(layer, record, recorder.upgrade, lead)
     return dataclasses.replace(layer, observed=observed, remarks=tuple(remarks))
 
 
 def notes(
     layers: Sequence[LayerReport], records: Sequence[Record], upgrade: Upgrade, lead: Origin
 ) -> Iterator[str]:
+    """Yield the notes on the run's conv and pool calls as a whole."""
     used = dict.fromkeys(str(each.setup.origin.behavior) for each in records if each.setup.origin)
     if len(used) > 1:
         yield (

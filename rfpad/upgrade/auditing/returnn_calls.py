@@ -1,9 +1,8 @@
 """Reads the calls of RETURNN's frontend. RETURNN is only ever imported by the user's program."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,15 +10,21 @@ from behavior_versions.errors import quote
 from rfpad.core.layer import Layer, describe
 from rfpad.core.source import Inputs, Unreadable
 from rfpad.engine import backend_of
-from rfpad.histories import NotModelledError
-from rfpad.histories.returnn_tf import ReturnnTfBehavior
-from rfpad.histories.returnn_torch import ReturnnTorchBehavior
-from rfpad.upgrade.auditing.calls import Flags, Origin, Seen, Setup, Tensors, known_sizes
+from rfpad.histories import Behavior, NotModelledError
+from rfpad.histories.returnn_state import Choice, current_choice
+from rfpad.upgrade.auditing.calls import (
+    CallSetup,
+    Flags,
+    ObservedCall,
+    Origin,
+    Tensors,
+    known_sizes,
+)
 
 MODULE = "returnn.frontend.conv"
 FUNCTIONS = ("conv", "transposed_conv", "pool")
 
-_HISTORIES = {"torch": ReturnnTorchBehavior, "tf": ReturnnTfBehavior}
+_BACKENDS = ("torch", "tf")
 _OPS = {"conv": "conv", "transposed_conv": "conv_transpose"}
 _WAY_OUT = "Run the model under both versions, and compare its outputs."
 
@@ -27,35 +32,27 @@ Arguments = Mapping[str, Any]
 Dim = Any
 
 
-def current_origin(backend: str | None = None) -> Origin:
-    """RETURNN's version and pins at this moment. Its flags are the same on every backend."""
-    config = sys.modules["returnn.config"].get_global_config(raise_exception=False)
-    backend = backend or sys.modules["returnn.frontend"].get_selected_backend()
-    history = _HISTORIES.get(backend or "", ReturnnTorchBehavior)
-    pins = {}
-    for name in history.flags if config else ():
-        value = config.typed_dict[name] if name in config.typed_dict else config.bool(name, None)
-        if value is not None:
-            pins[name] = value
-    version = sys.modules["returnn.util.basic"].BehaviorVersion.get()
-    return Origin(history.at(version, **pins), tuple(pins.items()))
+def origin_of_choice(choice: Choice) -> Origin:
+    """Return the version and the pins that a RETURNN program has chosen, as an origin."""
+    return Origin(choice.behavior(), choice.pins)
 
 
 def op_of(function: str, given: Arguments) -> str:
+    """Return rfpad's name for the op that one of RETURNN's functions runs."""
     return _OPS.get(function) or f"{given.get('mode')}_pool"
 
 
-def read_returnn(function: str, given: Arguments, result: Any) -> Seen:
-    """A finished call of `rf.conv`, `rf.transposed_conv` or `rf.pool`, with all its arguments."""
+def read_returnn(function: str, given: Arguments, result: Any) -> ObservedCall:
+    """Describe a finished call of `rf.conv`, `rf.transposed_conv` or `rf.pool`."""
     source, op = given["source"], op_of(function, given)
     backend = source._raw_backend.name
-    origin = current_origin(backend)
+    origin = origin_of_choice(current_choice(backend))
 
-    def unreadable(cause: str) -> Seen:
-        setup = Setup(op, Unreadable(f"{cause}. {_WAY_OUT}"), origin)
-        return Seen(setup, shape=known_sizes(source.batch_shape))
+    def unreadable(cause: str) -> ObservedCall:
+        setup = CallSetup(op, Unreadable(f"{cause}. {_WAY_OUT}"), origin)
+        return ObservedCall(setup, shape=known_sizes(source.batch_shape))
 
-    if backend not in _HISTORIES:
+    if backend not in _BACKENDS:
         return unreadable(f"rfpad has no history for RETURNN's backend {quote(backend)}")
     if function == "pool" and given["mode"] not in ("max", "avg"):
         return unreadable(f"rfpad does not model the mode {quote(given['mode'])}")
@@ -71,8 +68,8 @@ def read_returnn(function: str, given: Arguments, result: Any) -> Seen:
     layer = _layer(op, given, order)
     if not _has_planned_sizes(layer, origin, source, spatial, result, order):
         return unreadable("Its output has another size than rfpad's model of RETURNN gives")
-    return Seen(
-        Setup(op, layer, origin, _fixed(function, given), is_reordered=order != sorted(order)),
+    return ObservedCall(
+        CallSetup(op, layer, origin, _fixed(function, given), is_reordered=order != sorted(order)),
         Inputs(
             known_sizes(None if dim in ragged else dim.dimension for dim in spatial), len(ragged)
         ),
@@ -129,7 +126,7 @@ def _has_planned_sizes(
 ) -> bool:
     """`out_spatial_dims` can make a backend compute something else than its arguments say."""
     try:
-        axes = origin.behavior.plan(layer).axes
+        axes = cast(Behavior, origin.behavior).plan(layer).axes
     except NotModelledError:
         return True  # the checker says why
     y, out_dims = result

@@ -1,0 +1,377 @@
+"""Watches the version checks of the real RETURNN in this process, and can answer them itself.
+
+RETURNN decides each change by comparing `BehaviorVersion.get()` with a number. Its own code is
+therefore given an integer that notes each comparison, and that can answer it as any mixture of
+old and new flags would. This module never imports RETURNN.
+"""
+
+import contextlib
+import copy
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from rfpad.core.hooks import Hook, hooked
+from rfpad.core.stack import first_outside, module_of, package_of
+from rfpad.histories import Behavior, parse_behavior
+from rfpad.histories import returnn_state as state
+from rfpad.histories.returnn_flags import CHECKS
+from rfpad.histories.returnn_torch import ReturnnTorchBehavior
+from rfpad.histories.version_uses import (
+    VERSION_KEY,
+    UseInFile,
+    comparisons_of_argument,
+    uses_at_line,
+    uses_in_config,
+    uses_of_raw_config,
+)
+
+__all__ = ["Check", "ReturnnRun", "is_worker", "running_under"]
+
+_FLAGS = ReturnnTorchBehavior.flags
+_FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
+_NOT_THE_USERS = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "functools")
+_LOOKUP_HELPERS = ("returnn.config", "rfpad.core.hooks", __name__)
+_CHECKED_AT_START = _FLAG_OF_VERSION[16]
+
+Line = tuple[str, int]
+
+
+class Check(NamedTuple):
+    """One place at which a run met one of RETURNN's changes."""
+
+    flag: str
+    line: Line
+    """The line of RETURNN that checks the version."""
+    caller: Line
+    """The innermost line of the user's code that led there."""
+    raises: bool = False
+    """The new version raises an error here."""
+    is_conv_or_pool: bool = False
+    """`rf.conv`, `rf.transposed_conv` or `rf.pool` asked, in this process."""
+    obeys_key: bool = True
+    """The flag's config key, if it has one, reaches this place."""
+
+
+class ReturnnRun:
+    """What RETURNN did during a `running_under` block."""
+
+    def __init__(self, forced: Behavior | None) -> None:
+        self.forced = forced
+        self.checks: dict[tuple[state.Choice, Check], None] = {}
+        """Each check that was met, with what the program had chosen at that time."""
+        self.uses: dict[UseInFile, None] = {}
+        """The places where the user's own code depends on the version."""
+        self.unwatched: dict[str, None] = {}
+        """The functions of RETURNN that are not as this release of rfpad expects them."""
+        self.choice: state.Choice | None = None
+        """The version and the config keys that the program chose itself."""
+        self._log: str | None = None
+        self._is_worker = False
+
+    @property
+    def behavior(self) -> Behavior | None:
+        """The behavior that the program chose itself, or `None` if RETURNN never ran."""
+        return self.choice and self.choice.behavior()
+
+    @property
+    def pins(self) -> dict[str, bool]:
+        """The flags that the program's config sets, those at their default too."""
+        return dict(self.choice.pins) if self.choice else {}
+
+    @property
+    def reads(self) -> dict[str, list[Line]]:
+        """For each flag whose check was met, the lines of the user's code that led there."""
+        found: dict[str, dict[Line, None]] = {}
+        for _, check in tuple(self.checks):
+            found.setdefault(check.flag, {})[check.caller] = None
+        return {name: list(lines) for name, lines in found.items()}
+
+    @property
+    def doubts(self) -> list[str]:
+        """Sentences on whatever depends on the version, and is out of the reach of the flags."""
+        uses = [use.describe(os.getcwd()) for use in tuple(self.uses)]
+        return uses + self.doubts_about_release()
+
+    def doubts_about_release(self) -> list[str]:
+        """Return a sentence for each function of RETURNN that could not be watched."""
+        return [
+            f"The installed RETURNN's {name} is not as rfpad expects it, so a change may have "
+            "gone unseen. Run the model under both versions, and compare its outputs."
+            for name in tuple(self.unwatched)
+        ]
+
+    def collect_from_workers(self) -> None:
+        """Add what RETURNN's data-loading processes have met so far."""
+        if self._log is None or self.choice is None:
+            return
+        for text in Path(self._log).read_text().split("\n")[:-1]:
+            kind, fields = json.loads(text)
+            fields = [tuple(each) if isinstance(each, list) else each for each in fields]
+            if kind == Check.__name__:
+                self.checks[self.choice, Check(*fields)._replace(is_conv_or_pool=False)] = None
+            else:
+                self.uses[UseInFile(*fields)] = None
+
+    def _add_check(self, choice: state.Choice, check: Check) -> None:
+        if (choice, check) not in self.checks:
+            self.checks[choice, check] = None
+            self._tell_main_process(check)
+
+    def _add_use(self, use: UseInFile) -> None:
+        if use not in self.uses:
+            self.uses[use] = None
+            self._tell_main_process(use)
+
+    def _tell_main_process(self, event: Check | UseInFile) -> None:
+        if self._is_worker and self._log is not None:
+            with contextlib.suppress(OSError):  # the main process may have finished
+                log = os.open(self._log, os.O_WRONLY | os.O_APPEND)
+                os.write(log, f"{json.dumps([type(event).__name__, event])}\n".encode())
+                os.close(log)
+
+    def _log_for_workers(self) -> str:
+        if self._log is None:
+            descriptor, self._log = tempfile.mkstemp(prefix="rfpad-workers-")
+            os.close(descriptor)
+        return self._log
+
+
+_runs: list[ReturnnRun] = []
+_hooks = contextlib.ExitStack()
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
+    """Watch RETURNN during a block, and make it run under a behavior if one is given.
+
+    The block may begin before or after RETURNN is imported. It covers all threads, and the
+    data-loading processes to which RETURNN hands its version.
+
+    Args:
+        behavior: Any behavior of `returnn-torch` or `returnn-tf`. It wins over the version and the
+            config keys that the program sets. With `None`, RETURNN is only watched.
+    """
+    run, process = ReturnnRun(behavior), os.getpid()
+    try:
+        with _lock:
+            _runs.append(run)
+            if len(_runs) == 1:
+                _hooks.enter_context(hooked(_HOOKS, _on_missing))
+        if behavior is not None:
+            state.apply_version_again()
+        yield run
+    finally:
+        if run.choice is None and state.is_in_use():  # it met no check
+            run.choice = state.current_choice()
+        with _lock:
+            _runs.remove(run)
+            if not _runs:
+                _hooks.close()
+        if behavior is not None:
+            state.restore_keys()
+            state.apply_version_again()
+        if run._log is not None and not run._is_worker and os.getpid() == process:
+            run.collect_from_workers()
+            os.unlink(run._log)
+            run._log = None
+
+
+def is_worker(process: object) -> bool:
+    """Whether a `multiprocessing` process is one that RETURNN starts for its data."""
+    return hasattr(getattr(process, "pre_init_func", None), "behavior_version_state")
+
+
+class _WatchedVersion(int):
+    """The version as RETURNN's own code gets it. Each comparison asks for one change."""
+
+    def __ge__(self, other: int) -> bool:
+        return _has_change(self, other)
+
+    def __gt__(self, other: int) -> bool:
+        return _has_change(self, other + 1)
+
+    def __lt__(self, other: int) -> bool:
+        return not _has_change(self, other)
+
+    def __le__(self, other: int) -> bool:
+        return not _has_change(self, other + 1)
+
+
+def _has_change(version: int, since: int) -> bool:
+    """Note the check that the caller's caller makes, and answer it."""
+    frame = asker = sys._getframe(2)
+    function, flag = frame.f_code.co_qualname, _FLAG_OF_VERSION.get(since)
+    if function in ("BehaviorVersion.require", "use_mask_default"):
+        asker = frame.f_back or frame
+    if function == "use_mask_default":
+        flag = f"rf_use_mask_{frame.f_locals.get('func_name')}"
+    name = f"{module_of(asker).removeprefix('returnn.')}:{asker.f_code.co_qualname}"
+    is_known = flag in _FLAGS and _FLAGS[flag].since == since
+    if flag is None or not is_known:
+        _note_uses([UseInFile(*_line(asker), since)])
+        return int(version) >= since
+    if package_of(asker) == "returnn" and name not in CHECKS[since]:
+        _on_missing(f"check for version {since} in {name}")
+    if flag != _CHECKED_AT_START:  # it is made while RETURNN is imported, and in every run
+        outer = module_of(asker.f_back or asker)
+        check = Check(
+            flag,
+            _line(asker),
+            _line(first_outside(asker, _NOT_THE_USERS)),
+            raises=function.endswith((".require", ".__bool__")),
+            is_conv_or_pool=(outer if since == 24 else module_of(asker)) == "returnn.frontend.conv",
+            obeys_key=since != 37 or outer == "returnn.torch.engine",
+        )
+        _note_check(check)
+    forced = _forced()
+    return int(version) >= since if forced is None else getattr(forced, flag) == _FLAGS[flag].new
+
+
+def _line(frame: FrameType) -> Line:
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _forced() -> Behavior | None:
+    return next((run.forced for run in _runs[::-1] if run.forced is not None), None)
+
+
+def _note_check(check: Check) -> None:
+    choice = _note_choice()
+    for run in tuple(_runs):
+        run._add_check(choice, check)
+
+
+def _note_choice() -> state.Choice:
+    choice = state.current_choice()
+    for run in tuple(_runs):
+        run.choice = choice
+    return choice
+
+
+def _note_uses(uses: list[UseInFile]) -> None:
+    for run in tuple(_runs):
+        for use in uses:
+            run._add_use(use)
+
+
+def _on_missing(name: str) -> None:
+    for run in tuple(_runs):
+        run.unwatched[name] = None
+
+
+def _caller() -> FrameType:
+    """The frame that called the hooked function."""
+    return first_outside(sys._getframe(), ["rfpad"])
+
+
+def _is_compiling() -> bool:
+    """torch's compiler cannot trace the hooks' own work."""
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
+
+
+def _on_get(original: FunctionType, /, *args: Any) -> Any:
+    version, forced = original(*args), _forced()
+    if forced is not None and version is not None:
+        version = forced.version
+    if _is_compiling():
+        return version
+    caller = _caller()
+    if package_of(caller) == "returnn":
+        return None if version is None else _WatchedVersion(version)
+    _note_choice()
+    _note_uses(uses_at_line(*_line(caller)))
+    return version
+
+
+def _on_set(original: FunctionType, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if package_of(caller := _caller()) != "returnn":
+        _note_uses(comparisons_of_argument(*_line(caller)))
+
+
+def _on_config_lookup(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    key = args[1] if len(args) > 1 else kwargs.get("key")
+    if isinstance(key, str) and key == VERSION_KEY and not _is_compiling():
+        caller = _caller()
+        while caller.f_back and module_of(caller) in _LOOKUP_HELPERS:
+            caller = caller.f_back
+        if package_of(caller) != "returnn":
+            _note_uses(uses_at_line(*_line(caller)))
+    return original(*args, **kwargs)
+
+
+def _on_global_config(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    config = original(*args, **kwargs)
+    if config is None or _is_compiling() or module_of(sys._getframe(2)) == state.__name__:
+        return config
+    if package_of(caller := _caller()) != "returnn":
+        _note_uses(uses_of_raw_config(caller.f_code.co_filename))
+    if (forced := _forced()) is not None:
+        _note_choice()  # a key that decides a change keeps RETURNN from asking for the version
+        for flag in state.override_keys(config, forced):
+            _note_check(Check(flag, _line(caller), _line(first_outside(caller, _NOT_THE_USERS))))
+    return config
+
+
+def _on_load_file(original: FunctionType, config: Any, f: Any) -> None:
+    if isinstance(f, str) and os.path.isfile(f):
+        _note_uses(uses_in_config(f, Path(f).read_bytes()))
+    elif hasattr(f, "getvalue"):
+        _note_uses(uses_in_config("<config string>", f.getvalue()))
+    original(config, f)
+
+
+def _on_process_start(original: FunctionType, process: Any) -> None:
+    if is_worker(process):
+        setup, caller = process.pre_init_func, first_outside(sys._getframe(), ["rfpad"])
+        flag = _FLAG_OF_VERSION[31]
+        if not any(flag in run.reads for run in _runs) and flag not in dict(_note_choice().pins):
+            _note_check(Check(flag, _line(caller), _line(first_outside(caller, _NOT_THE_USERS))))
+        if setup.behavior_version_state is not None:  # otherwise no version reaches the process
+            process.pre_init_func = copy.copy(setup)
+            runs = [(run.forced and str(run.forced), run._log_for_workers()) for run in _runs]
+            process.pre_init_func.rfpad_runs = _CalledWhenUnpickled(_continue_in_worker, runs)
+    original(process)
+
+
+class _CalledWhenUnpickled:
+    def __init__(self, function: Callable[..., None], *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+_until_exit = contextlib.ExitStack()
+
+
+def _continue_in_worker(runs: list[tuple[str | None, str]]) -> None:
+    for forced, log in runs:
+        run = _until_exit.enter_context(running_under(parse_behavior(forced) if forced else None))
+        run._log, run._is_worker = log, True
+
+
+_HOOKS: dict[str, dict[str, Hook]] = {
+    "returnn.util.basic": {
+        "BehaviorVersion.get": _on_get,
+        "BehaviorVersion.get_if_set": _on_get,
+        "BehaviorVersion.set": _on_set,
+    },
+    "returnn.config": {
+        "get_global_config": _on_global_config,
+        "Config.load_file": _on_load_file,
+        **{
+            f"Config.{name}": _on_config_lookup
+            for name in ("value", "typed_value", "opt_typed_value")
+        },
+    },
+    "multiprocessing.process": {"BaseProcess.start": _on_process_start},
+}

@@ -1,0 +1,126 @@
+"""The version and config keys of the real RETURNN in this process. This never imports it."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rfpad.histories.base import Behavior
+from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS
+from rfpad.histories.returnn_flags import OPTION_DICTS
+from rfpad.histories.returnn_tf import ReturnnTfBehavior
+from rfpad.histories.returnn_torch import ReturnnTorchBehavior
+
+_MISSING = object()
+
+_overridden: dict[tuple[int, str], tuple[dict[str, Any], object, bool]] = {}
+"""For each key that `override_keys` has set: its dict, what that held, and the flag's value."""
+
+
+class Choice(NamedTuple):
+    """What a program has chosen."""
+
+    history: type[Behavior]
+    version: int
+    is_set: bool
+    """The version was named, and is not merely RETURNN's default."""
+    pins: tuple[tuple[str, bool], ...]
+
+    def behavior(self) -> Behavior:
+        return _behavior(self)
+
+
+@functools.lru_cache(64)
+def _behavior(choice: Choice) -> Behavior:
+    return choice.history.at(choice.version, **dict(choice.pins))
+
+
+def _version_class() -> Any:
+    return getattr(sys.modules.get("returnn.util.basic"), "BehaviorVersion", None)
+
+
+def is_in_use() -> bool:
+    """Whether a version has been set, or a backend has been selected."""
+    return _version_class() is not None and _version_class()._get_state() != (None, 0)
+
+
+def current_choice(backend: str | None = None) -> Choice:
+    """Read the version and the pins that hold at this moment, as the program itself set them."""
+    version, lowest = _version_class()._get_state()
+    if backend is None and hasattr(sys.modules.get("returnn.frontend"), "get_selected_backend"):
+        backend = sys.modules["returnn.frontend"].get_selected_backend()
+    is_tf = backend in ("tf", "returnn_layers_tf") or (
+        backend is None and "returnn.tf.network" in sys.modules
+    )
+    config = _global_config()
+    pins = {flag: value for flag, _, value in _keys_set(config)} if config else {}
+    return Choice(
+        ReturnnTfBehavior if is_tf else ReturnnTorchBehavior,
+        lowest if version is None else version,
+        version is not None,
+        tuple(pins.items()),
+    )
+
+
+def override_keys(config: Any, behavior: Behavior) -> list[str]:
+    """Make the keys that a config sets agree with a behavior. Returns the flags concerned."""
+    wanted, changed = behavior.flag_values, []
+    for flag, holder, own in list(_keys_set(config)):
+        parts = [name for name, each in behavior.flags.items() if each.part_of == flag]
+        if differing := [name for name in parts or [flag] if wanted[name] != own]:
+            _overridden.setdefault((id(holder), flag), (holder, holder.get(flag, _MISSING), own))
+            holder[flag] = None if parts else wanted[flag]
+            changed += differing
+    return changed
+
+
+def restore_keys() -> None:
+    """Undo `override_keys`."""
+    while _overridden:
+        (_, key), (holder, before, _) = _overridden.popitem()
+        if before is _MISSING:
+            holder.pop(key, None)
+        else:
+            holder[key] = before
+
+
+def apply_version_again() -> None:
+    """Repeat the check for version 16, whose answer RETURNN keeps from when the version was set."""
+    if (versions := _version_class()) is not None:
+        versions._reset(versions._get_state())
+
+
+def _global_config() -> Any:
+    module = sys.modules.get("returnn.config")
+    if module is None or not hasattr(module, "get_global_config"):
+        return None
+    if "returnn.tf.compat" in sys.modules:
+        return module.get_global_config(raise_exception=False)
+    # RETURNN's own lookup would turn off the eager mode of a TensorFlow that it finds imported.
+    mains = (sys.modules.get(name) for name in ("__main__", "returnn.__main__"))
+    candidates = [module._global_config, *(getattr(main, "config", None) for main in mains)]
+    return next((each for each in candidates if isinstance(each, module.Config)), None)
+
+
+def _keys_set(config: Any) -> Iterator[tuple[str, dict[str, Any], bool]]:
+    """Each flag that the config sets, with the dict that holds its key, and its value."""
+    top = config.typed_dict
+    places = [(flag, top) for flag in TOP_LEVEL_KEYS] + [
+        (flag, top[name])
+        for flag, names in OPTION_DICTS.items()
+        for name in names
+        if isinstance(top.get(name), dict)
+    ]
+    for flag, holder in places:
+        value = holder.get(flag)
+        if (id(holder), flag) in _overridden:
+            value = _overridden[id(holder), flag][2]
+        elif holder is top and value is None:
+            keys = (
+                key for key in (flag, FALLBACK_KEYS.get(flag)) if key in top or key in config.dict
+            )
+            value = next(
+                (each for key in keys if (each := config.bool(key, None)) is not None), None
+            )
+        if value is not None:
+            yield flag, holder, bool(value)

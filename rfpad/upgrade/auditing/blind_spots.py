@@ -1,0 +1,142 @@
+"""What a run may have done out of the audit's sight, and what no pin can reach."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from behavior_versions import Behavior
+from rfpad.histories.returnn import ReturnnBehavior
+from rfpad.histories.version_uses import is_only_printed
+from rfpad.upgrade.auditing.call_sites import shown_line
+from rfpad.upgrade.auditing.calls import Origin
+from rfpad.upgrade.auditing.flag_verdicts import changed_flags
+from rfpad.upgrade.auditing.reads import FlagRead
+from rfpad.upgrade.auditing.recorder import Recorder
+from rfpad.upgrade.prover.coverage import covered_flags, unmodelled_versions
+
+_MOST_NAMED = 3
+
+
+@dataclasses.dataclass
+class BlindSpots:
+    """The gaps in what the audit knows about one move."""
+
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    flags: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The flags that the run may have read unseen, each with a few words on where."""
+
+    def add(self, doubt: str, flags: Sequence[str], where: str) -> None:
+        self.doubts.append(doubt)
+        self.flags = dict.fromkeys(flags, where) | self.flags
+
+
+def find_blind_spots(
+    recorder: Recorder, origin: Origin, reads: Sequence[FlagRead], old: Behavior, new: Behavior
+) -> BlindSpots:
+    """Find all that keeps the audit from clearing a flag, for the calls and reads at `origin`."""
+    found, flags = BlindSpots(), changed_flags(old, new)
+    for doubt in tuple(recorder.doubts):
+        found.add(doubt, flags, "may be read out of sight")
+    if old != new:
+        _add_children(found, recorder, origin, flags)
+    _add_other_paths(found, origin, reads, old, flags)
+    if (old.history, old.version) != (new.history, new.version):
+        lines = (read.line for read in reads if read.flag == "version")
+        found.doubts += [
+            f"{shown_line(*line, recorder.directory)} reads the version itself. No pin reaches "
+            "that code, so give it a flag, or write out the value that it has today."
+            for line in lines
+            if not is_only_printed(*line, attribute="version")
+        ]
+    if not recorder.records() and (crossed := unmodelled_versions(old, new)):
+        found.doubts.append(
+            f"The history {old.history} does not say all that these versions change: "
+            f"{', '.join(map(str, crossed))}. Read the toolkit's notes on them."
+        )
+    if isinstance(origin.behavior, ReturnnBehavior):
+        _add_returnn(found, recorder, origin, old, new)
+    return found
+
+
+def _add_children(found: BlindSpots, recorder: Recorder, origin: Origin, flags: list[str]) -> None:
+    is_returnn = isinstance(origin.behavior, ReturnnBehavior)
+    children = [
+        each for each in tuple(recorder.children) if each.kind != "returnn worker" or not is_returnn
+    ]
+    # A fork inherits the hooks, and says if it has called a conv or a pool.
+    if all(each.kind == "fork" for each in children) and not recorder.has_fork_called():
+        flags = [name for name in flags if name not in covered_flags(type(origin.behavior))]
+        children = children if flags else []
+    if children:
+        named = dict.fromkeys(
+            f"{each.name} at {shown_line(each.file, each.line, recorder.directory)}"
+            for each in children
+        )
+        found.add(
+            f"The run started a child process ({'; '.join(list(named)[:_MOST_NAMED])}), where "
+            "the audit sees nothing. Audit it without child processes, as with num_workers=0.",
+            flags,
+            "a child process may read it",
+        )
+
+
+def _add_other_paths(
+    found: BlindSpots, origin: Origin, reads: Sequence[FlagRead], old: Behavior, flags: list[str]
+) -> None:
+    """A run shows which flags `old` reads only if it took the path that `old` takes."""
+    actual, assumed = origin.behavior.flag_values, old.flag_values
+    names = dict.fromkeys(
+        read.flag
+        for read in reads
+        if read.flag in assumed and read.flag in actual and actual[read.flag] != assumed[read.flag]
+    )
+    if names and flags:
+        found.add(
+            f"The run used {origin.behavior}, and read {', '.join(names)}, which {old} sets "
+            "otherwise. There it may take another path, and read other flags. Run the script at "
+            "the behavior that --from names.",
+            flags,
+            "may be read on another path",
+        )
+
+
+def _add_returnn(
+    found: BlindSpots, recorder: Recorder, origin: Origin, old: Behavior, new: Behavior
+) -> None:
+    run, flags = recorder.returnn, changed_flags(old, new)
+    is_off_now = (old.pins | dict(origin.pins)).get("rf_use_mask") is False
+    if is_off_now != ((new.pins | recorder.upgrade.kept_pins(origin)).get("rf_use_mask") is False):
+        why = origin.behavior.flags["rf_use_mask"].why
+        found.doubts.append(f"rf_use_mask is set to false on one side only. {why}")
+    if old == new:
+        return
+    for doubt in run.doubts_about_release():
+        found.add(doubt, flags, "may be read out of sight")
+    versions = [each.version for each in (old, new) if isinstance(each, ReturnnBehavior)]
+    low, high = (min(map(int, versions), default=0), max(map(int, versions), default=0))
+    for use in tuple(run.uses):
+        is_crossed = low < high if use.since is None else low < use.since <= high
+        if is_crossed or len(versions) < 2:
+            found.doubts.append(use.describe(recorder.directory))
+    if "dims_equal_by_identity" in flags:
+        found.add(
+            "Version 16 changes when two Dims are equal, and every run compares Dims. Measure it "
+            "with `rfpad bisect`.",
+            ["dims_equal_by_identity"],
+            "every run meets it",
+        )
+    pins = dict(origin.pins)
+    uncovered = (name for name in flags if name not in covered_flags(type(old)))
+    if keyed := [name for name in uncovered if {name, old.flags[name].part_of} & pins.keys()]:
+        found.add(
+            f"The run's config sets {', '.join(keyed)}, so RETURNN never showed whether it "
+            "matters. Keep that key, or leave --to out, which keeps all of them.",
+            keyed,
+            "the run's config sets it",
+        )
+    if built := {name: each for name, each in recorder.built_before.items() if name in flags}:
+        found.add(
+            f"RETURNN had built a {' and a '.join(dict.fromkeys(built.values()))} before the "
+            "audit began, and checked the version then. Build the model inside the with block.",
+            list(built),
+            "read before the audit began",
+        )

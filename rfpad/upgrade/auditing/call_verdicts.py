@@ -1,0 +1,112 @@
+"""The prover's verdict on each conv and pool call of a run, and the pins that keep them."""
+
+import collections
+import dataclasses
+from typing import Any, NamedTuple
+
+from rfpad.core.source import FoundLayer, Source, Unreadable
+from rfpad.upgrade.auditing import observations
+from rfpad.upgrade.auditing.call_sites import shown_path
+from rfpad.upgrade.auditing.calls import Flags, Origin
+from rfpad.upgrade.auditing.recorder import Record, Recorder
+from rfpad.upgrade.checker.verdicts import report_on
+from rfpad.upgrade.prover.coverage import covered_flags
+from rfpad.upgrade.prover.move import borrow
+from rfpad.upgrade.prover.pins import keeps_outputs, pins_to_keep
+from rfpad.upgrade.reports.report import LayerReport, Report
+
+_Groups = dict[tuple[Origin, Flags], tuple[Source, Report]]
+"""The calls that make one and the same move, and the checker's report on them."""
+
+
+class CallVerdicts(NamedTuple):
+    layers: tuple[LayerReport, ...]
+    pins: dict[str, Any]
+    doubts: list[str]
+
+
+def judge_calls(recorder: Recorder, records: list[Record], lead: Origin, path: str) -> CallVerdicts:
+    """Judge each call from its own behavior. The pins are those for the leading behavior."""
+    upgrade = recorder.upgrade
+    grouped: dict[tuple[Origin, Flags], list[Record]] = collections.defaultdict(list)
+    for record in records:
+        grouped[record.setup.origin or lead, record.setup.fixed].append(record)
+    groups: _Groups = {}
+    verdicts: dict[int, LayerReport] = {}
+    for (origin, fixed), members in grouped.items():
+        layers = tuple(layer for each in members for layer in _found(each, recorder.directory))
+        source = Source(path, layers, "run", origin.behavior, dict(origin.pins))
+        report = report_on(source, *upgrade.ends(origin, fixed))
+        groups[origin, fixed] = source, report
+        judged = iter(report.layers)
+        for record in members:
+            layer = _gravest(record, [next(judged) for _ in record.inputs])
+            verdicts[id(record)] = observations.annotated(layer, record, recorder, lead)
+    return CallVerdicts(
+        tuple(verdicts[id(record)] for record in records),
+        _pins(groups, lead, *upgrade.ends(lead)),
+        [doubt for _, report in groups.values() for doubt in report.doubts],
+    )
+
+
+def _found(record: Record, directory: str) -> list[FoundLayer]:
+    setup, site = record.setup, record.site
+    file, line = shown_path(site.file, directory) or None, site.line or None
+    return [
+        FoundLayer(site.name or setup.op, setup.op, setup.layer, inputs, line, file)
+        for inputs in record.inputs
+    ]
+
+
+def _gravest(record: Record, layers: list[LayerReport]) -> LayerReport:
+    """One verdict for all the sizes at which a call was seen."""
+    if isinstance(record.setup.layer, Unreadable):
+        return dataclasses.replace(layers[0], verdict="unknown", reason=record.setup.layer.reason)
+    gravest = max(
+        layers,
+        key=lambda each: (
+            each.verdict == "changes",
+            each.verdict == "unknown",
+            each.extent == "values",
+            len(each.flags),
+        ),
+    )
+    flags = {name for layer in layers for name in layer.flags}
+    dependent = {
+        end: max((layer.batch_dependent[end] for layer in layers), key=[False, None, True].index)
+        for end in gravest.batch_dependent
+    }
+    return dataclasses.replace(
+        gravest,
+        flags=[name for name in gravest.move.old.flags if name in flags] if gravest.move else [],
+        pins={name: value for layer in layers for name, value in layer.pins.items()},
+        batch_dependent=dependent,
+    )
+
+
+def _pins(groups: _Groups, lead: Origin, old: Any, new: Any) -> dict[str, Any]:
+    """The pins for the leading behavior, with those of other calls that agree with it."""
+    needed = {key: _needed(*group) for key, group in groups.items()}
+    own = [key for key in groups if key[0] == lead]
+    if len(groups) == 1 or type(old) is not type(new):
+        return {name: value for key in own for name, value in needed[key].items()}
+    every = {name: old.flag_values[name] for name in old.differing(new)}
+    pins = {
+        name: value
+        for name, value in every.items()
+        if any(name in each and each[name] == value for each in needed.values())
+    }
+    for source, report in (groups[key] for key in own):  # one pin can make another necessary
+        before: Any = report.old
+        after: Any = report.new
+        if not keeps_outputs(source, before, borrow(after, before, pins)):
+            return {
+                name: value for name, value in every.items() if name in covered_flags(type(old))
+            }
+    return pins
+
+
+def _needed(source: Source, report: Any) -> dict[str, Any]:
+    """The pins that some call needs. Code other than conv and pool shows its needs by reading."""
+    pins = pins_to_keep(source, report.old, report.new)
+    return {name: pin.value for name, pin in pins.items() if pin.layers}

@@ -1,0 +1,115 @@
+"""The verdict on each flag that an upgrade changes, from the calls and the reads of a run."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from behavior_versions import Behavior
+from rfpad.histories.returnn_flags import OPTION_CLASSES, OPTION_DICTS
+from rfpad.upgrade.auditing.call_sites import shown_line
+from rfpad.upgrade.auditing.reads import FlagRead
+from rfpad.upgrade.reports.report import FlagReport, LayerReport
+
+_MOST_PLACES = 8
+_NESTED = (*OPTION_DICTS, *OPTION_CLASSES)
+
+
+def changed_flags(old: Behavior, new: Behavior) -> list[str]:
+    """List the flags that a move changes. Two histories share the flags of the same name."""
+    if type(old) is type(new):
+        return old.differing(new)
+    before, after = old.flag_values, new.flag_values
+    shared = (name for name, each in old.flags.items() if name in after and not each.umbrella)
+    return [name for name in shared if before[name] != after[name]]
+
+
+def has_key(behavior: Behavior, flag: str) -> bool:
+    """Whether a pin can keep a flag."""
+    return behavior.flags[flag].keep is None
+
+
+def can_be_pinned_unseen(behavior: Behavior, flag: str) -> bool:
+    """A nested key of RETURNN has no place in a config unless the run has shown its dict."""
+    is_nested = behavior.history.startswith("returnn") and flag in _NESTED
+    return has_key(behavior, flag) and not is_nested
+
+
+def from_reads(old: Behavior, flag: str, reads: Sequence[FlagRead], directory: str) -> FlagReport:
+    """Report a flag that the run read outside conv and pool."""
+    places = dict.fromkeys(
+        shown_line(*read.line, directory)
+        + (f", from {shown_line(*read.caller, directory)}" if read.caller else "")
+        for read in reads
+    )
+    keep, effect = old.flags[flag].keep, f"read in {len(places)} place{'s' * (len(places) != 1)}"
+    if any(read.raises for read in reads):
+        effect = "the new version raises an error"
+    if not all(read.obeys_key for read in reads):
+        keep = (
+            "Its key reaches only RETURNN's own engine. Give each ReturnnDatasetIterDataPipe "
+            "that you make yourself shard_workers=False."
+        )
+    return _report(old, flag, "unknown", effect, places=tuple(places)[:_MOST_PLACES], keep=keep)
+
+
+def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> FlagReport | None:
+    """Report a flag that the prover has blamed for some conv or pool call."""
+    changed = [layer for layer in layers if _is_blamed(old, flag, layer)]
+    if not changed:
+        return None
+    effect = f"{len(changed)} layer{'s' * (len(changed) != 1)}"
+    moves = [layer.observed["moved"] for layer in changed if layer.observed.get("moved")]
+    if all(layer.extent == "tail" for layer in changed):
+        effect += ", only past the lengths"
+    elif (
+        0 < (largest := max((float(each["values"]["relative"]) for each in moves), default=0)) < 1e3
+    ):
+        effect += f", moved by up to {100 * largest:.3g}% in the upgrade"
+    return _report(old, flag, "changes", effect, layers=tuple(layer.name for layer in changed))
+
+
+def unseen(old: Behavior, flag: str, cause: str) -> FlagReport:
+    """Report a flag that could have been read where the audit cannot see."""
+    return _report(old, flag, "unknown", cause, keep=old.flags[flag].keep)
+
+
+def cleared(old: Behavior, flag: str, is_proved: bool) -> FlagReport:
+    """Report a flag that does not matter to the run."""
+    return _report(old, flag, "unchanged", "changes no call" if is_proved else "never read")
+
+
+def doubts_about(flags: Iterable[FlagReport]) -> Iterator[str]:
+    """Yield a sentence for each flag that was read, for the formats that have no table."""
+    for each in flags:
+        if each.verdict == "unknown" and each.places:
+            yield each.doubt
+
+
+def merged(reports: Iterable[FlagReport]) -> tuple[FlagReport, ...]:
+    """Keep one report for each flag: the gravest, with the places of all."""
+    found: dict[tuple[str, str], FlagReport] = {}
+    for each in reports:
+        known = found.setdefault((each.history, each.name), each)
+        gravest = max(known, each, key=lambda it: (_GRAVITY[it.verdict], bool(it.places)))
+        found[each.history, each.name] = dataclasses.replace(
+            gravest,
+            places=tuple(dict.fromkeys(known.places + each.places)),
+            keep=known.keep or each.keep,
+        )
+    return tuple(found.values())
+
+
+_GRAVITY: Mapping[str, int] = {"unchanged": 0, "unknown": 1, "changes": 2}
+
+
+def _is_blamed(old: Behavior, flag: str, layer: LayerReport) -> bool:
+    whole = old.flags[flag].part_of
+    return flag in layer.flags or (whole in layer.flags and flag in layer.pins)
+
+
+def _report(old: Behavior, flag: str, verdict: Any, effect: str, **details: Any) -> FlagReport:
+    declared = old.flags[flag]
+    change = f"Before: {declared.off} After: {declared.on}"
+    if not (declared.off and declared.on):
+        change = f"It goes from {declared.old!r} to {declared.new!r}. {declared.why}"
+    return FlagReport(old.history, flag, declared.since, verdict, effect, change, **details)

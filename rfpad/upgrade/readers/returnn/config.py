@@ -1,0 +1,239 @@
+"""What a RETURNN config says: its behavior, and what an upgrade can do about each change."""
+
+import ast
+from collections.abc import Iterator
+
+from behavior_versions.config import VERSION_KEY, Document
+from behavior_versions.errors import ConfigError, near_miss, quote
+from rfpad.core.source import Source
+from rfpad.histories import Behavior
+from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS, pin_line
+from rfpad.histories.returnn_flags import CHECKS, OPTION_CLASSES, RAISES_ONLY
+from rfpad.histories.returnn_tf import ReturnnTfBehavior
+from rfpad.histories.returnn_torch import ReturnnTorchBehavior
+from rfpad.histories.version_uses import names_a_key, version_uses
+from rfpad.upgrade.readers.returnn.detection import IGNORED_KEY, is_rfpad_script
+from rfpad.upgrade.readers.returnn.namespace import Namespace
+from rfpad.upgrade.readers.returnn.options import NESTED_FLAGS, find_option
+from rfpad.upgrade.readers.returnn.syntax import COMPUTED, Binding, Syntax, is_dict, items
+
+_NET_DICT = "tensorflow-net-dict"
+_HISTORIES = {
+    "torch": ReturnnTorchBehavior,
+    "tensorflow": ReturnnTfBehavior,
+    _NET_DICT: ReturnnTfBehavior,
+}
+_FLAGS = ReturnnTorchBehavior.flags
+_CONV_AND_POOL_KEYS = tuple(key for key in TOP_LEVEL_KEYS if _FLAGS[key].since in (23, 24))
+_NET_DICT_FLAGS = tuple(
+    name
+    for name, each in _FLAGS.items()
+    if each.keep and all(place.startswith("tf.") for place in CHECKS[int(each.since)])
+)
+_MOST_LINES_NAMED = 3
+
+
+class ReturnnConfig:
+    """A parsed config, or a Sisyphus recipe, which sets `model_def.behavior_version` instead."""
+
+    def __init__(self, document: Document) -> None:
+        if is_rfpad_script(document.text):
+            raise document.error(
+                "this is a program that uses rfpad, and not a RETURNN config. To see what an "
+                "upgrade changes in it, run it with `rfpad audit`."
+            )
+        self.document, self.syntax = document, Syntax(document)
+        self.namespace = Namespace(self.syntax)
+        in_recipe = [] if self.namespace.lines(VERSION_KEY) else self._in_recipe(VERSION_KEY)
+        self.is_recipe = bool(in_recipe)
+        self.versions = in_recipe or self.namespace.plain.get(VERSION_KEY, [])
+        """The places where the version is written."""
+
+    def source(self) -> Source:
+        """Return the config as the checker and the migration take it."""
+        backend = self._value("backend") or _NET_DICT
+        source = Source(self.document.name, (), "returnn", notes=tuple(self._notes(backend)))
+        if unclear := list(dict.fromkeys(self._unclear(backend)))[:_MOST_LINES_NAMED]:
+            doubt = (
+                f"The config's behavior cannot be told without running it: {'; '.join(unclear)}. "
+                f"Assign {VERSION_KEY}, the backend and each pin once, as plain values at the top "
+                "level, or run `rfpad audit` on a script that uses the config."
+            )
+            return source._replace(doubts=(doubt,))
+
+        behavior = self._at_version(_HISTORIES[str(backend)])
+        pins: dict[str, bool] = {}
+        unpinnable: dict[str, str] = {}
+        ruled_out = {RAISES_ONLY, *(_NET_DICT_FLAGS if backend == "torch" else ())}
+        if self.is_recipe:
+            unpinnable = {
+                name: _advice_for_recipe(name) for name in (*TOP_LEVEL_KEYS, *NESTED_FLAGS)
+            }
+        else:
+            self._read_top_level_flags(pins, unpinnable)
+            self._read_nested_flags(pins, unpinnable, ruled_out)
+        return source._replace(
+            behavior=behavior.with_flags(**pins),
+            pins=pins,
+            ruled_out=ruled_out,
+            unpinnable=unpinnable,
+            doubts=tuple(self._values_from_version()),
+        )
+
+    def _in_recipe(self, key: str) -> list[Binding]:
+        """The assignments `anything.key = value`, and the dicts that give the key a constant."""
+        found = []
+        for node in self.syntax.parents:
+            match node:
+                case ast.Assign(targets=[ast.Attribute(attr=name)]) if name == key:
+                    found.append(Binding(key, node.value, node, self.syntax.module))
+                case _ if is_dict(node) and not self.syntax.is_json:
+                    found += [each for each in items(node) if each.name == key]
+        # `behavior_version=model_def.behavior_version` only passes the value on.
+        return [each for each in found if getattr(each.value, "attr", None) != key]
+
+    def _value(self, key: str) -> object:
+        """A key's value, `None` if it is not set, or `COMPUTED`."""
+        if self.is_recipe and not self.namespace.lines(key):
+            values = {self.syntax.constant(each.value) for each in self._in_recipe(key)} or {None}
+            return values.pop() if len(values) == 1 else COMPUTED
+        if not self.namespace.lines(key):
+            return None
+        binding = self.namespace.only(key)
+        return COMPUTED if binding is None else self.syntax.constant(binding.value)
+
+    def _unclear(self, backend: object) -> Iterator[str]:
+        keys = [VERSION_KEY, "backend", *(() if self.is_recipe else _CONV_AND_POOL_KEYS)]
+        for key in (key for key in keys if self._value(key) is COMPUTED):
+            lines = self.namespace.lines(key) or [
+                each.start.lineno for each in self._in_recipe(key)
+            ]
+            is_twice = len(lines) > 1 and (self.is_recipe or key in self.namespace.plain)
+            how = "assigned twice" if is_twice else "computed or set conditionally"
+            yield f"{key} is {how} (line {lines[-1]})"
+        for line in () if self.is_recipe else sorted(self.namespace.open_writes):
+            yield f"line {line} may compute any key, or assign it twice"
+        if backend is not COMPUTED and backend not in _HISTORIES:
+            yield f"rfpad has no history for the backend {quote(backend)}"
+        if self._value(VERSION_KEY) is None and not self.namespace.open_writes:
+            yield f"{VERSION_KEY} is unset, so RETURNN is at 0 (16 with its frontend)"
+        elif self._value(VERSION_KEY) is None and self.is_recipe:
+            yield f"{VERSION_KEY} is None"
+
+    def _error(self, binding: Binding, problem: str) -> ConfigError:
+        return self.document.error(problem, self.syntax.start(binding.start))
+
+    def _at_version(self, history: type[Behavior]) -> Behavior:
+        version = self._value(VERSION_KEY)
+        try:
+            if isinstance(version, str):
+                raise ConfigError(f"{quote(version)} is text. RETURNN takes a whole number.")
+            return history.at(version)
+        except ConfigError as error:
+            raise self._error(self.versions[0], f"{VERSION_KEY}: {error}") from None
+
+    def _read_top_level_flags(self, pins: dict[str, bool], unpinnable: dict[str, str]) -> None:
+        lookups = self._lookups()
+        for flag in TOP_LEVEL_KEYS:
+            key = flag if self._value(flag) is not None else FALLBACK_KEYS.get(flag, flag)
+            value = self._value(key)
+            if isinstance(value, bool):
+                pins[flag] = value
+            elif value is not None and flag in _CONV_AND_POOL_KEYS:
+                problem = f"{key} is {quote(value)}. Write True or False."
+                raise self._error(self.namespace.plain[key][0], problem)
+            elif value is not None:
+                line = self.namespace.lines(key)[-1]
+                unpinnable[flag] = f"See to it that {key} (line {line}) is always True or False."
+            elif flag in lookups:
+                unpinnable[flag] = (
+                    f"Add {pin_line(flag, _FLAGS[flag].old)} yourself, and see to it that line "
+                    f"{lookups[flag]}, which reads that key, still does what it does today."
+                )
+
+    def _lookups(self) -> dict[object, int]:
+        """The strings and variables by which the config's own code may read a key."""
+        found: dict[object, int] = {}
+        for node, parent in self.syntax.parents.items():
+            if isinstance(node, ast.Constant) and not names_a_key(node, parent):
+                found[node.value] = node.lineno
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                found[node.id] = node.lineno
+        return {} if self.syntax.is_json else found
+
+    def _read_nested_flags(
+        self, pins: dict[str, bool], unpinnable: dict[str, str], ruled_out: set[str]
+    ) -> None:
+        for flag in NESTED_FLAGS:
+            option = find_option(flag, self.syntax, self.namespace)
+            if option.obstacle:
+                unpinnable[flag] = f"rfpad cannot pin it, because {option.obstacle}. {_step(flag)}"
+            elif option.pin is not None:
+                pins[flag] = option.pin
+            elif not option.slots:
+                ruled_out.add(flag)
+
+    def _values_from_version(self) -> Iterator[str]:
+        if self.syntax.is_json:
+            return
+        lines = {*(() if self.is_recipe else self.namespace.open_reads)}
+        for use in version_uses(self.syntax.module, [VERSION_KEY]):
+            parent = self.syntax.parents[use.node]
+            holder = self.syntax.parents[parent] if isinstance(parent, ast.keyword) else parent
+            is_passed_on = any(each[:2] == (VERSION_KEY, use.node) for each in items(holder))
+            if not use.is_harmless and not (self.is_recipe and is_passed_on):
+                lines.add(use.node.lineno)
+        if lines:
+            listed = ", ".join(map(str, sorted(lines)[:_MOST_LINES_NAMED]))
+            yield (
+                f"The config may compute a value from {VERSION_KEY} (line {listed}). That value "
+                "would change with the version, and no pin keeps it. Write out the value that it "
+                "has today."
+            )
+
+    def _notes(self, backend: object) -> Iterator[str]:
+        yield (
+            "A RETURNN config does not show its model, nor the code that it imports. To see which "
+            "changes they meet, run `rfpad audit` on a script that runs the model."
+        )
+        if self.is_recipe:
+            yield (
+                f"The version is read from line {self.versions[0].start.lineno}, as in a Sisyphus "
+                "recipe. Its pins are not read: check the config that the recipe writes as well."
+            )
+        if isinstance(version := self._value(VERSION_KEY), int) and version < 22:
+            yield f"From version 22 on, a Tensor in a condition raises. {_FLAGS[RAISES_ONLY].keep}"
+        if backend == _NET_DICT:
+            yield (
+                'Without backend = "torch" or "tensorflow", the config is taken to be a TensorFlow '
+                "net-dict one. Versions 23 and 24 change no net-dict layer."
+            )
+        if self.namespace.lines(IGNORED_KEY):
+            yield f"RETURNN ignores {IGNORED_KEY}. It reads only rf_use_consistent_same_padding."
+        if self._value("rf_use_mask") is False:
+            yield (
+                "rf_use_mask = False is no neutral pin: it also stops rf.BatchNorm from masking, "
+                "which changes training. The keys of single functions, such as rf_use_mask_conv, "
+                "do not."
+            )
+        known = (VERSION_KEY, *TOP_LEVEL_KEYS)
+        spelt_right = (*known, IGNORED_KEY, *FALLBACK_KEYS.values())
+        for name, (binding, *_) in self.namespace.plain.items():
+            line = binding.start.lineno
+            if name in NESTED_FLAGS:
+                yield f"RETURNN ignores {name} at the top level (line {line}). {_step(name)}"
+            elif name not in spelt_right and (meant := near_miss(name, known)):
+                yield f'RETURNN ignores {name} (line {line}). Did you mean "{meant}"?'
+
+
+def _step(flag: str) -> str:
+    line = pin_line(flag, _FLAGS[flag].old)
+    if flag in OPTION_CLASSES:
+        return f"Give each {OPTION_CLASSES[flag]}, if there is one, {line.partition(': ')[2]}."
+    return f"End the config with this line, unless that dict is None: {line}"
+
+
+def _advice_for_recipe(flag: str) -> str:
+    if flag in NESTED_FLAGS:
+        return _step(flag)
+    return f'Add "{flag}": {_FLAGS[flag].old} to each config that the recipe makes.'

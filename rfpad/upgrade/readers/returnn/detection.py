@@ -1,0 +1,73 @@
+"""Telling a RETURNN config from other Python and JSON files."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from behavior_versions.config import VERSION_KEY
+from rfpad.histories.default import RfpadBehavior
+from rfpad.histories.returnn import TOP_LEVEL_KEYS
+from rfpad.upgrade.readers.config import peek
+from rfpad.upgrade.readers.returnn.syntax import is_json, without_comments
+
+IGNORED_KEY = "rf_use_same_static_padding"
+
+_ONLY_RETURNNS = {
+    *("use_tensorflow", "extern_data", "num_outputs", "get_model", "torch_distributed"),
+    *("learning_rate_control", "log_verbosity", "max_seqs"),
+    *(key for key in TOP_LEVEL_KEYS if key not in RfpadBehavior.spellings()),
+}
+_ALSO_RETURNNS = {"backend", "task", "network", "train", "num_epochs", *TOP_LEVEL_KEYS}
+_SHEBANG = r"\A\s*#!.*\b(?:rnn\.py|returnn)\s*?$"
+_ASSIGNED = r"[ \t]*+(?::[^=\n]*+)?=(?!=)"
+_IMPORTS = r"^[ \t]*+(?:from[ \t]++|import[ \t]++(?:[\w.]++(?: as \w++)?[ \t]*+,[ \t]*+)*)"
+
+
+def looks_like_config(path: Path) -> bool:
+    """Whether a file, even a broken one, starts as a RETURNN config or sets one's keys."""
+    text = peek(path)
+    if is_json(path.name, text):
+        return f'"{VERSION_KEY}"' in text or is_json_config(path)
+    keys = "|".join(("behaviou?r_version", IGNORED_KEY, *TOP_LEVEL_KEYS))
+    pattern = rf"{_SHEBANG}|^(?:{keys}|[ \t]*+(?:\w++\.)++{VERSION_KEY}){_ASSIGNED}"
+    return re.search(pattern, text, re.MULTILINE) is not None and not is_rfpad_script(text)
+
+
+def is_rfpad_script(text: str) -> bool:
+    """Whether Python code imports rfpad, and shows no sign of being meant for RETURNN."""
+    if not re.search(rf"{_IMPORTS}(?:rfpad|behavior_versions)\b", text, re.MULTILINE):
+        return False
+    if re.search(rf"{_SHEBANG}|{_IMPORTS}returnn\b", text, re.MULTILINE):
+        return False
+    version = re.search(rf"^{VERSION_KEY}{_ASSIGNED}[ \t]*+(\d{{1,9}})\b", text, re.MULTILINE)
+    keys = re.findall(rf"^(\w++){_ASSIGNED}", text, re.MULTILINE)
+    return not (version and _is_past_rfpads(int(version[1])) and _ALSO_RETURNNS & set(keys))
+
+
+def is_json_config(path: Path) -> bool:
+    """Whether a JSON file is RETURNN's rather than one of rfpad's own configs."""
+    try:
+        root = json.loads(without_comments(peek(path)))
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(root, dict) or {"rfpad", "layers"} & root.keys():
+        return False
+    version = root.get(VERSION_KEY)
+    if isinstance(version, str):  # RETURNN takes only a number
+        return False
+    if _is_past_rfpads(version):
+        return _has_any(root, _ONLY_RETURNNS | _ALSO_RETURNNS)
+    network = root.get("network")
+    is_net_dict = isinstance(network, dict) and any(
+        isinstance(layer, dict) and "class" in layer for layer in network.values()
+    )
+    return is_net_dict or _has_any(root, _ONLY_RETURNNS)
+
+
+def _is_past_rfpads(version: object) -> bool:
+    return type(version) is int and version not in RfpadBehavior.versions
+
+
+def _has_any(keys: Collection[str], wanted: set[str]) -> bool:
+    return not wanted.isdisjoint(keys)
