@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         print(render(reports, args.format, errors))
     elif reports:
         terminal.show_report(render(reports, "text"))
+    sys.stdout.flush()  # the errors come last, also where both streams share a pipe
     for message in errors:
         terminal.show_error(message)
     return status.FAILURE if errors else status.exit_status(reports)

@@ -135,3 +135,27 @@ def test_a_misspelt_pin_in_a_returnn_config_is_pointed_out(tmp_path):
     assert (
         'ignores rf_use_maks (line 2). Did you mean "rf_use_mask"?' in rfpad_cli("check", path).out
     )
+
+
+def test_a_directory_search_follows_links_and_survives_a_loop(tmp_path):
+    for name in ("configs", "elsewhere"):
+        (tmp_path / name).mkdir()
+    config_file(tmp_path / "configs", STEADY)
+    config_file(tmp_path / "elsewhere", POOL)
+    (tmp_path / "configs/linked").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to("../configs")
+    (tmp_path / "configs/gone").symlink_to("../unmounted")
+    done = rfpad_cli("check", tmp_path / "configs", "--format", "json")
+    assert [each["verdict"] for each in done.json["files"]] == ["unchanged", "changes"]
+    assert "gone: passed over" in done.err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="the system has no /dev/full")
+@pytest.mark.parametrize(
+    ("stream", "arguments"),
+    [("stderr", ["missing.toml"]), ("stderr", ["--typo"]), ("stdout", ["examples/asr.toml"])],
+)
+def test_a_full_stream_is_a_failure_and_no_verdict(stream, arguments):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "rfpad", "check", *arguments]
+        assert subprocess.run(command, cwd=ROOT, **{stream: full}).returncode == 2
