@@ -88,6 +88,7 @@ class Setting(Generic[B]):
         self.table = table or registry.history
         self.extra_keys = tuple(extra_keys)
         self._stored_variable = os.fsencode(variable) if os.supports_bytes_environ else variable
+        self._has_one_history = parse is None
         self._parse = parse or registry.parse
         self._warned: set[tuple[str, str, int]] = set()
         if warn_unset:
@@ -100,7 +101,7 @@ class Setting(Generic[B]):
         self._innermost: Any = type("Innermost", (), {"frame": property(self._frames.get)})()
         # Compiled code cannot validate a value, so the variable is parsed ahead of time.
         self._parsed_variable = ("", self._default)
-        if parse is None:
+        if self._has_one_history:
             with contextlib.suppress(ConfigError):
                 self._parsed_variable = (os.environ.get(variable, ""), self.fallback())
         _settings[self] = None
@@ -114,6 +115,8 @@ class Setting(Generic[B]):
             ConfigError: It names no behavior of this toolkit.
         """
         if isinstance(behavior, Behavior):
+            if self._has_one_history and not isinstance(behavior, self.registry):
+                raise ConfigError(f"{behavior} is no behavior of {self.registry.history}.")
             return behavior  # type: ignore[return-value]
         if type(behavior) is int:  # torch.compile may have made it a symbol; this fixes its value
             behavior = operator.index(behavior)

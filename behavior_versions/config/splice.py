@@ -135,7 +135,11 @@ def _literal(value: object, format: str) -> str:
         return repr(value)
     if isinstance(value, float) and format == "yaml":  # to YAML 1.1, 1e-05 without a dot is text
         return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value)).replace("inf", ".inf")
-    return json.dumps(value, ensure_ascii=isinstance(value, str) and not value.isprintable())
+    if format == "json":
+        return json.dumps(value)
+    # JSON escapes a character past U+FFFF as two surrogates, which TOML and YAML refuse.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
 
 
 def _holds_null(value: object) -> bool:

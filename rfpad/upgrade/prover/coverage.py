@@ -56,7 +56,7 @@ def _covered(history: type[Behavior], reads: frozenset[str]) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _planner_reads(history: type[Behavior], layers: Sequence[Layer] = ()) -> frozenset[str]:
+def _planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozenset[str]:
     """The flags, and `"version"`, that a planner reads for these layers or for the samples."""
     if not histories.has_plan(history):
         return frozenset()

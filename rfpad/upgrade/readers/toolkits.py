@@ -49,6 +49,7 @@ def read_settings(document: Document, history: str = "") -> Settings:
                 f"{name}. Give --to {name}:latest or --to {DEFAULT}:latest."
             )
     config: Config[Any]
+    setting: Setting[Any] | None
     if registry is None:
         setting, config = SETTING, _read_ours(document)
     else:
