@@ -39,7 +39,7 @@ def warn_if_unpinned(
     old, new = behavior.plan(layer), newest.plan(layer)
     if old.as_called(ragged) == new.as_called(ragged):
         return
-    from rfpad.upgrade.checker.proof import compare
+    from rfpad.upgrade.prover.proof import compare
 
     if compare(old, new, Inputs(tuple(sizes), ragged)).is_equal:
         return

@@ -1,1 +1,0 @@
-"""One parser for each config format. Each gives a tree that knows where its values are written."""

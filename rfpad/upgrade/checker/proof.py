@@ -1,5 +1,0 @@
-"""These names have moved to `rfpad.upgrade.prover`."""
-
-from rfpad.upgrade.prover.proof import compare
-
-__all__ = ["compare"]
