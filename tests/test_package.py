@@ -41,7 +41,7 @@ def test_the_backends_are_twins_name_for_name():
         {path.name for path in (ROOT / "backends" / name).glob("*.py")}
         for name in ("rfpad_torch", "rfpad_tensorflow")
     )
-    assert torch == tensorflow
+    assert torch - {"internals.py"} == tensorflow - {"internals.py"}
 
 
 def test_no_released_name_is_withdrawn():

@@ -1,21 +1,27 @@
-"""torch layers that keep their behavior, and `convert` for models that already exist."""
+"""rfpad for PyTorch: layers that keep their behavior, and tools for whole models.
 
-from torch.nn.modules.module import register_module_module_registration_hook as _on_registration
+Importing this package changes nothing in torch.
+"""
 
-from rfpad.torch.conv import Conv1d, Conv2d, Conv3d
-from rfpad.torch.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from rfpad.torch.conversion import convert
-from rfpad.torch.pool import (
+from rfpad.torch import stored_names as _stored_names
+from rfpad.torch.conversion import convert, restore_behavior, revert
+from rfpad.torch.distributed import connect_once_chosen as _connect_once_chosen
+from rfpad.torch.layers import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
     GlobalAvgPool,
     GlobalMaxPool,
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
 )
-from rfpad.torch.ranks import compare_ranks_when_wrapped as _compare_ranks
 from rfpad.torch.whole_model import batch_dependence, lengths
 
 __all__ = [
@@ -36,6 +42,9 @@ __all__ = [
     "batch_dependence",
     "convert",
     "lengths",
+    "restore_behavior",
+    "revert",
 ]
 
-_on_registration(_compare_ranks)
+_stored_names.register()
+_connect_once_chosen()

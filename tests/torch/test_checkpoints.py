@@ -15,7 +15,7 @@ from torch.optim import swa_utils
 import rfpad
 import rfpad.torch as rt
 from rfpad.histories import history_named
-from rfpad.torch import record
+from rfpad.torch import checkpoints as record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "torch"
 KEY = "0.rfpad_behavior"
@@ -130,12 +130,17 @@ def test_a_version_from_a_later_release_is_refused():
         model.load_state_dict(model.state_dict() | {KEY: record.encode("rfpad:99")})
 
 
-def test_the_longest_behavior_has_a_record_of_the_usual_shape():
+def test_the_longest_of_our_own_behaviors_has_a_record_of_the_usual_shape():
+    history = history_named("rfpad")
+    longest = history.at(5, **dict.fromkeys(history.flags, False))
+    assert record.encode(longest).shape == network(behavior=1).state_dict()[KEY].shape
+
+
+def test_a_behavior_with_very_many_pins_has_a_longer_record():
     history = history_named("returnn-torch")
     longest = history.at(24, **{name: False for name in history.flags if name != "rf_use_mask"})
-    assert len(str(longest)) > 200
+    assert len(str(longest)) > 256
     assert record.decode(record.encode(longest)) == longest
-    assert record.encode(longest).shape == network(behavior=1).state_dict()[KEY].shape
 
 
 @pytest.mark.parametrize(

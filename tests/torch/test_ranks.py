@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import rfpad
 import rfpad.torch as rt
-from rfpad.torch.ranks import disagreements
+from rfpad.torch.distributed.ranks import disagreements
 from tests.torch import train_on_ranks
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from behavior_versions.errors import printable
 from rfpad.measure.dependence import Cause
-from rfpad.torch.base import VersionedLayer
+from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.whole_model.kinds import NORMS, WINDOWS
 
 _SCOPE = "Run the model inside rfpad.torch.lengths(model, n)."

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.modules import batchnorm, conv, padding, pooling
 
-from rfpad.torch.base import VersionedLayer
+from rfpad.torch.layers.base import VersionedLayer
 
 WINDOWS = (
     VersionedLayer,

@@ -46,7 +46,7 @@ def has_own_behavior() -> bool:
     for frame in frames_from(sys._getframe(1)):
         if frame.f_code is ops.call.__code__:
             return frame.f_locals["behavior"] is not None
-        if module_of(frame) == "rfpad.torch.base":
+        if module_of(frame) == "rfpad.torch.layers.base":
             return bool(getattr(_owner(frame), "_behavior_given", False))
     return False
 

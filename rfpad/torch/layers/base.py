@@ -1,4 +1,4 @@
-"""What all torch layers share: a behavior that travels with the weights, and one way to run."""
+"""The base class of the torch layers: how a layer gets its behavior, and how it runs."""
 
 import warnings
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from torch.fx.proxy import Proxy, TraceError
 
 import rfpad_torch
-from behavior_versions import ConfigError
-from behavior_versions.errors import printable
 from rfpad import engine
 from rfpad.core import advice
 from rfpad.core.layer import ArgumentError, Layer, describe
@@ -16,15 +14,13 @@ from rfpad.core.plan import NotModelledError
 from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.validation import ragged_rank
 from rfpad.histories import Behavior
-from rfpad.torch import record
-from rfpad.torch.native import NativeCall, native_call
-from rfpad.torch.record import BehaviorMismatchError
-
-RECORD_KEY = "rfpad_behavior"
+from rfpad.torch import distributed
+from rfpad.torch.checkpoints import RECORD_KEY, BehaviorMismatchError, RecordedModule
+from rfpad.torch.layers.native import NativeCall, native_call
 
 
 class Recipe(NamedTuple):
-    """All that follows from a layer's arguments and behavior, worked out ahead of the calls."""
+    """What follows from a layer's arguments and behavior. It is worked out before any call."""
 
     layer: Layer
     native: NativeCall | None
@@ -46,7 +42,7 @@ def _native_under(behavior: Behavior, layer: Layer) -> NativeCall | None:
         return None
 
 
-class VersionedLayer(nn.Module):
+class VersionedLayer(RecordedModule):
     """The base of rfpad's torch layers. It comes before the torch.nn class among the bases."""
 
     _op: ClassVar[str]
@@ -54,15 +50,14 @@ class VersionedLayer(nn.Module):
     _arguments: ClassVar[tuple[str, ...]]
     """The attributes that say what the layer computes."""
 
-    behavior: Behavior
     _behavior_given: bool
-    """Someone chose it for this very layer, so no checkpoint may replace it."""
+    """The behavior was chosen for this layer in particular, so no checkpoint may replace it."""
     _unpinned_site: tuple[str, int] | None
     """Where the layer was built, if no version was named anywhere."""
     _recipe: Recipe
 
     def _take_behavior(self, behavior: BehaviorLike | None) -> None:
-        """The last step of `__init__`."""
+        """Use the given behavior, or else the current one. `__init__` calls this last."""
         if behavior is not None:
             self._update(SETTING.resolve(behavior), given=True)
             return
@@ -73,6 +68,7 @@ class VersionedLayer(nn.Module):
 
     def _update(self, behavior: Behavior, *, given: bool) -> None:
         recipe = prepare(self._describe(), behavior)
+        distributed.connect_layers()
         vars(self).update(
             behavior=behavior, _behavior_given=given, _unpinned_site=None, _recipe=recipe
         )
@@ -82,6 +78,7 @@ class VersionedLayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "behavior":
+            self._forget_expected_record()
             self._update(SETTING.resolve(value), given=True)
         elif name == RECORD_KEY:
             self._load_record(value, name)
@@ -104,7 +101,7 @@ class VersionedLayer(nn.Module):
         weight: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Any:
-        """`y`, or with lengths `(y, out_lengths)`."""
+        """Return the output, or with lengths the pair of the output and its lengths."""
         layer, native, settled = recipe
         is_plain = lengths is None and not engine.interceptors
         if is_plain and native is not None and native.fits(x.shape):
@@ -131,7 +128,7 @@ class VersionedLayer(nn.Module):
         return y.squeeze(0) if unbatched else y
 
     def _tell_observers(self, layer: Layer, x: Tensor, weight: Any, bias: Any, y: Tensor) -> None:
-        """The engine rounds otherwise than torch's kernel, so an observer must not reroute."""
+        """Report a native call. Using the engine for that would change the rounding."""
         x, y = (x, y) if x.dim() == layer.rank + 2 else (x[None], y[None])
         for observer in engine.observers:
             observer(engine.Call(layer, self.behavior, x, weight, bias, None, False, y, None))
@@ -139,7 +136,7 @@ class VersionedLayer(nn.Module):
     def _run_native(
         self, x: Tensor, call: NativeCall, weight: Any, bias: Tensor | None
     ) -> Tensor | None:
-        """Call torch's kernel, unless it has trouble with this input."""
+        """Call torch's kernel, or return None if it cannot handle this input."""
         return None
 
     def _as_fx_node(self, x: Proxy, second: Any, **named: Any) -> Proxy:
@@ -168,29 +165,8 @@ class VersionedLayer(nn.Module):
             ragged = 0 if lengths is None else ragged_rank(lengths.shape)
             advice.warn_if_unpinned(layer, self.behavior, sizes, ragged, self._unpinned_site)
 
-    @property
-    def rfpad_behavior(self) -> Tensor:
-        """The checkpoint's record, for loaders that get and set each key as an attribute."""
-        return record.encode(self.behavior)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + RECORD_KEY] = self.rfpad_behavior
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
-        key = prefix + RECORD_KEY
-        if key in state_dict:
-            self._load_record(state_dict.pop(key), key)
-        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
-
-    def _load_record(self, stored: object, key: str) -> None:
-        if isinstance(stored, Tensor) and stored.is_meta:
-            return  # it came with no weights either
-        key, own = printable(key), self.behavior
-        try:
-            saved = record.decode(stored)
-        except ConfigError as error:
-            raise BehaviorMismatchError(f"{key}: {error}") from None
+    def _adopt(self, saved: Behavior, key: str) -> None:
+        own = self.behavior
         if saved == own:
             self._unpinned_site = None
             return
@@ -214,6 +190,7 @@ class VersionedLayer(nn.Module):
         self._update(saved, given=False)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._read_expected_record()
         # Pickles hold arguments and text only, so that later releases can plan in other ways.
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state = state | {"behavior": str(self.behavior)}
@@ -227,7 +204,7 @@ class VersionedLayer(nn.Module):
 
 
 def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: Any) -> Layer:
-    """The layer that a module's attributes spell, with some of them changed."""
+    """Describe the layer that a module's attributes define, with some of them changed."""
     values = {name: getattr(module, name) for name in kind._arguments} | changes
     for name, value in values.items():
         # torch spreads a lone number in a tuple over all axes, and takes () for no stride.
@@ -238,5 +215,5 @@ def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: An
 
 
 def frozen(value: Any) -> Any:
-    """Lists as tuples: a change inside a list would go unnoticed."""
+    """Turn lists into tuples, because a later change inside a list would go unnoticed."""
     return tuple(frozen(each) for each in value) if isinstance(value, list | tuple) else value

@@ -13,9 +13,9 @@ import rfpad_torch
 from rfpad.core.axes import TransposedAxis
 from rfpad.core.layer import ArgumentError, Layer
 from rfpad.core.settings import BehaviorLike
-from rfpad.torch.base import prepare
-from rfpad.torch.conv import Sizes, WeightedLayer
-from rfpad.torch.native import NativeCall
+from rfpad.torch.layers.base import prepare
+from rfpad.torch.layers.conv import Sizes, WeightedLayer
+from rfpad.torch.layers.native import NativeCall
 
 
 class _ConvTranspose(WeightedLayer):
@@ -63,7 +63,18 @@ class _ConvTranspose(WeightedLayer):
         lengths: Any = None,
         output_size: Sequence[int] | None = None,
     ) -> Any:
-        """`y`, or with lengths `(y, out_lengths)`. `output_size` picks the `output_padding`."""
+        """Run the layer.
+
+        Args:
+            input: A tensor of shape `[batch, channels, *spatial]`.
+            lengths_or_size: Either of the next two arguments. A tensor is `lengths`, a
+                `torch.Size` is `output_size`, and a list is read in the way that fits the input.
+            lengths: The real length of each sequence, of shape `[batch]` or `[batch, axes]`.
+            output_size: The output's size, from which the `output_padding` is worked out.
+
+        Returns:
+            The output. With `lengths`, the pair of the output and its lengths.
+        """
         if isinstance(input, Proxy):
             return self._as_fx_node(
                 input, lengths_or_size, lengths=lengths, output_size=output_size
@@ -114,7 +125,7 @@ class _ConvTranspose(WeightedLayer):
         return "_converted" in self.__dict__ or any(each > x.shape[2] for each in second)
 
     def _size_ranges(self, layer: Layer, x: Tensor) -> list[tuple[int, int]]:
-        """The least and the greatest output size that `output_padding` can give each axis."""
+        """Find the least and greatest output size that `output_padding` can give each axis."""
         plan = self.behavior.plan(layer._replace(output_padding=(0,) * layer.rank))
         ranges = []
         for index, axis in enumerate(plan.axes):
@@ -162,18 +173,105 @@ class _ConvTranspose(WeightedLayer):
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
-    """`torch.nn.ConvTranspose1d` with rfpad's paddings, `lengths` and `behavior=`."""
+    """A 1-D transposed convolution that takes `lengths` and keeps its behavior.
+
+    It is a subclass of `torch.nn.ConvTranspose1d`, with the same weights and initialization.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The window's size.
+        stride: The factor by which the output is longer.
+        padding: The cells to crop from the output: a number, a `(before, after)` pair in a list, or
+            a name such as `"same"`.
+        output_padding: The cells to add at the end of the output.
+        groups: The number of independent groups of channels.
+        bias: Whether the layer adds a learned bias.
+        dilation: The step between the cells of a window.
+        padding_mode: Only `"zeros"` works.
+        device: Where the weights are created.
+        dtype: The type of the weights.
+        behavior: A version, or a behavior of any history. By default the layer keeps the one that
+            is in force when it is built.
+
+    Raises:
+        ValueError: An argument is invalid, or the behavior cannot run this layer.
+
+    Example:
+        >>> layer = ConvTranspose1d(1, 4, 3, stride=2, padding="same", behavior=5)
+        >>> y, out_lengths = layer(torch.ones(2, 1, 4), [4, 3])
+        >>> out_lengths.tolist()
+        [8, 6]
+    """
 
     _rank, _kernel = 1, staticmethod(functional.conv_transpose1d)
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
-    """`torch.nn.ConvTranspose2d` with rfpad's paddings, `lengths` and `behavior=`."""
+    """A 2-D transposed convolution that takes `lengths` and keeps its behavior.
+
+    It is a subclass of `torch.nn.ConvTranspose2d`, with the same weights and initialization.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The window's size, for all axes or for each.
+        stride: The factor by which the output is longer, for all axes or for each.
+        padding: The cells to crop from the output: a number, a `(before, after)` pair in a list, or
+            a name such as `"same"`, for all axes or for each.
+        output_padding: The cells to add at the end of the output.
+        groups: The number of independent groups of channels.
+        bias: Whether the layer adds a learned bias.
+        dilation: The step between the cells of a window, for all axes or for each.
+        padding_mode: Only `"zeros"` works.
+        device: Where the weights are created.
+        dtype: The type of the weights.
+        behavior: A version, or a behavior of any history. By default the layer keeps the one that
+            is in force when it is built.
+
+    Raises:
+        ValueError: An argument is invalid, or the behavior cannot run this layer.
+
+    Example:
+        >>> layer = ConvTranspose2d(1, 4, 3, stride=2, padding="same", behavior=5)
+        >>> y, out_lengths = layer(torch.ones(2, 1, 4, 4), [4, 3])
+        >>> out_lengths.tolist()
+        [8, 6]
+    """
 
     _rank, _kernel = 2, staticmethod(functional.conv_transpose2d)
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
-    """`torch.nn.ConvTranspose3d` with rfpad's paddings, `lengths` and `behavior=`."""
+    """A 3-D transposed convolution that takes `lengths` and keeps its behavior.
+
+    It is a subclass of `torch.nn.ConvTranspose3d`, with the same weights and initialization.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The window's size, for all axes or for each.
+        stride: The factor by which the output is longer, for all axes or for each.
+        padding: The cells to crop from the output: a number, a `(before, after)` pair in a list, or
+            a name such as `"same"`, for all axes or for each.
+        output_padding: The cells to add at the end of the output.
+        groups: The number of independent groups of channels.
+        bias: Whether the layer adds a learned bias.
+        dilation: The step between the cells of a window, for all axes or for each.
+        padding_mode: Only `"zeros"` works.
+        device: Where the weights are created.
+        dtype: The type of the weights.
+        behavior: A version, or a behavior of any history. By default the layer keeps the one that
+            is in force when it is built.
+
+    Raises:
+        ValueError: An argument is invalid, or the behavior cannot run this layer.
+
+    Example:
+        >>> layer = ConvTranspose3d(1, 4, 3, stride=2, padding="same", behavior=5)
+        >>> y, out_lengths = layer(torch.ones(2, 1, 4, 4, 4), [4, 3])
+        >>> out_lengths.tolist()
+        [8, 6]
+    """
 
     _rank, _kernel = 3, staticmethod(functional.conv_transpose3d)

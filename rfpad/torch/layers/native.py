@@ -35,7 +35,7 @@ class NativeCall(NamedTuple):
 
 
 def native_call(layer: Layer, plan: Plan) -> NativeCall | None:
-    """How torch's kernel runs this plan, if it can."""
+    """Return the call with which torch's kernel runs this plan, or None if it cannot."""
     call = NativeCall(layer.kernel, layer.stride, layer.dilation, (), ())
     if layer.op == "conv_transpose":
         return _conv_transpose(call, plan)
@@ -48,7 +48,7 @@ def native_call(layer: Layer, plan: Plan) -> NativeCall | None:
 
 
 def _fixed(axis: Axis) -> SlidingAxis | None:
-    """The same windows with padding that is the same at every size."""
+    """Express the axis with padding that does not depend on the size, if that is possible."""
     if not isinstance(axis, SlidingAxis) or not isinstance(axis.before, int):
         return None
     if axis.after is None:

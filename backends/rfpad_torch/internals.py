@@ -1,0 +1,65 @@
+"""Every private part of torch that rfpad uses, so that a new release breaks it in one place.
+
+Each name here has a test in `tests/torch/test_internals.py` that fails when torch changes it.
+Functions import torch's slower subpackages themselves.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict.__wrapped__"
+"""The module and name of the function behind `set_model_state_dict` and `set_state_dict`.
+
+It takes the model, the state dict and the `StateDictOptions`. `torch.no_grad` wraps it.
+"""
+
+
+def checkpoint_key(model: nn.Module, key: str) -> str:
+    """Return a state dict's key as distributed checkpoints spell it, without wrappers' names."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
+    (spelt,) = _get_fqns(model, key)
+    return spelt
+
+
+def store_of(group: Any) -> Any:
+    """Return the key-value store of a process group, or None."""
+    return distributed.distributed_c10d._get_process_group_store(group)
+
+
+def after_first_collective(wrapper: DistributedDataParallel, action: Callable[[], None]) -> None:
+    """Run an action while the wrapper is being built, once its ranks have compared their shapes."""
+
+    def act_then_go_on(*args: Any, **kwargs: Any) -> None:
+        del vars(wrapper)["_ddp_init_helper"]
+        action()
+        wrapper._ddp_init_helper(*args, **kwargs)
+
+    vars(wrapper)["_ddp_init_helper"] = act_then_go_on
+
+
+def waits_for_all_ranks(wrapper: DistributedDataParallel) -> bool:
+    """Whether the wrapper that is being built has `init_sync=True`. It does not store that."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is wrapper:
+            is_torchs = frame.f_globals["__name__"] == DistributedDataParallel.__module__
+            if is_torchs:
+                return bool(frame.f_locals.get("init_sync", True))
+        frame = frame.f_back
+    return False
+
+
+def built_padding(conv: Any) -> tuple[tuple[int, int], ...]:
+    """Return the padding of each axis that a stock conv applies in any mode but "zeros"."""
+    cells = conv._reversed_padding_repeated_twice
+    return tuple(zip(cells[-2::-2], cells[::-2], strict=True))
+
+
+def set_built_padding(conv: Any, padding: tuple[tuple[int, int], ...]) -> None:
+    """Set what `built_padding` returns."""
+    conv._reversed_padding_repeated_twice = [cells for pair in padding[::-1] for cells in pair]

@@ -1,0 +1,82 @@
+"""Pairs each torch.nn class with its twin in rfpad, and says when the two compute the same."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from behavior_versions.errors import printable
+from rfpad.core.layer import Layer
+from rfpad.core.plan import NotModelledError
+from rfpad.core.settings import SETTING
+from rfpad.histories import Behavior
+from rfpad.torch import layers
+from rfpad.torch.layers.base import VersionedLayer, prepare
+
+TWINS: dict[type[nn.Module], type[VersionedLayer]] = {
+    getattr(nn, name): getattr(layers, name) for name in layers.__all__ if hasattr(nn, name)
+}
+LIKE_TORCH = SETTING.resolve(3)
+"""On a batch without lengths, this version computes what torch.nn does."""
+
+
+def computes_the_same(layer: Layer, behavior: Behavior, stock: Layer) -> bool:
+    """Whether a layer under a behavior makes the same call of torch's kernel as a stock layer."""
+    try:
+        native = prepare(layer, behavior).native
+    except NotModelledError:
+        return False
+    return native is not None and native == prepare(stock, LIKE_TORCH).native
+
+
+def label(name: str, module: nn.Module) -> str:
+    """Name a module in a message."""
+    return printable(f"{name or 'the model'} ({type(module).__name__})")
+
+
+def stock_base(kind: type[nn.Module]) -> type[nn.Module] | None:
+    """Find the torch.nn conv or pool class that a class derives from."""
+    return next((base for base in kind.__mro__ if base in TWINS), None)
+
+
+def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> type[nn.Module]:
+    """Apply `swap` to the module's class, or to its base if the module is parametrized."""
+    kind: Any = type(module)
+    if not parametrize.is_parametrized(module):
+        return swap(kind)
+    # torch keeps parametrized weights in a class of their own, which deep copies share.
+    return type(kind.__name__, (swap(kind.__bases__[0]),), dict(vars(kind)))
+
+
+@functools.cache
+def twin_class(kind: Any) -> type[nn.Module]:
+    """Return rfpad's layer for a stock class. For a subclass, make a class that is both."""
+    stock = stock_base(kind)
+    if stock is None:
+        return kind  # type: ignore[no-any-return]
+    if kind is stock:
+        return TWINS[stock]
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        # pickle cannot find this class by its name.
+        return _blank_twin, (kind,), self.__getstate__()
+
+    namespace: dict[str, Any] = {"__reduce_ex__": reduce}
+    if (after_first_call := getattr(kind, "cls_to_become", None)) is not None:
+        namespace["cls_to_become"] = twin_class(after_first_call)
+    return type(kind.__name__, (TWINS[stock], kind), namespace)
+
+
+def original_class(kind: Any) -> type[nn.Module]:
+    """Undo `twin_class`, or raise `LookupError` for a class that it did not make."""
+    original: type[nn.Module] = kind.__bases__[-1]
+    if issubclass(original, VersionedLayer) or twin_class(original) is not kind:
+        raise LookupError(kind)
+    return original
+
+
+def _blank_twin(kind: type) -> nn.Module:
+    """Make an empty instance of a twin class. Pickles name this function."""
+    return object.__new__(twin_class(kind))
