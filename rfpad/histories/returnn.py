@@ -43,6 +43,15 @@ def pin_line(name: str, value: bool) -> str:
     return f"{name} = {value}"
 
 
+def step_for_nested_key(name: str, value: bool = False) -> str:
+    """Say how to set, by hand, a flag whose key stands inside a dict."""
+    if name in OPTION_CLASSES:
+        item = f'"{name}": {option_value(name, value)}'
+        return f"Give each {OPTION_CLASSES[name]}, if there is one, {item}."
+    holders = " or ".join(OPTION_DICTS[name])
+    return f"If the config has {holders}, end it with this line: {pin_line(name, value)}"
+
+
 class ReturnnBehavior(ReturnnFlags):
     """RETURNN, whose `rf.conv`, `rf.transposed_conv` and `rf.pool` are planned here."""
 

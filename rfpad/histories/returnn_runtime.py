@@ -5,6 +5,7 @@ therefore given an integer that notes each comparison, and that can answer it as
 old and new flags would. This module never imports RETURNN.
 """
 
+import atexit
 import contextlib
 import copy
 import json
@@ -36,7 +37,7 @@ __all__ = ["Check", "ReturnnRun", "is_worker", "running_under"]
 
 _FLAGS = ReturnnTorchBehavior.flags
 _FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
-_NOT_THE_USERS = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "functools")
+_NOT_THE_USERS = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "importlib")
 _LOOKUP_HELPERS = ("returnn.config", "rfpad.core.hooks", __name__)
 _CHECKED_AT_START = _FLAG_OF_VERSION[16]
 
@@ -350,12 +351,11 @@ class _CalledWhenUnpickled:
         return self._call
 
 
-_until_exit = contextlib.ExitStack()
-
-
 def _continue_in_worker(runs: list[tuple[str | None, str]]) -> None:
+    until_exit = contextlib.ExitStack()
+    atexit.register(until_exit.close)
     for forced, log in runs:
-        run = _until_exit.enter_context(running_under(parse_behavior(forced) if forced else None))
+        run = until_exit.enter_context(running_under(parse_behavior(forced) if forced else None))
         run._log, run._is_worker = log, True
 
 

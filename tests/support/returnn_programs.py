@@ -20,7 +20,8 @@ def run(**arguments):
     time = Dim(Tensor("n", dims=[batch], dtype="int32", raw_tensor=sizes), name="time")
     labels = torch.arange(12, dtype=torch.int32).reshape(2, 6) % 11
     x = Tensor("x", dims=[batch, time], dtype="int32", sparse_dim=vocab, raw_tensor=labels)
-    decoder = TransformerDecoder(None, vocab, Dim(16), num_layers=2, num_heads=2, **arguments)
+    size = Dim(16, name="model")
+    decoder = TransformerDecoder(None, vocab, size, num_layers=2, num_heads=2, **arguments)
     state = decoder.default_initial_state(batch_dims=[batch])
     y, _ = decoder(x, spatial_dim=time, state=state)
     return y.copy_transpose([batch, time, vocab]).raw_tensor.detach().numpy()
@@ -62,15 +63,16 @@ torch_dataloader_opts = {"num_workers": WORKERS}
 train = {"class": "Task12AXDataset", "num_seqs": 9}
 time, feature, classes = Dim(None, name="time"), Dim(9, name="in"), Dim(2, name="classes")
 extern_data = {
-    "data": {"dims": [batch_dim, time, feature]},
-    "classes": {"dims": [batch_dim, time], "sparse_dim": classes},
+    "data": {"dims": [batch_dim, time, feature], "dtype": "float32"},
+    "classes": {"dims": [batch_dim, time], "sparse_dim": classes, "dtype": "int32"},
 }
 
 
 def get_model(**_):
-    front = ConformerConvSubsample(feature, out_dims=[Dim(4)], filter_sizes=[(3, 3)], strides=[2])
+    channels, size = Dim(4, name="channels"), Dim(8, name="model")
+    front = ConformerConvSubsample(feature, out_dims=[channels], filter_sizes=[(3, 3)], strides=[2])
     return ConformerEncoder(
-        feature, Dim(8), num_layers=1, num_heads=2, conv_kernel_size=3, input_layer=front
+        feature, size, num_layers=1, num_heads=2, conv_kernel_size=3, input_layer=front
     )
 
 

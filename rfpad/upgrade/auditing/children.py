@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from rfpad.core.hooks import hooked
-from rfpad.core.stack import first_outside
+from rfpad.core.stack import first_outside, module_of
 from rfpad.histories.returnn_runtime import is_worker
 from rfpad.upgrade.auditing.call_sites import NOT_THE_USERS
 
@@ -19,11 +19,18 @@ _HARMLESS_PROGRAMS = re.compile(
           | ls | cat | cp | mv | rm | mkdir | touch | df | du | tar | gzip | zcat | cf
           | head | tail | grep | sort | wc | cut | ps | free | nproc | lscpu | sysctl | getconf
           | nvidia-smi | rocm-smi | nvcc | cc | c\+\+ | gcc | g\+\+ | clang | clang\+\+ | ld
-          | ffmpeg | ffprobe | sox | flac | lame | espeak | espeak-ng
+          | qstat | squeue | scontrol | ffmpeg | ffprobe | sox | flac | lame | espeak | espeak-ng
         ) (?:-\d+|\.exe)?""",
     re.VERBOSE,
 )
 """Programs that run no model. Any other program might."""
+_MONITORS = (
+    "returnn.util.multi_proc_manager_with_watchdog",
+    "returnn.util.watch_memory",
+    "returnn.util.watch_stall",
+    "returnn.torch.util.diagnose_gpu",
+)
+"""The modules of RETURNN whose processes only keep watch, or hold a shared number."""
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _STARTERS = (*NOT_THE_USERS, "subprocess", "multiprocessing", "concurrent", "asyncio", "os")
 
@@ -96,6 +103,8 @@ def _programs(words: list[str]) -> list[str]:
 
 def _on_process_start(original: FunctionType, process: Any) -> None:
     original(process)
+    if module_of(first_outside(sys._getframe(), ["rfpad", "multiprocessing"])) in _MONITORS:
+        return
     # Python raises an event for a fork, and none for multiprocessing's other ways to start.
     if getattr(process._popen, "method", None) != "fork":
         _tell("returnn worker" if is_worker(process) else "program", "multiprocessing")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from behavior_versions import Behavior
+from rfpad.histories.returnn import step_for_nested_key
 from rfpad.histories.returnn_flags import OPTION_CLASSES, OPTION_DICTS
 from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.reads import FlagRead
@@ -70,7 +71,10 @@ def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> Flag
 
 def unseen(old: Behavior, flag: str, cause: str) -> FlagReport:
     """Report a flag that could have been read where the audit cannot see."""
-    return _report(old, flag, "unknown", cause, keep=old.flags[flag].keep)
+    keep = old.flags[flag].keep
+    if keep is None and not can_be_pinned_unseen(old, flag):
+        keep = step_for_nested_key(flag, old.flag_values[flag])
+    return _report(old, flag, "unknown", cause, keep=keep)
 
 
 def cleared(old: Behavior, flag: str, is_proved: bool) -> FlagReport:

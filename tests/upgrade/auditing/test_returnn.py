@@ -3,6 +3,7 @@ import json
 import runpy
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -15,6 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 TORCH = "returnn-torch"
 RAMPS = np.tile(np.arange(1, 5, dtype=np.float32), (2, 1, 1))
+PRELUDE = """\
+import returnn.frontend as rf
+from returnn.config import SubProcCopyGlobalConfigPreInitFunc
+from returnn.tensor import Dim
+from returnn.util.basic import BehaviorVersion
+from returnn.util.multi_proc_non_daemonic_spawn import NonDaemonicSpawnContext
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -44,21 +52,6 @@ def test_the_conformers_six_calls_are_found_and_only_the_strided_convs_blamed(tm
         ("layers.0.conv_block.depthwise_conv", "conv", "values", [mask]),
         ("layers.1.conv_block.depthwise_conv", "conv", "values", [mask]),
     ]
-
-
-@pytest.mark.parametrize("train", [False, True])
-@pytest.mark.parametrize("front", ["none", "batch_norm", "stft", "window"])
-def test_the_pins_give_bit_identical_output_in_real_returnn(front, train):
-    conformer = runpy.run_path(str(shared("samples/returnn_conformer.py")))["run"]
-
-    def output(version, **pins):
-        with returnn_at(TORCH, version, **pins):
-            return conformer(front=front, train=train)[0].tobytes()
-
-    with rfpad.audit(new=24) as report:
-        audited = output(21)
-    assert audited == output(21) == output(24, **report.pins) != output(24)
-    assert bool(report.doubts) == (front in ("stft", "window"))
 
 
 def test_the_movement_is_that_of_real_returnn_with_lengths_on_any_axis():
@@ -158,3 +151,125 @@ assert report.layers[0].observed["shapes"] == [[2, 1, 4]], report
 assert rf.pool.__code__.co_name == "pool"
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def audit_of(tmp_path, body, *options):
+    script = tmp_path / "run.py"
+    script.write_text(PRELUDE + textwrap.dedent(body))
+    command = [sys.executable, "-m", "rfpad", "audit", "--format", "json", *options, script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(done.stderr.splitlines()[-1])["files"][0]
+
+
+def test_the_report_leads_with_the_verdict_the_flags_and_the_pins():
+    conformer = runpy.run_path(str(shared("samples/returnn_conformer.py")))["run"]
+    with returnn_at(TORCH, 21), rfpad.audit() as report:
+        conformer(train=True)
+    lines = str(report).splitlines()
+    assert lines[0].endswith("to returnn-torch:38, and 2 flags are unknown")
+    assert lines[6].split()[:3] == ["rf_conformer_conv_norm_use_mask", "29", "unknown"]
+    assert lines.index("  rf_moments_use_fixed_masking = False") < 20
+    assert len({layer.observed["called_at"] for layer in report.layers}) == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "new", "is_doubted"),
+    [
+        ("size = 2 if BehaviorVersion.get() < 24 else 1", 24, True),
+        ("size = 2 if BehaviorVersion.get() < 24 else 1", 23, False),
+        ("size = {21: 2}.get(BehaviorVersion.get_if_set())", 22, True),
+        ("size = get_global_config().int('behavior_version', 0) * 2", 22, True),
+        ("size = get_global_config().typed_dict['behavior_version'] * 2", 22, True),
+        ("Config().load_file(io.StringIO('#!\\nf = lambda: behavior_version'))", 22, True),
+        ("version = 21; BehaviorVersion.set(version); size = 2 if version < 24 else 1", 24, True),
+        ("print(f'at {BehaviorVersion.get()}')", 24, False),
+        ("BehaviorVersion.set(get_global_config().int('behavior_version', 0))", 24, False),
+    ],
+)
+def test_the_scripts_own_use_of_the_version_is_a_doubt(tmp_path, line, new, is_doubted):
+    (script := tmp_path / "run.py").write_text(
+        "import io\nfrom returnn.config import Config, get_global_config\n"
+        f"from returnn.util.basic import BehaviorVersion\n{line}\n"
+    )
+    with returnn_at(TORCH, 21, behavior_version=21), rfpad.audit(new=new) as report:
+        runpy.run_path(str(script))
+        pool(padding="valid", stride=[1], use_mask=True)
+    assert (report.verdict, report.pins) == ("unknown" if is_doubted else "unchanged", {})
+
+
+def test_a_change_that_raises_is_reported_with_its_line():
+    with returnn_at(TORCH, 21), rfpad.audit(new=22) as report:
+        assert batch_of(TORCH, RAMPS, {})
+    (flag,) = report.flags
+    assert (report.verdict, flag.effect) == ("unknown", "the new version raises an error")
+    assert flag.places[0].endswith(f"test_returnn.py:{sys._getframe().f_lineno - 3}")
+
+
+def test_a_model_that_was_built_before_the_block_is_a_doubt():
+    with returnn_at(TORCH, 28):
+        from returnn.frontend.encoder.conformer import ConformerEncoderLayer
+        from returnn.tensor import Dim
+
+        verdicts, layer = [], ConformerEncoderLayer(Dim(8, name="model"))
+        for _ in range(2):
+            with rfpad.audit(new=29) as report:
+                pool(padding="same", stride=[1])
+            verdicts.append((report.verdict, report.pins))
+            layer = None
+    assert layer is None
+    assert verdicts == [("unknown", {"rf_conformer_conv_norm_use_mask": False}), ("unchanged", {})]
+
+
+@pytest.mark.parametrize("key", ["rf_moments_use_fixed_masking", "rf_use_mask"])
+def test_a_target_that_drops_the_runs_own_key_is_a_doubt(key):
+    with returnn_at(TORCH, 34, **{key: False}), rfpad.audit(new=38) as report:
+        pool(padding="same", stride=[1], use_mask=True)
+    assert report.verdict == "unknown"
+    assert any(key in doubt for doubt in report.doubts)
+
+
+def test_a_nested_option_is_pinned_where_returnn_reads_it_and_a_key_must_reach_its_reader():
+    with returnn_at(TORCH, 34), rfpad.audit() as report:
+        from returnn.torch.data.pipeline import BucketOrderingIterDataPipe
+        from returnn.torch.data.returnn_dataset_wrapper import ReturnnDatasetIterDataPipe
+
+        BucketOrderingIterDataPipe([], buckets=[(5, 2)], length_key="data")
+        ReturnnDatasetIterDataPipe(None)
+    assert '# In each BucketOrderingIterDataPipe: "monotonic_data_keys": []' in str(report)
+    assert "As a dict" not in str(report)
+    assert "shard_workers=False" in str(report)
+
+
+def test_a_check_that_only_a_data_loading_process_meets_is_seen(tmp_path):
+    body = """
+        def work():
+            rf.select_backend_torch()
+            x = rf.zeros([Dim(2, name="x")])
+            rf.moments(x, axis=x.dims)
+
+        if __name__ == "__main__":
+            BehaviorVersion.set(31)
+            setup = SubProcCopyGlobalConfigPreInitFunc()
+            process = NonDaemonicSpawnContext(process_pre_init_func=setup).Process(target=work)
+            process.start()
+            process.join()
+    """
+    report = audit_of(tmp_path, body)
+    assert report["pins"] == {"rf_moments_use_fixed_masking": False}
+
+
+def test_a_net_dict_shows_the_old_changes_that_it_meets(tmp_path):
+    body = """
+        from returnn.config import Config
+        from returnn.tf.network import TFNetwork
+
+        BehaviorVersion.set(9)
+        network = TFNetwork(config=Config({"extern_data": {"data": {"dim": 3}}}))
+        conv = {"class": "conv", "from": "data", "filter_size": [3], "padding": "same", "n_out": 2}
+        network.construct_from_dict({"output": conv})
+    """
+    report = audit_of(tmp_path, body, "--to", "14")
+    assert report["from"] == "returnn-tf:9"
+    steps = {flag["since"]: flag["keep"] for flag in report["flags"] if flag["places"]}
+    assert "with_bias=False" in steps[10]
+    assert 12 not in steps

@@ -7,8 +7,8 @@ from behavior_versions.config import VERSION_KEY, Document
 from behavior_versions.errors import ConfigError, near_miss, quote
 from rfpad.core.source import Source
 from rfpad.histories import Behavior
-from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS, pin_line
-from rfpad.histories.returnn_flags import CHECKS, OPTION_CLASSES, RAISES_ONLY
+from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS, pin_line, step_for_nested_key
+from rfpad.histories.returnn_flags import CHECKS, RAISES_ONLY
 from rfpad.histories.returnn_tf import ReturnnTfBehavior
 from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 from rfpad.histories.version_uses import names_a_key, version_uses
@@ -167,7 +167,8 @@ class ReturnnConfig:
         for flag in NESTED_FLAGS:
             option = find_option(flag, self.syntax, self.namespace)
             if option.obstacle:
-                unpinnable[flag] = f"rfpad cannot pin it, because {option.obstacle}. {_step(flag)}"
+                step = step_for_nested_key(flag)
+                unpinnable[flag] = f"rfpad cannot pin it, because {option.obstacle}. {step}"
             elif option.pin is not None:
                 pins[flag] = option.pin
             elif not option.slots:
@@ -221,19 +222,13 @@ class ReturnnConfig:
         for name, (binding, *_) in self.namespace.plain.items():
             line = binding.start.lineno
             if name in NESTED_FLAGS:
-                yield f"RETURNN ignores {name} at the top level (line {line}). {_step(name)}"
+                step = step_for_nested_key(name)
+                yield f"RETURNN ignores {name} at the top level (line {line}). {step}"
             elif name not in spelt_right and (meant := near_miss(name, known)):
                 yield f'RETURNN ignores {name} (line {line}). Did you mean "{meant}"?'
 
 
-def _step(flag: str) -> str:
-    line = pin_line(flag, _FLAGS[flag].old)
-    if flag in OPTION_CLASSES:
-        return f"Give each {OPTION_CLASSES[flag]}, if there is one, {line.partition(': ')[2]}."
-    return f"End the config with this line, unless that dict is None: {line}"
-
-
 def _advice_for_recipe(flag: str) -> str:
     if flag in NESTED_FLAGS:
-        return _step(flag)
+        return step_for_nested_key(flag)
     return f'Add "{flag}": {_FLAGS[flag].old} to each config that the recipe makes.'

@@ -1,0 +1,170 @@
+"""Auditing the flags of a toolkit that has nothing to do with conv or pool."""
+
+import enum
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import rfpad
+from behavior_versions import Behavior, Setting, flag
+from rfpad import histories
+from rfpad.histories.default import RfpadBehavior
+
+TOOLKIT = """\
+import multiprocessing, os, subprocess, sys
+from behavior_versions import Behavior, Setting, flag
+
+class Mine(Behavior, history="mytk", versions=[1, 2, 3]):
+    scale: bool = flag(since=2, off="Raw.", on="Scaled.", why="It trains better.")
+    eps: float = flag(since=3, old=1e-5, new=1e-6, why="It is more exact.")
+    name: str = flag(since=1, old="a", new="b", why="It never differs.")
+
+SETTING = Setting(Mine, "MYTK_BEHAVIOR")
+SETTING.set(1)
+
+def norm():
+    return SETTING.current().eps
+
+def label():
+    return SETTING.current().name
+"""
+BOTH = {"scale": False, "eps": 1e-5}
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+    EXACT = "exact"
+
+
+class Audited(Behavior, history="audited", versions=[1, 2, 3]):
+    mode: Mode = flag(since=2, old=Mode.FAST, new=Mode.EXACT, why="It is exact.")
+    sizes: list[int] = flag(since=3, old=[1], new=[2], why="They are larger.")
+    layout: bool = flag(since=3, off="Rows.", on="Columns.", why="Speed.", keep="Pass rows=True.")
+
+
+SETTING = Setting(Audited, "AUDITED_BEHAVIOR")
+
+
+@pytest.fixture
+def audit(tmp_path):
+    def run(body, *options):
+        main = textwrap.indent(textwrap.dedent(body), "    ")
+        (script := tmp_path / "run.py").write_text(f"{TOOLKIT}if __name__ == '__main__':\n{main}")
+        command = [sys.executable, "-m", "rfpad", "audit", "--format", "json", *options, script]
+        done = subprocess.run(command, capture_output=True, text=True)
+        is_report = done.stderr.startswith("{")
+        return done.returncode, json.loads(done.stderr)["files"][0] if is_report else done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("options", [[], ["--to", "mytk:3"], ["--to", "3"], ["--from", "mytk:1"]])
+def test_a_flag_that_is_read_is_unknown_and_pinned_and_the_others_are_cleared(audit, options):
+    status, report = audit("norm()", *options)
+    assert (status, report["from"], report["to"]) == (3, "mytk:1", "mytk:3")
+    assert report["pins"] == {"eps": 1e-5}
+    scale, eps = report["flags"]
+    assert (scale["verdict"], eps["verdict"]) == ("unchanged", "unknown")
+    assert eps["places"][0].endswith("run.py:13")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "pins"),
+    [
+        ("label()", 0, {}),
+        ("pass", 3, BOTH),
+        ("label(); print(SETTING.current().version)", 0, {}),
+        ("label(); size = 2 if SETTING.current().version < 3 else 1", 3, {}),
+        ("label(); subprocess.run(['uname'], capture_output=True)", 0, {}),
+        ("label(); os.system('ls . | wc -l > ' + os.devnull)", 0, {}),
+        ("label(); subprocess.run([sys.executable, '-c', 'pass'])", 3, BOTH),
+        ("label(); os.system('true && ' + sys.executable + ' -c pass')", 3, BOTH),
+        ("label(); multiprocessing.get_context('spawn').Pool(1).apply(norm)", 3, BOTH),
+        ("label(); multiprocessing.get_context('fork').Pool(1).apply(norm)", 3, BOTH),
+    ],
+)
+@pytest.mark.skipif(os.name != "posix", reason="needs fork and a shell")
+def test_only_a_run_that_was_seen_whole_clears_a_flag(audit, body, status, pins):
+    found, report = audit(body, "--to", "mytk:3")
+    assert (found, report["pins"]) == (status, pins)
+
+
+def test_a_history_that_the_script_does_not_define_is_an_error(audit):
+    status, error = audit("norm()", "--to", "yourtk:3")
+    assert status == 2
+    assert 'unknown history "yourtk"' in error
+
+
+def test_values_of_any_type_are_pinned_and_a_flag_without_a_key_gets_its_step():
+    with rfpad.audit() as report:
+        behavior = SETTING.current()
+        assert (behavior.mode, behavior.sizes, behavior.layout) == (Mode.FAST, [1], False)
+    assert report.pins == {"mode": Mode.FAST, "sizes": [1]}
+    assert 'mode = "fast"' in str(report)
+    assert "No pin keeps layout (3). Pass rows=True." in str(report)
+
+
+def test_a_run_at_another_behavior_than_from_clears_nothing_after_it_reads_a_difference():
+    with SETTING.scope(3), rfpad.audit(old=1) as report:
+        assert SETTING.current().mode is Mode.EXACT
+    assert report.pins == {"mode": Mode.FAST, "sizes": [1]}
+
+
+def test_a_second_toolkit_is_judged_too_unless_another_one_is_named():
+    def verdict(new):
+        with rfpad.behavior(5), rfpad.audit(new=new) as report:
+            rfpad.max_pool(np.ones((1, 1, 2)), 2)
+            assert SETTING.current().sizes
+        return report.verdict
+
+    assert [verdict(new) for new in (None, "rfpad:5", "audited:2", "audited:3")] == [
+        *("unknown", "unchanged", "unchanged", "unknown")
+    ]
+
+
+def test_the_users_own_read_of_a_padding_flag_is_not_left_to_the_prover():
+    with rfpad.behavior(2), rfpad.audit(new=3) as report:
+        rfpad.max_pool(np.ones((1, 1, 2)), 2)
+        assert not rfpad.current_behavior().pool_ignore_pad
+    assert (report.verdict, report.pins) == ("unknown", {"pool_ignore_pad": False})
+
+
+def test_a_plug_ins_plan_is_proved_and_its_other_flags_are_watched():
+    class PlugIn(histories.Behavior, history="audited-plug-in", versions=[1, 2]):
+        ignore_pad: bool = flag(since=2, off="Zeros.", on="Ignored.", why="It is right.")
+        scale: float = flag(since=2, old=1.0, new=2.0, why="It trains better.")
+
+        def plan(self, layer):
+            return RfpadBehavior.at(3 if self.ignore_pad else 2).plan(layer)
+
+    def pins(reads_scale):
+        with rfpad.behavior(PlugIn.at(1)), rfpad.audit() as report:
+            rfpad.max_pool(np.ones((1, 1, 2)), 2)
+            assert not reads_scale or rfpad.current_behavior().scale
+        return report.verdict, report.pins
+
+    try:
+        assert [pins(False), pins(True)] == [("unchanged", {}), ("unknown", {"scale": 1.0})]
+    finally:
+        del histories.HISTORIES[PlugIn.history]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+@pytest.mark.parametrize(("work", "status"), [("int", 0), ("pool", 3)])
+def test_a_fork_matters_to_conv_and_pool_only_if_it_calls_one(audit, work, status):
+    body = f"""
+        import numpy, rfpad
+        def pool():
+            rfpad.max_pool(numpy.ones((1, 1, 2)), 2)
+        pool()
+        child = multiprocessing.get_context("fork").Process(target={work})
+        with __import__("warnings").catch_warnings(action="ignore"):
+            child.start()
+        child.join()
+    """
+    assert audit(body)[0] == status
