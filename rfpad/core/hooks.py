@@ -6,8 +6,10 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, cast
+
+from rfpad.core.stack import frames_from, package_of
 
 Hook = Callable[..., Any]
 """It gets the original function and the call's arguments, and returns the call's result."""
@@ -50,6 +52,15 @@ def after_import(names: Iterable[str], callback: Callable[[ModuleType], None]) -
         yield
     finally:
         finder.remove()
+
+
+def caller_of_hooked() -> FrameType:
+    """Return the frame that called the hooked function. Call this from within a hook."""
+    for frame in frames_from(sys._getframe(1)):
+        # The trampoline runs with the globals of the hooked function, so only its code tells it.
+        if package_of(frame) != "rfpad" and frame.f_code is not _trampoline.__code__:
+            break
+    return frame
 
 
 def _function(module: ModuleType, name: str) -> FunctionType:

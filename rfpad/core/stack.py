@@ -22,7 +22,9 @@ def package_of(frame: FrameType) -> str:
 
 
 def first_outside(frame: FrameType, packages: Collection[str]) -> FrameType:
-    """Return the innermost frame that is in none of these packages, or else the outermost."""
-    while frame.f_back is not None and package_of(frame) in packages:
+    """Return the innermost frame outside these packages and modules, or else the outermost."""
+    while frame.f_back is not None and (
+        package_of(frame) in packages or module_of(frame) in packages
+    ):
         frame = frame.f_back
     return frame

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from rfpad.core.hooks import Hook, hooked
+from rfpad.core.hooks import Hook, caller_of_hooked, hooked
 from rfpad.core.stack import first_outside, module_of, package_of
 from rfpad.histories import Behavior, parse_behavior
 from rfpad.histories import returnn_state as state
@@ -38,7 +38,7 @@ __all__ = ["Check", "ReturnnRun", "is_worker", "running_under"]
 _FLAGS = ReturnnTorchBehavior.flags
 _FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
 _NOT_THE_USERS = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "importlib")
-_LOOKUP_HELPERS = ("returnn.config", "rfpad.core.hooks", __name__)
+_LOOKUP_HELPERS = ("returnn.config", "rfpad")
 _CHECKED_AT_START = _FLAG_OF_VERSION[16]
 
 Line = tuple[str, int]
@@ -268,11 +268,6 @@ def _on_missing(name: str) -> None:
         run.unwatched[name] = None
 
 
-def _caller() -> FrameType:
-    """The frame that called the hooked function."""
-    return first_outside(sys._getframe(), ["rfpad"])
-
-
 def _is_compiling() -> bool:
     """torch's compiler cannot trace the hooks' own work."""
     return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
@@ -284,7 +279,7 @@ def _on_get(original: FunctionType, /, *args: Any) -> Any:
         version = forced.version
     if _is_compiling():
         return version
-    caller = _caller()
+    caller = caller_of_hooked()
     if package_of(caller) == "returnn":
         return None if version is None else _WatchedVersion(version)
     _note_choice()
@@ -294,16 +289,14 @@ def _on_get(original: FunctionType, /, *args: Any) -> Any:
 
 def _on_set(original: FunctionType, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    if package_of(caller := _caller()) != "returnn":
+    if package_of(caller := caller_of_hooked()) != "returnn":
         _note_uses(comparisons_of_argument(*_line(caller)))
 
 
 def _on_config_lookup(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     key = args[1] if len(args) > 1 else kwargs.get("key")
     if isinstance(key, str) and key == VERSION_KEY and not _is_compiling():
-        caller = _caller()
-        while caller.f_back and module_of(caller) in _LOOKUP_HELPERS:
-            caller = caller.f_back
+        caller = first_outside(caller_of_hooked(), _LOOKUP_HELPERS)
         if package_of(caller) != "returnn":
             _note_uses(uses_at_line(*_line(caller)))
     return original(*args, **kwargs)
@@ -313,7 +306,7 @@ def _on_global_config(original: FunctionType, /, *args: Any, **kwargs: Any) -> A
     config = original(*args, **kwargs)
     if config is None or _is_compiling() or module_of(sys._getframe(2)) == state.__name__:
         return config
-    if package_of(caller := _caller()) != "returnn":
+    if package_of(caller := caller_of_hooked()) != "returnn":
         _note_uses(uses_of_raw_config(caller.f_code.co_filename))
     if (forced := _forced()) is not None:
         _note_choice()  # a key that decides a change keeps RETURNN from asking for the version
@@ -332,7 +325,7 @@ def _on_load_file(original: FunctionType, config: Any, f: Any) -> None:
 
 def _on_process_start(original: FunctionType, process: Any) -> None:
     if is_worker(process):
-        setup, caller = process.pre_init_func, first_outside(sys._getframe(), ["rfpad"])
+        setup, caller = process.pre_init_func, caller_of_hooked()
         flag = _FLAG_OF_VERSION[31]
         if not any(flag in run.reads for run in _runs) and flag not in dict(_note_choice().pins):
             _note_check(Check(flag, _line(caller), _line(first_outside(caller, _NOT_THE_USERS))))
