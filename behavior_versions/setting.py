@@ -369,10 +369,10 @@ class Setting(Generic[B]):
         from behavior_versions.migration import ConfigFile, migrate
 
         def read(content: str) -> ConfigFile:
-            config = self.read(parse(os.fspath(path), content))
-            doubts = (*find_indirection(config).doubts, *self.doubts_about(config))
-            behavior, pinned, pins, document, keys, _ = config
-            return ConfigFile(document, behavior, pins, read, keys, pinned, doubts)
+            found = find_indirection(self.read(parse(os.fspath(path), content)))
+            doubts = (*found.doubts, *self.doubts_about(found.config))
+            behavior, pinned, pins, document, keys, _ = found.config
+            return ConfigFile(document, behavior, pins, read, keys, pinned, doubts, (*found.notes,))
 
         migration = migrate(read(read_text(path)), new, accept)
         return migration.write() if write else migration

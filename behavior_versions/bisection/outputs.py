@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from behavior_versions.bisection.result import Difference
-
-_ROOT = "the result"
+from behavior_versions.bisection.result import WHOLE_RESULT, Difference
 
 
 class _Array(NamedTuple):
@@ -55,7 +53,7 @@ def _copied(value: Any, path: str) -> Any:
     copied = copy.deepcopy(value)
     if copied is not value and copied != value:  # objects without __eq__ are never equal
         raise TypeError(
-            f"{_ROOT}{path} is a {type(value).__name__}, which cannot be compared. Return "
+            f"{WHOLE_RESULT}{path} is a {type(value).__name__}, which cannot be compared. Return "
             "numbers, arrays or text, or lists, tuples and dicts of them."
         )
     return copied
@@ -70,7 +68,7 @@ def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Difference | None
     paths = [path for path in {**old, **new} if not _is_same(old, new, path)]
     if not paths:
         return None
-    where = _ROOT + paths[0]
+    where = WHOLE_RESULT + paths[0]
     before, after = old.get(paths[0]), new.get(paths[0])
     if isinstance(before, str) and isinstance(after, str) and "\n" in before:
         pairs = zip([*before.split("\n"), None], [*after.split("\n"), None], strict=False)

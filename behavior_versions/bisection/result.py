@@ -11,6 +11,7 @@ from behavior_versions.errors import printable
 from behavior_versions.flags import Version
 from behavior_versions.registry import Behavior
 
+WHOLE_RESULT = "the result"
 _FAILURES_SHOWN = 3
 
 
@@ -160,7 +161,7 @@ def _in_words(effect: Effect) -> str:
         words = "changes the outputs"
     else:
         words = f"moves the outputs by {effect.moves * 100:.3g}%"
-    where = f", first in {effect.where}" if effect.where else ""
+    where = f", first in {effect.where}" if effect.where not in (None, "", WHOLE_RESULT) else ""
     return words + where + (", only together with another flag" if effect.together else "")
 
 

@@ -3,9 +3,17 @@
 from behavior_versions.config.document import FORMATS, Document, load, parse, read_text
 from behavior_versions.config.indirection import find_indirection
 from behavior_versions.config.json import parse as parse_json
-from behavior_versions.config.settings import VERSION_KEY, Config, containers, read_config
+from behavior_versions.config.settings import VERSION_KEY, Config, read_config
 from behavior_versions.config.splice import Entry, same_otherwise, splice
-from behavior_versions.config.tree import MAX_BYTES, Array, Location, Table, Tagged, TextError
+from behavior_versions.config.tree import (
+    MAX_BYTES,
+    Array,
+    Location,
+    Table,
+    Tagged,
+    TextError,
+    containers,
+)
 
 __all__ = [
     "FORMATS",

@@ -1,9 +1,10 @@
 """Finding a toolkit's version and flags among the keys of a config."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from behavior_versions.config.document import Document
+from behavior_versions.config.tree import Tagged, containers
 from behavior_versions.errors import ConfigError, near_miss, quote, suggest
 from behavior_versions.registry import Behavior
 
@@ -100,8 +101,12 @@ def _version(
     try:
         behavior = resolve(value)
     except ConfigError as error:
-        hint = " A version with a dot is text, in quotes." if isinstance(value, float) else ""
-        raise document.error_at(section, VERSION_KEY, f"{VERSION_KEY}: {error}{hint}") from None
+        problem = str(error)
+        if isinstance(value, Tagged) or (isinstance(value, str) and "${" in value):
+            problem = f"{quote(value)} is computed when the program runs. Write in the version."
+        elif isinstance(value, float):
+            problem += " A version with a dot is text, in quotes."
+        raise document.error_at(section, VERSION_KEY, f"{VERSION_KEY}: {problem}") from None
     return behavior, behavior.parse_pins(value) if isinstance(value, str) else behavior.pins
 
 
@@ -157,14 +162,3 @@ def _refuse_nested(
             if key in table and (key not in section or table[key] is not section[key]):
                 problem = f"{quote(key)} is inside another table, and not read. Move it {where}."
                 raise document.error_at(table, key, problem)
-
-
-def containers(values: list[Any]) -> Iterator[dict[str, Any] | list[Any]]:
-    """Every table and list among these values, at any depth, once. It empties `values`."""
-    seen: set[int] = set()
-    while values:
-        value = values.pop()
-        if isinstance(value, dict | list) and id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            values.extend(value.values() if isinstance(value, dict) else value)

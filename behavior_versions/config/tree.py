@@ -1,5 +1,6 @@
 """What every parser gives: plain dicts and lists that also know their entries' offsets."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MAX_BYTES = 4 * 2**20
@@ -70,6 +71,26 @@ class TextError(Exception):
     def __init__(self, offset: int, problem: str) -> None:
         super().__init__(problem)
         self.offset = offset
+
+
+def containers(values: list[Any]) -> Iterator[dict[str, Any] | list[Any]]:
+    """Yield each table and list among these values once, at any depth. It empties `values`."""
+    seen: set[int] = set()
+    while values:
+        value = values.pop()
+        if isinstance(value, dict | list) and id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            values.extend(value.values() if isinstance(value, dict) else value)
+
+
+def values_with_offsets(root: object) -> Iterator[tuple[object, int]]:
+    """Yield each value of a file, at any depth, with the offset of its key or list item."""
+    for each in containers([root]):
+        if isinstance(each, Table):
+            yield from ((value, each.places[key].key) for key, value in each.items())
+        elif isinstance(each, Array):
+            yield from zip(each, each.starts, strict=True)
 
 
 def check_depth(depth: int, offset: int) -> None:

@@ -160,7 +160,7 @@ def test_a_target_is_of_the_files_own_history(write, to):
         ("toml", "behavior_version = 3", "5,rf_use_mask=true", "may change an output"),
         ("toml", "rf_use_mask = true", "5,rf_use_mask=false", "pins are kept"),
         ("yaml", "behavior_version: &v 1\nother: *v", None, "anchor"),
-        ("yaml", "rfpad: &r {behavior_version: 1}\nother: *r", None, "yourself"),
+        ("yaml", "rfpad: &r {behavior_version: 1}\nother: *r", None, "anchor"),
         ("onnx", "", None, "rfpad check"),
         ("json", '{"nodes": [], "arg_nodes": [], "heads": []}', None, "model file"),
         ("py", "lr = 1", None, "unset"),

@@ -53,9 +53,9 @@ def read(path: Path, history: str = "") -> Source:
 
 def read_document(document: Document, history: str = "") -> ConfigReading:
     """Read a parsed config. `history` is the one that the user has named, if any."""
-    notes = []
     config, doubts, others = toolkits.read_settings(document, history)
     indirection = find_indirection(config)
+    config, notes = indirection.config, indirection.notes
     version_doubts = (*doubts, *indirection.doubts)
     if not config.pinned and not indirection.hides_version:
         notes.append(

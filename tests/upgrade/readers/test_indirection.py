@@ -33,6 +33,12 @@ def write(tmp_path):
         "model: !new:rfpad.torch.Conv1d {in_channels: 1}",
         "model: [!new:rfpad.torch.GlobalMaxPool1d ]",
         "op: max_pool",
+        "front: [conv3x3, relu]",
+        "front: [[maxpool, 3, 2]]",
+        "front: [{max_pool: 2}]",
+        "encoder: {input_layer: conv2d6}",
+        "subsample: {kernel: 3}",
+        "cnn_kernelsize: (3, 3)",
     ],
 )
 def test_a_layer_elsewhere_is_unknown_and_gets_every_pin(write, layer):
@@ -52,6 +58,8 @@ def test_a_listed_layer_that_is_merged_and_changed_elsewhere_is_another_layer(wr
     "text",
     [
         STEADY + "svm: {kernel: rbf}\nloss: {op: sum}\ndata: {type: conversation, stride: 2}",
+        STEADY + "name: conv_baseline\ndb: {pool_size: 4, worker: pool}\nconv_dropout: 0.1",
+        STEADY.replace("{op", "{name: conv1, op") + "freeze: [conv1]",
         STEADY + "lr: ${base_lr}\nnote: we raised behavior_version in May",
         STEADY + "include: [src]\ndefaults: [{override hydra/job_logging: none}, {optional a: b}]",
         STEADY + "rf_use_mask: true\nmasked: ${rf_use_mask}",
@@ -72,6 +80,8 @@ def test_the_users_other_keys_raise_no_doubt(write, text):
         STEADY + "mask: ${oc.select:rf_use_mask,true}",
         "rfpad: {behavior_version: 3}\nmodel: ${rfpad}\n" + LAYERS,
         "behavior_version: &v 3\ndepth: *v\n" + LAYERS,
+        "rfpad: &r {behavior_version: 3}\nmodel: {settings: *r}\n" + LAYERS,
+        "rfpad: &r {behavior_version: 3}\nmodel: {<<: *r, depth: 2}\n" + LAYERS,
     ],
 )
 def test_a_value_computed_from_the_version_is_unknown_and_not_migrated(write, text):
@@ -90,10 +100,15 @@ def test_a_computed_value_counts_even_if_every_flag_is_pinned(write):
 @pytest.mark.parametrize(
     ("text", "others"),
     [
-        ("defaults: [base]\n" + LAYERS, {"base": "behavior_version: 4"}),
+        ("defaults: [base@model]\n" + LAYERS, {"base": "behavior_version: 4"}),
+        ("defaults: [base]\n" + LAYERS, {"base": "# @package model\nbehavior_version: 4"}),
+        ("defaults: [base]\n" + LAYERS, {"base": "behavior_version: 99"}),
         ("defaults: [missing]\n" + LAYERS, {}),
         ("defaults: [_self_, base]\n" + STEADY, {"base": "behavior_version: 4"}),
-        ("defaults: [a]\n" + STEADY, {"a": "defaults: [main, b]", "b": "rf_use_mask: true"}),
+        (
+            "defaults: [a]\n" + STEADY,
+            {"a": "defaults: [main, b/c]", "b__c": "rf_use_mask: true"},
+        ),
         ("defaults: [{model: big}]\n" + STEADY, {"model__big": "dim: ${behavior_version}"}),
         ("_base_: base.yaml\n" + LAYERS, {"base": "rfpad: {behavior_version: 4}"}),
         ("sub: !include:base.yaml {}\n" + LAYERS, {"base": "behavior_version: 4"}),
@@ -106,9 +121,50 @@ def test_what_an_included_file_decides_is_unknown_and_not_migrated(write, text, 
         rfpad.migrate(path)
 
 
-def test_an_inherited_version_is_not_taken_to_be_1(write):
-    path = write("defaults: [base]\n" + LAYERS, base="behavior_version: 4")
-    assert rfpad.check(path, new=1).verdict == "unknown"
+@pytest.mark.parametrize(
+    ("defaults", "others", "behavior"),
+    [
+        ("[a]", {"a": "behavior_version: 4"}, "rfpad:4"),
+        ("[a, b, _self_]", {"a": "behavior_version: 4", "b": "behavior_version: 2"}, "rfpad:2"),
+        ("[a]", {"a": "defaults: [b]\nbehavior_version: 3", "b": "behavior_version: 2"}, "rfpad:3"),
+        (
+            "[a]",
+            {"a": "defaults: [_self_, b]\nbehavior_version: 3", "b": "behavior_version: 2"},
+            "rfpad:2",
+        ),
+        (
+            "[a, b]",
+            {
+                "a": "defaults: [c]\nbehavior_version: 3",
+                "b": "defaults: [c]",
+                "c": "behavior_version: 2",
+            },
+            "rfpad:2",
+        ),
+        (
+            "[a, b]",
+            {"a": "behavior_version: 4", "b": "rf_use_mask: false"},
+            "rfpad:4,rf_use_mask=false",
+        ),
+    ],
+)
+def test_a_hydra_file_inherits_from_its_bases(write, defaults, others, behavior):
+    """The expected behaviors are what Hydra 1.3 composes from these files."""
+    report = rfpad.check(write(f"defaults: {defaults}\n{LAYERS}", **others))
+    assert (str(report.old), report.verdict) == (behavior, "unchanged")
+
+
+def test_an_inherited_version_is_raised_in_the_file_and_not_in_its_base(write, tmp_path):
+    layers = "layers: [{op: conv, kernel: 3, stride: 2, padding: same}]\n"
+    path = write("defaults: [base]\n" + layers, base="behavior_version: 4")
+    assert rfpad.migrate(path, write=True).pins == {"rf_use_same_static_padding": False}
+    assert str(rfpad.check(path).old) == "rfpad:5,rf_use_same_static_padding=false"
+    assert (tmp_path / "base.yaml").read_text() == "behavior_version: 4"
+
+
+def test_a_computed_version_is_refused_with_advice_that_works(write):
+    with pytest.raises(rfpad.ConfigError, match="Write in the version"):
+        rfpad.check(write("v: 3\nbehavior_version: ${v}"))
 
 
 def test_included_files_that_decide_nothing_raise_no_doubt(write):
