@@ -1,0 +1,9 @@
+"""The frameworks whose modules can be captured. None is imported unless the program uses it."""
+
+ADAPTERS = {
+    "torch": "rfpad.measure.frameworks.in_torch",
+    "keras": "rfpad.measure.frameworks.in_keras",
+    "returnn.frontend": "rfpad.measure.frameworks.in_returnn",
+    "onnxruntime": "rfpad.measure.frameworks.in_onnxruntime",
+}
+"""For each framework's package, the module whose `FRAMEWORK` adapts it."""

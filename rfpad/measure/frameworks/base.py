@@ -1,0 +1,111 @@
+"""What the capture needs to know of a framework."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_LONGEST_OPTION = 100
+
+
+class Value(NamedTuple):
+    """A tensor of any framework, as NumPy sees it. The array may share the tensor's memory."""
+
+    array: Array
+    dtype: str
+    """The tensor's own type. The array of a bfloat16 tensor is float32."""
+    mask: Array | None = None
+    """True on real cells, if the tensor itself knows them. It broadcasts to the array."""
+
+
+class Weight(NamedTuple):
+    module: str
+    name: str
+    tensor: Any
+
+
+class Interceptor(Protocol):
+    """The capture, as a framework sees it."""
+
+    def intercept(
+        self, framework: "Framework", module: Any, run: Callable[[], Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Call `run`, which calls the module with these arguments, and return its result."""
+
+    def miss(self, reason: str) -> None:
+        """Note that modules may be running unseen, unless a captured call encloses them."""
+
+
+class Framework:
+    """One framework's modules and tensors. Each subclass imports its framework."""
+
+    def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
+        """Route every call of a module through the interceptor, until `undo` is closed."""
+        raise NotImplementedError
+
+    def is_module(self, candidate: object) -> bool:
+        raise NotImplementedError
+
+    def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
+        """The model, which is named `""`, and every module in it."""
+        raise NotImplementedError
+
+    def weights(self, model: Any) -> Iterable[Weight]:
+        raise NotImplementedError
+
+    def revision(self, weight: Any) -> object:
+        """Something cheap that changes when the weight does, or None if there is no such thing."""
+        return None
+
+    def read(self, candidate: Any) -> Value | None:
+        """The value of one of this framework's tensors, or None for any other object."""
+        raise NotImplementedError
+
+    def argument_names(self, module: Any) -> tuple[str, ...]:
+        """The names of the module's positional arguments."""
+        return positional_names(type(module).__call__)
+
+    def options(self, module: Any) -> dict[str, str]:
+        """The module's plain attributes, such as an epsilon or a padding mode."""
+        options = {}
+        for name, value in vars(module).items():
+            parts = value if type(value) in (tuple, list) else (value,)
+            is_plain = parts and all(type(part) in (bool, int, float, str) for part in parts)
+            if is_plain and not name.startswith("_") and name != "name":
+                options[name] = repr(list(parts) if parts is value else value)[:_LONGEST_OPTION]
+        return options
+
+
+@functools.lru_cache(maxsize=1024)
+def positional_names(method: Any) -> tuple[str, ...]:
+    try:
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
+
+def wrap_method(undo: ExitStack, owner: type, name: str, hook: Callable[..., Any]) -> None:
+    """Send a method's calls to `hook(original, self, *args, **kwargs)` until `undo` is closed."""
+    original, is_active = vars(owner)[name], True
+
+    @functools.wraps(original)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_active:
+            return hook(original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    def restore() -> None:
+        nonlocal is_active
+        is_active = False  # Someone else may have wrapped the wrapper, and so it has to stay.
+        if vars(owner).get(name) is wrapper:
+            setattr(owner, name, original)
+
+    vars(wrapper)["autograph_info__"] = None  # tf.function then runs it without rewriting it.
+    setattr(owner, name, wrapper)
+    undo.callback(restore)

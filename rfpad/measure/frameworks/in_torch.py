@@ -1,0 +1,107 @@
+"""torch's modules and tensors."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from rfpad.core.hooks import hooked
+from rfpad.measure.frameworks.base import (
+    Framework,
+    Interceptor,
+    Value,
+    Weight,
+    positional_names,
+    wrap_method,
+)
+
+_COMPILED = (
+    "A function ran under torch.compile, where modules cannot be seen. Compile the model instead "
+    "of the function that calls it, or run with TORCHDYNAMO_DISABLE=1."
+)
+
+
+class Torch(Framework):
+    def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
+        def on_call(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or _is_tracing() or not self.is_module(module):
+                return original(module, *args, **kwargs)
+            return interceptor.intercept(
+                self, module, lambda: original(module, *args, **kwargs), args, kwargs
+            )
+
+        def on_compiled(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if any(args):  # torch also comes here to switch its compiler off, with no callback.
+                interceptor.miss(_COMPILED)
+            return original(*args, **kwargs)
+
+        wrap_method(undo, nn.Module, "__call__", on_call)
+        hooks = {"torch._dynamo.eval_frame": {"_callback_from_stance": on_compiled}}
+        undo.enter_context(hooked(hooks, lambda _: interceptor.miss(_COMPILED)))
+
+    def is_module(self, candidate: object) -> bool:
+        # A module that stands for one of RETURNN or Keras is captured by that framework.
+        kind = type(candidate)
+        is_bridge = kind.__name__ == "RFModuleAsPTModule" or hasattr(kind, "compute_mask")
+        return issubclass(kind, nn.Module) and not is_bridge
+
+    def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
+        # The modules under `parametrizations` compute a weight, and never see the input.
+        return [each for each in model.named_modules() if _owner(each[0]) == each[0]]
+
+    def weights(self, model: Any) -> Iterator[Weight]:
+        for path, module in model.named_modules():
+            owner = _owner(path)
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
+                    yield Weight(owner, f"{path[len(owner) :]}.{name}".lstrip("."), tensor)
+
+    def revision(self, weight: Any) -> object:
+        with torch._C.DisableTorchFunction():
+            if weight.is_inference() or weight.layout != torch.strided:
+                return None
+            return id(weight), weight._version, weight.data_ptr()
+
+    def read(self, candidate: Any) -> Value | None:
+        if isinstance(candidate, nn.utils.rnn.PackedSequence):
+            with torch.no_grad():
+                candidate = nn.utils.rnn.pad_packed_sequence(candidate, batch_first=True)[0]
+        if not isinstance(candidate, torch.Tensor):
+            return None
+        # Inside `rfpad.torch.lengths`, looking at a tensor must not count as the model's use of it.
+        with torch._C.DisableTorchFunction():
+            tensor, dtype = candidate.detach(), str(candidate.dtype).removeprefix("torch.")
+            if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask
+                tensor = tensor.to_padded_tensor(0)
+            elif tensor.is_quantized:
+                tensor = tensor.dequantize()
+            elif tensor.layout != torch.strided:
+                tensor = tensor.to_dense()
+            if tensor.is_floating_point() and tensor.dtype != torch.float64:
+                tensor = tensor.float()
+            return Value(tensor.contiguous().numpy(force=True), dtype)
+
+    def argument_names(self, module: Any) -> tuple[str, ...]:
+        if isinstance(module, torch.jit.ScriptModule):
+            return ()
+        return positional_names(type(module).forward)
+
+
+def _owner(path: str) -> str:
+    return f".{path}.".partition(".parametrizations.")[0].strip(".")
+
+
+def _is_tracing() -> bool:
+    """Whether this call builds a graph, or repeats a checkpointed call in the backward pass."""
+    fx = sys.modules.get("torch.fx._symbolic_trace")
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._current_graph_task_id() != -1
+        or getattr(fx, "_is_fx_tracing_flag", False)
+    )
+
+
+FRAMEWORK = Torch()

@@ -1,0 +1,32 @@
+"""What the reports' plots share."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_LABELS = 40
+
+
+def figure_by_layer(modules: Sequence[str], title: str) -> "tuple[Figure, Axes]":
+    """A figure with one row for each module, from the top down."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError('Plots need matplotlib: pip install "rfpad[plot]"') from error
+
+    rows = range(0, len(modules), math.ceil(len(modules) / _MOST_LABELS) or 1)
+    figure, axes = pyplot.subplots(figsize=(10, 2 + 0.2 * len(rows)), layout="constrained")
+    names = [modules[row] or "the model" for row in rows]
+    axes.set_yticks(rows, names, fontsize="small", parse_math=False)
+    axes.set_ylim(max(len(modules), 1) - 0.5, -0.5)
+    figure.suptitle(title, fontsize="medium", parse_math=False)
+    return figure, axes
+
+
+def share(error: float) -> str:
+    """A relative error, as a report words it."""
+    return f"{error:.1%}" if error >= 1e-3 else f"{error:.1e}"

@@ -1,0 +1,152 @@
+"""The result of comparing two snapshots, as text, as JSON and as a plot."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from behavior_versions.errors import printable
+from rfpad.measure.plots import figure_by_layer, share
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_JSON_FORMAT = 1
+_MOST_LISTED = 5
+_PLOT_RANGE = (1e-9, 10.0)
+
+
+class ModuleChange(NamedTuple):
+    """How far one call of one module moved between two runs."""
+
+    module: str
+    kind: str
+    """The module's class."""
+    error: float
+    differs: bool
+    """Whether the error is more than rounding."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class CompareReport:
+    """What `rfpad.compare` found. Print it, or read its attributes.
+
+    Attributes:
+        verdict: `"same"`, `"changes"` or `"unknown"`.
+        module: The first module whose output differs although its inputs do not, named as in the
+            new model's `named_modules()`. The model itself is `""`. None if there is no such module.
+        error: The Euclidean norm of the change in that output, as a share of the old output's. It
+            is infinite if the shape changed or a NaN appeared. Without a `module`, it is the change
+            in the model's output.
+        cause: `"input"`, `"weights"`, `"computation"`, or None if nothing differs.
+        kind: The class of `module`.
+        call: Which call of a model showed the difference, counted from 0.
+        calls: How many calls of a model were compared.
+        options: The old and the new value of each plain attribute of `module` that differs.
+        packages: The old and the new version of each imported package that differs.
+        behavior: The old and the new behavior, or None if they are equal.
+        weights: The names of the weights that differ.
+        inputs: The names of the model's arguments that differ.
+        renamed: The new name of each module with weights that was found under another name.
+        layers: Each module's error in that call, in the order in which the modules returned.
+        doubts: Sentences on what could not be compared. With any, the verdict is not `"same"`.
+        notes: Sentences on differences that do not count, such as those in padded cells.
+    """
+
+    verdict: Literal["same", "changes", "unknown"]
+    module: str | None
+    error: float
+    cause: str | None
+    kind: str | None
+    call: int | None
+    calls: int
+    options: Mapping[str, tuple[str, str]]
+    packages: Mapping[str, tuple[str, str]]
+    behavior: tuple[str, str] | None
+    weights: tuple[str, ...]
+    inputs: tuple[str, ...]
+    renamed: Mapping[str, str]
+    layers: tuple[ModuleChange, ...]
+    doubts: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self._headline()}"]
+        if self.verdict == "changes":
+            where = f", in call {self.call} (counted from 0)" if self.calls > 1 else ""
+            if self.module != "" or self.cause == "input" or where:
+                lines.append(f"  The model's output {_moves(self.layers[-1].error)}{where}.")
+            if self.cause == "computation" and self.kind and len(self.layers) > 1 and not self.options:
+                lines.append("  Its inputs and weights are the same, so look in its own code.")
+        lines += [f"  Its {name} was {old}, and is {new}." for name, (old, new) in self.options.items()]
+        lines += [f"  {sentence}" for sentence in (*self.doubts, *self.notes)]
+        differences = {
+            "packages": _some((f"{name} {a} -> {b}" for name, (a, b) in self.packages.items()), 20),
+            "behavior": " -> ".join(self.behavior or ()),
+            "weights": _some(self.weights),
+            "inputs": _some(self.inputs),
+            "renamed": _some(f"{old} -> {new}" for old, new in self.renamed.items()),
+        }
+        if any(differences.values()):
+            lines += ["", "What differs between the runs"]
+            lines += [f"  {label:<10}{text}" for label, text in differences.items() if text]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+    def _headline(self) -> str:
+        if self.verdict == "unknown":
+            return "the runs cannot be shown to be the same"
+        if self.verdict == "same":
+            calls = "1 call of a model" if self.calls == 1 else f"{self.calls} calls of a model"
+            if not self.error:
+                return f"the outputs of {calls} are equal"
+            return f"the outputs of {calls} differ by rounding only, {self.error:.1e} at most"
+        if self.module is None:
+            return "the model's input differs, so look at the data and its preprocessing"
+        module = f"{title(self.module, self.kind or '')} {_moves(self.error)}"
+        return f"{module}, and its weights differ" if self.cause == "weights" else module
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as plain data. An infinite error is None, since JSON has no infinity."""
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        layers = [layer._asdict() | {"error": _finite(layer.error)} for layer in self.layers]
+        return {"format": _JSON_FORMAT, **fields, "error": _finite(self.error), "layers": layers}
+
+    def plot(self) -> "Figure":
+        """Draw each module's error, in the order in which the modules returned.
+
+        Returns:
+            A matplotlib figure. Keep it with its `savefig`.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+        """
+        names = [layer.module for layer in self.layers]
+        figure, axes = figure_by_layer(names, str(self).splitlines()[0])
+        low, high = _PLOT_RANGE
+        errors = [min(max(layer.error, low), high) for layer in self.layers]
+        colours = ["tab:red" if layer.differs else "tab:gray" for layer in self.layers]
+        axes.barh(range(len(errors)), errors, height=1.0 if len(errors) > 60 else 0.8, color=colours)
+        axes.set_xscale("log")
+        axes.set_xlim(low, high)
+        axes.set_xlabel("relative change of the output (red: a change; grey: rounding)")
+        return figure
+
+
+def title(module: str, kind: str) -> str:
+    return printable(f"{module or 'the model'} ({kind})")
+
+
+def _moves(error: float) -> str:
+    return f"moves by {share(error)}" if math.isfinite(error) else "changes its shape, or its zeros, NaN or infinities"
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
+
+
+def _some(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+    names = list(names)
+    rest = f", and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
