@@ -8,6 +8,7 @@ from rfpad import geometry, masking, quantized
 from rfpad.core.advice import BehaviorWarning
 from rfpad.core.settings import behavior, configure, current_behavior, set_behavior_version
 from rfpad.histories import Behavior
+from rfpad.measure.snapshots import compare, snapshot
 from rfpad.ops import avg_pool, conv, conv_transpose, global_avg_pool, global_max_pool, max_pool
 from rfpad.upgrade.auditing import audit
 from rfpad.upgrade.checker import check
@@ -21,6 +22,7 @@ __all__ = [
     "avg_pool",
     "behavior",
     "check",
+    "compare",
     "configure",
     "conv",
     "conv_transpose",
@@ -33,6 +35,7 @@ __all__ = [
     "migrate",
     "quantized",
     "set_behavior_version",
+    "snapshot",
 ]
 
 if not TYPE_CHECKING:

@@ -19,6 +19,7 @@ _STATUSES = (
     "exit status: 0 all unchanged, 1 something changes, 2 bad input or a failure, "
     "3 nothing is known to change but something is unknown"
 )
+_MEASURED_STATUSES = "exit status: 0 same, 1 changes, 2 bad input or a failure, 3 unknown"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     args = _parser().parse_args(argv)
-    if args.command != "audit" and isinstance(sys.stdout, io.TextIOWrapper):
+    if args.command not in ("audit", "snapshot") and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if argv is None and args.command == "check":  # the process is ours, and short
         gc.set_threshold(100_000)
@@ -124,6 +125,28 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--output", metavar="FILE", help="for the report (default: standard error)")
     # One argument for both: as two, argparse would swallow a "--" that is meant for the script.
     audit.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments")
+    bisect = command("bisect", "run a script under mixtures of two behaviors, and find the flags")
+    bisect.epilog = _MEASURED_STATUSES
+    bisect.add_argument("--from", dest="old", metavar="B", help="default: the script's own")
+    bisect.add_argument("--to", dest="new", metavar="B", help="default: the newest version")
+    bisect.add_argument(
+        "--output", metavar="FILE", help="for the report (default: standard output)"
+    )
+    bisect.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
+    )
+    summary = "run a script once, and store what each module returns"
+    snapshot = commands.add_parser(
+        "snapshot", help=summary, description=summary, allow_abbrev=False
+    )
+    snapshot.add_argument("--output", metavar="FILE", required=True, help="for the snapshot")
+    snapshot.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
+    )
+    compare = command("compare", "compare two snapshots, and name the module that changed")
+    compare.epilog = _MEASURED_STATUSES
+    compare.add_argument("old", type=Path, metavar="OLD")
+    compare.add_argument("new", type=Path, metavar="NEW")
     versions = command("versions", "list a history's versions and flags")
     versions.add_argument("history", nargs="?", metavar="HISTORY")
     explain = command("explain", "say what a flag does, and why")

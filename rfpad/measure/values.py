@@ -17,7 +17,13 @@ TEXT = "text"
 """The `dtype` of a string, whose array holds its bytes."""
 
 _MAX_DEPTH = 8
-_NOT_DATA = (type, types.FunctionType, types.MethodType, types.ModuleType, types.BuiltinFunctionType)
+_NOT_DATA = (
+    type,
+    types.FunctionType,
+    types.MethodType,
+    types.ModuleType,
+    types.BuiltinFunctionType,
+)
 
 
 def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool = False) -> Values:

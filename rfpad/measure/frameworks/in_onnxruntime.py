@@ -25,12 +25,16 @@ class OnnxRuntime(Framework):
             feed = next((each for each in (*args, *kwargs.values()) if isinstance(each, dict)), {})
 
             def run() -> dict[str, Any]:
-                return dict(zip(names, original(session, output_names, *args, **kwargs), strict=True))
+                return dict(
+                    zip(names, original(session, output_names, *args, **kwargs), strict=True)
+                )
 
             outputs = interceptor.intercept(self, session, run, (), feed)
             return [outputs[name] for name in names]
 
-        def on_bound_run(original: Any, session: Any, /, iobinding: Any, *args: Any, **kwargs: Any) -> None:
+        def on_bound_run(
+            original: Any, session: Any, /, iobinding: Any, *args: Any, **kwargs: Any
+        ) -> None:
             def run() -> Any:
                 original(session, iobinding, *args, **kwargs)
                 return iobinding.get_outputs()

@@ -145,7 +145,9 @@ def match_tensors(old: Tensors, new: Tensors) -> list[tuple[str, str]]:
     keys: list[Callable[[tuple[str, TensorRecord | None]], Hashable | None]] = [
         lambda item: item[0],
         lambda item: item[1] and (item[1].shape, item[1].whole.digest),
-        lambda item: item[1] and (item[1].shape, item[1].dtype) if item[1] and item[1].shape else None,
+        lambda item: (
+            item[1] and (item[1].shape, item[1].dtype) if item[1] and item[1].shape else None
+        ),
     ]
     pairs = [(a[0], b[0]) for a, b in match(list(old.items()), list(new.items()), keys)]
     return pairs or list(zip(old, new, strict=False))[:1]

@@ -81,7 +81,11 @@ class _Comparison:
         return CompareReport(
             verdict="changes" if findings else "unknown" if self._doubts else "same",
             module=blamed.new.record.name if blamed else None,
-            error=finding.pair.outputs.error if finding else shown[-1].outputs.error if shown else 0.0,
+            error=finding.pair.outputs.error
+            if finding
+            else shown[-1].outputs.error
+            if shown
+            else 0.0,
             cause=finding.cause if finding else None,
             kind=blamed.new.record.kind if blamed else None,
             call=finding.run[-1].new.record.outermost if finding else None,
@@ -97,7 +101,9 @@ class _Comparison:
             inputs=tuple(self._inputs),
             renamed=self._renamed,
             layers=tuple(
-                ModuleChange(p.new.record.name, p.new.record.kind, p.outputs.error, p.outputs.differs)
+                ModuleChange(
+                    p.new.record.name, p.new.record.kind, p.outputs.error, p.outputs.differs
+                )
                 for p in shown
             ),
             doubts=tuple(self._doubts),
@@ -105,7 +111,11 @@ class _Comparison:
         )
 
     def _doubt_coverage(
-        self, old: Snapshot, new: Snapshot, runs: tuple[list[ModelRun], list[ModelRun]], matched: int
+        self,
+        old: Snapshot,
+        new: Snapshot,
+        runs: tuple[list[ModelRun], list[ModelRun]],
+        matched: int,
     ) -> None:
         self._doubts.update(dict.fromkeys(old.run.doubts + new.run.doubts))
         counts = len(runs[0]), len(runs[1])
@@ -149,7 +159,9 @@ class _Comparison:
             if new.record.options.get(name, value) != value
         }
         # Another epsilon can move a result by less than rounding may, and is a change all the same.
-        is_reconfigured = any(not new.has_children or _FLOAT.fullmatch(a) for a, _ in options.values())
+        is_reconfigured = any(
+            not new.has_children or _FLOAT.fullmatch(a) for a, _ in options.values()
+        )
         if is_reconfigured and outputs.error > 2 * inputs.error and not inputs.differs:
             outputs = outputs._replace(agreement=Agreement.DIFFERENT)
         if new.parent is None:
@@ -180,13 +192,23 @@ class _Comparison:
                 gaps[after] = self._tolerance.gap(a, b)
         return gaps
 
-    def _differing_weights(self, old: dict[str, TensorRecord], new: dict[str, TensorRecord]) -> list[str]:
+    def _differing_weights(
+        self, old: dict[str, TensorRecord], new: dict[str, TensorRecord]
+    ) -> list[str]:
         """Those whose value is not found in the other run, under any name."""
         digests = [{each.whole.digest for each in side.values()} for side in (old, new)]
-        changed = [name for name in new if name in old and self._tolerance.gap(old[name], new[name]).differs]
+        changed = [
+            name
+            for name in new
+            if name in old and self._tolerance.gap(old[name], new[name]).differs
+        ]
         is_renaming = old.keys() != new.keys()
         return [
-            *(name for name in changed if not (is_renaming and new[name].whole.digest in digests[0])),
+            *(
+                name
+                for name in changed
+                if not (is_renaming and new[name].whole.digest in digests[0])
+            ),
             *(name for name in new if name not in old and new[name].whole.digest not in digests[0]),
             *(name for name in old if name not in new and old[name].whole.digest not in digests[1]),
         ]
@@ -243,7 +265,9 @@ def _lasting(suspects: list[_Pair], run: list[_Pair]) -> list[_Pair]:
     agreeing = [pair for pair in run if not pair.outputs.differs]
     settled = {pair.new for pair in agreeing}
     absorbed = {id(each) for pair in agreeing for each in pair.new.inputs.values()}
-    passed_on = {id(each) for pair in run if pair.outputs.differs for each in pair.new.inputs.values()}
+    passed_on = {
+        id(each) for pair in run if pair.outputs.differs for each in pair.new.inputs.values()
+    }
 
     def is_undone(call: RecordedCall) -> bool:
         outputs = {id(each) for each in call.outputs.values()}

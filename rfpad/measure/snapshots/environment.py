@@ -44,7 +44,9 @@ def packages() -> dict[str, str]:
         if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
             # Not getattr, which a lazy module answers by importing, or with a warning.
             attributes = getattr(module, "__dict__", {})
-            version = attributes.get("__version__") or attributes.get("_objects", {}).get("__version__")
+            version = attributes.get("__version__") or attributes.get("_objects", {}).get(
+                "__version__"
+            )
             if isinstance(version, str):
                 versions[name] = str(version)
     return versions

@@ -20,7 +20,9 @@ _PROFILED = (
 
 
 class MethodWatcher:
-    def __init__(self, on_return: Callable[[str, object], None], miss: Callable[[str], None]) -> None:
+    def __init__(
+        self, on_return: Callable[[str, object], None], miss: Callable[[str], None]
+    ) -> None:
         self._on_return, self._miss = on_return, miss
         self._thread = threading.local()
         self._is_stopped = False

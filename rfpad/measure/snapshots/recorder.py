@@ -98,7 +98,9 @@ class Recorder:
             self.methods.pause()
             call.state = running = _Running(self._begin(), 0)
         else:
-            call.state = running = _Running(call.parent.state.outermost, call.parent.state.depth + 1)
+            call.state = running = _Running(
+                call.parent.state.outermost, call.parent.state.depth + 1
+            )
         if self._writer.size > (DETAILED_BYTES if running.depth else RECORDED_BYTES):
             running.outermost.is_brief = True
             return
@@ -118,7 +120,9 @@ class Recorder:
                 running.outermost.weights = self._weights(call)  # Some are made by the first call.
             values = outputs() if outputs else self.capture.read({"raised an exception": True})
             options = {} if running.outermost.is_brief else call.framework.options(call.module)
-            self._record(running, values, name=call.name, kind=type(call.module).__name__, options=options)
+            self._record(
+                running, values, name=call.name, kind=type(call.module).__name__, options=options
+            )
         if not running.depth:
             self.methods.resume(call)
 
@@ -148,8 +152,12 @@ class Recorder:
         with self._guarded(kind):
             # Methods also return timings and the like, which differ from run to run.
             values = self.capture.read(result)
-            if any(value and value.array.ndim for value in values.values()) or kind.endswith(".forward"):
-                running = _Running(self._begin(), 0, {} if self._writer.size <= RECORDED_BYTES else None)
+            if any(value and value.array.ndim for value in values.values()) or kind.endswith(
+                ".forward"
+            ):
+                running = _Running(
+                    self._begin(), 0, {} if self._writer.size <= RECORDED_BYTES else None
+                )
                 self._record(running, values, name="", kind=kind, is_method=True)
 
     @contextlib.contextmanager
@@ -197,7 +205,9 @@ class Recorder:
         masks.learn(values)
         numbers: _Numbers = {}
         for path, value in values.items():
-            numbers[path] = value and self._tensor(value, ACTIVATION_BUCKETS, masks.real_cells(value))
+            numbers[path] = value and self._tensor(
+                value, ACTIVATION_BUCKETS, masks.real_cells(value)
+            )
             if value is not None and value.mask is not None:
                 numbers[f"{path}.mask"] = self._tensor(Value(value.mask, "bool"), WEIGHT_BUCKETS)
         return numbers

@@ -76,9 +76,16 @@ class CompareReport:
             where = f", in call {self.call} (counted from 0)" if self.calls > 1 else ""
             if self.module != "" or self.cause == "input" or where:
                 lines.append(f"  The model's output {_moves(self.layers[-1].error)}{where}.")
-            if self.cause == "computation" and self.kind and len(self.layers) > 1 and not self.options:
+            if (
+                self.cause == "computation"
+                and self.kind
+                and len(self.layers) > 1
+                and not self.options
+            ):
                 lines.append("  Its inputs and weights are the same, so look in its own code.")
-        lines += [f"  Its {name} was {old}, and is {new}." for name, (old, new) in self.options.items()]
+        lines += [
+            f"  Its {name} was {old}, and is {new}." for name, (old, new) in self.options.items()
+        ]
         lines += [f"  {sentence}" for sentence in (*self.doubts, *self.notes)]
         differences = {
             "packages": _some((f"{name} {a} -> {b}" for name, (a, b) in self.packages.items()), 20),
@@ -127,7 +134,9 @@ class CompareReport:
         low, high = _PLOT_RANGE
         errors = [min(max(layer.error, low), high) for layer in self.layers]
         colours = ["tab:red" if layer.differs else "tab:gray" for layer in self.layers]
-        axes.barh(range(len(errors)), errors, height=1.0 if len(errors) > 60 else 0.8, color=colours)
+        axes.barh(
+            range(len(errors)), errors, height=1.0 if len(errors) > 60 else 0.8, color=colours
+        )
         axes.set_xscale("log")
         axes.set_xlim(low, high)
         axes.set_xlabel("relative change of the output (red: a change; grey: rounding)")
@@ -139,7 +148,11 @@ def title(module: str, kind: str) -> str:
 
 
 def _moves(error: float) -> str:
-    return f"moves by {share(error)}" if math.isfinite(error) else "changes its shape, or its zeros, NaN or infinities"
+    return (
+        f"moves by {share(error)}"
+        if math.isfinite(error)
+        else "changes its shape, or its zeros, NaN or infinities"
+    )
 
 
 def _finite(error: float) -> float | None:

@@ -37,15 +37,21 @@ def _decode_summary(stored: Any) -> Summary:
     if isinstance(stored, Summary):
         return stored
     digest, norm, dtype, *arrays, outliers, size = _STORED_SUMMARY.validate_python(stored)
-    sample, sketch = (np.frombuffer(base64.b64decode(each, validate=True), dtype) for each in arrays)
-    if not (np.isfinite(sample).all() and np.isfinite(sketch).all() and sample.size >= bool(sketch.size)):
+    sample, sketch = (
+        np.frombuffer(base64.b64decode(each, validate=True), dtype) for each in arrays
+    )
+    if not (
+        np.isfinite(sample).all() and np.isfinite(sketch).all() and sample.size >= bool(sketch.size)
+    ):
         raise ValueError("a summary holds numbers that no tensor gives")
     return Summary(digest, norm, sample, sketch, outliers, size)
 
 
 def _encode_summary(summary: Summary) -> list[Any]:
     dtype = f"<f{summary.sample.itemsize}"
-    arrays = (base64.b64encode(a.astype(dtype).data).decode() for a in (summary.sample, summary.sketch))
+    arrays = (
+        base64.b64encode(a.astype(dtype).data).decode() for a in (summary.sample, summary.sketch)
+    )
     return [summary.digest, summary.norm, dtype, *arrays, summary.outliers, summary.outlier_size]
 
 
@@ -148,7 +154,9 @@ class Snapshot:
 def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     """Read a snapshot, or raise `ConfigError`."""
     name = printable(os.fsdecode(path))
-    foreign = f"{name}: this is no rfpad snapshot. Make one with `rfpad snapshot --output FILE SCRIPT`"
+    foreign = (
+        f"{name}: this is no rfpad snapshot. Make one with `rfpad snapshot --output FILE SCRIPT`"
+    )
     try:
         with open(path, "rb") as file:
             start = file.peek(64)
