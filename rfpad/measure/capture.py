@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, Protocol
 
 from rfpad.core.hooks import after_import
+from rfpad.core.stack import frames_from
 from rfpad.measure.frameworks import ADAPTERS
 from rfpad.measure.frameworks.base import Framework
 from rfpad.measure.values import Values, read_values
@@ -121,9 +122,9 @@ class Capture:
         if self._model is not None:
             return self._model
         key = id(module)
-        if key in self._models and (model := self._models[key][1]()) is not None:
-            if any(each is module for _, each in framework.named_modules(model)):
-                return model
+        known = self._models[key][1]() if key in self._models else None
+        if known is not None and any(each is module for _, each in framework.named_modules(known)):
+            return known
         model, size = module, 0
         for candidate in _variables_in_reach(framework):
             inside = {id(each) for _, each in framework.named_modules(candidate)}
@@ -140,16 +141,12 @@ IN_ANOTHER_PROCESS = (
 )
 
 
-def calling_frames() -> Iterator[FrameType]:
-    """The frames of this thread, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _variables_in_reach(framework: Framework) -> list[Any]:
-    scopes = {id(s): s for frame in calling_frames() for s in (frame.f_locals, frame.f_globals)}
+    scopes = {
+        id(s): s
+        for frame in frames_from(sys._getframe())
+        for s in (frame.f_locals, frame.f_globals)
+    }
     variables = (each for scope in scopes.values() for each in list(scope.values()))
     return list({id(each): each for each in variables if framework.is_module(each)}.values())
 

@@ -11,7 +11,7 @@ import numpy as np
 from rfpad.measure.frameworks.base import Framework, Value
 
 Values = dict[str, Value | None]
-"""By path, such as `hidden_states[3]` or `cache.keys`. None stands for an object that could not be read."""
+"""By path, such as `hidden_states[3]`. None stands for an object that could not be read."""
 
 TEXT = "text"
 """The `dtype` of a string, whose array holds its bytes."""
@@ -29,8 +29,7 @@ _NOT_DATA = (
 def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool = False) -> Values:
     """Every value in a nest of tuples, lists, mappings and objects, in order.
 
-    A shallow reading takes an object's own tensors but does not look further into it. Each layer
-    of a decoder gets the cache of all layers, and reading that every time would be quadratic.
+    A shallow reading takes an object's own tensors but does not look further into it.
     """
     frameworks = tuple(frameworks)
     values: Values = {}
@@ -38,6 +37,8 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
 
     def visit(path: str, node: Any, is_attribute: bool) -> None:
         if node is None or isinstance(node, _NOT_DATA) or id(node) in enclosing:
+            return
+        if _is_cache(node):
             return
         try:
             value = _read_leaf(node, frameworks)
@@ -81,6 +82,12 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
         raise TypeError("an array of objects")
     return Value(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT)
+
+
+def _is_cache(node: Any) -> bool:
+    """Releases lay a decoder's cache out anew. What it holds shows in the calls that use it."""
+    is_object = not isinstance(node, Mapping | list | tuple)
+    return is_object and any(kind.__name__.endswith("Cache") for kind in type(node).__mro__)
 
 
 def _members(node: Any) -> Iterator[tuple[Any, Any]] | None:

@@ -12,6 +12,7 @@ from behavior_versions.bisection import describe
 from behavior_versions.reads import watch_reads
 from rfpad.core.script import read_script, run_script
 from rfpad.core.settings import SETTING
+from rfpad.core.stack import module_of
 from rfpad.histories import parse_behavior
 from rfpad.histories.returnn_runtime import ReturnnRun, running_under
 from rfpad.measure.bisection.messages import HistoryUse, Request, Response, RunFiles
@@ -71,7 +72,7 @@ class _Reads:
         self.doubts: dict[str, str] = {}
 
     def note(self, behavior: Behavior, name: str, frame: FrameType) -> None:
-        module = frame.f_globals.get("__name__", "")
+        module = module_of(frame)
         if module.startswith(_TOOLS) or (name == "version" and module.startswith("rfpad.")):
             return
         self._first.setdefault(behavior.history, behavior)

@@ -31,12 +31,11 @@ class ScriptSearch:
         registry = _registry(history, uses)
         own = registry.parse(uses[0].behavior) if uses else registry.at(registry.versions[0])
         pins = own.pins | (uses[0].pins if uses else {})
-        start = own if old is None else _resolve(registry, old, pins)
-        end = _resolve(registry, new, pins if old is None or "," not in old else start.pins)
-        places = {use.runs_in for use in uses} or {"rfpad" if hasattr(registry, "plan") else ""}
-        request = Request(
-            replacing=str(own), in_returnn="returnn" in places, in_rfpad="rfpad" in places
-        )
+        start = own if old is None else registry.parse(old)
+        end = _target(registry, new, pins)
+        places = {use.runs_in for use in uses}
+        is_ours = "rfpad" in places or (not uses and hasattr(registry, "plan"))
+        request = Request(replacing=str(own), in_returnn="returnn" in places, in_rfpad=is_ours)
 
         def run(behavior: Behavior) -> Outcome:
             if behavior == own and not self._runs:
@@ -103,12 +102,12 @@ class ScriptSearch:
                 "start afresh, for instance in a new temporary directory."
             ]
         is_kept = result.verified and first.response.model_calls and not last.response.failure
-        if is_kept and not printed_difference(first, second):
-            if difference := printed_difference(first, last):
-                return [
-                    f"At {self._runs[-1][0]} the models return what they did, but "
-                    f"{difference.where} differs. Only what the models return was searched."
-                ]
+        is_repeatable = is_kept and not printed_difference(first, second)
+        if is_repeatable and (difference := printed_difference(first, last)):
+            return [
+                f"At {self._runs[-1][0]} the models return what they did, but "
+                f"{difference.where} differs. Only what the models return was searched."
+            ]
         return []
 
 
@@ -124,12 +123,11 @@ def _registry(history: str, uses: Sequence[HistoryUse]) -> type[Behavior]:
     return registry_named(history)
 
 
-def _resolve(registry: type[Behavior], text: str | None, pins: dict[str, object]) -> Behavior:
-    """A version alone keeps the script's pins, as editing the version in its config would."""
+def _target(registry: type[Behavior], text: str | None, pins: dict[str, object]) -> Behavior:
+    """By default the newest version, with the script's pins. What is spelt out stays so."""
     if text is None or text.rpartition(":")[2].strip().lower() == "latest":
         return registry.at(registry.versions[-1], **pins)
-    behavior = registry.parse(text)
-    return behavior if "," in text else behavior.with_flags(**pins)
+    return registry.parse(text)
 
 
 def _reads(run: ScriptRun, history: str) -> set[str]:

@@ -21,6 +21,8 @@ class Value(NamedTuple):
     """The tensor's own type. The array of a bfloat16 tensor is float32."""
     mask: Array | None = None
     """True on real cells, if the tensor itself knows them. It broadcasts to the array."""
+    revision: object = None
+    """See `Framework.revision`."""
 
 
 class Weight(NamedTuple):
@@ -58,8 +60,8 @@ class Framework:
     def weights(self, model: Any) -> Iterable[Weight]:
         raise NotImplementedError
 
-    def revision(self, weight: Any) -> object:
-        """Something cheap that changes when the weight does, or None if there is no such thing."""
+    def revision(self, tensor: Any) -> object:
+        """A cheap key for this tensor and its present content, or None if there is none."""
         return None
 
     def read(self, candidate: Any) -> Value | None:

@@ -1,6 +1,7 @@
 """Keras's layers, and TensorFlow's tensors."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from rfpad.measure.frameworks.base import (
+    Array,
     Framework,
     Interceptor,
     Value,
@@ -47,6 +49,7 @@ class Keras(Framework):
             config = sys.modules["tensorflow"].config
             undo.callback(config.run_functions_eagerly, config.functions_run_eagerly())
             config.run_functions_eagerly(True)  # `predict` and `fit` would hide every layer.
+            warnings.filterwarnings("ignore", "Even though the .*run_functions_eagerly")
 
     def is_module(self, candidate: object) -> bool:
         return issubclass(type(candidate), keras.layers.Layer)
@@ -71,13 +74,13 @@ class Keras(Framework):
     def read(self, candidate: Any) -> Value | None:
         if not keras.ops.is_tensor(candidate):
             return None
-        array = np.asarray(keras.ops.convert_to_numpy(candidate))
+        array = _as_array(candidate)
         dtype = array.dtype.name
         if "float" in dtype and dtype != "float64":
             array = array.astype(np.float32, copy=False)
         mask = getattr(candidate, "_keras_mask", None)
         if mask is not None:
-            mask = np.asarray(keras.ops.convert_to_numpy(mask), bool)
+            mask = _as_array(mask).astype(bool)
             if mask.shape == array.shape[: mask.ndim]:
                 return Value(array, dtype, mask[(..., *[None] * (array.ndim - mask.ndim))])
             if mask.shape == array.shape[:1] + array.shape[2:]:  # channels first
@@ -86,6 +89,12 @@ class Keras(Framework):
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         return positional_names(type(module).call)
+
+
+def _as_array(tensor: Any) -> Array:
+    if type(tensor).__name__ == "EagerTensor":
+        return np.asarray(tensor._numpy())  # `numpy()` would copy it.
+    return np.asarray(keras.ops.convert_to_numpy(tensor))
 
 
 def _sublayers(layer: Any) -> list[Any]:

@@ -1,38 +1,40 @@
 """The modules and tensors of RETURNN's frontend."""
 
+import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import returnn.frontend as rf
 from returnn.tensor import Dim, Tensor
 
-from rfpad.measure.frameworks.base import Array, Framework, Interceptor, Value, Weight, wrap_method
+from rfpad.measure.frameworks.base import Array, Framework, Interceptor, Value, Weight
 
 
 class Returnn(Framework):
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
-        def on_call(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def on_call(original: Any, module: Any, args: Any, kwargs: Any) -> Any:
             if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-                return original(module, *args, **kwargs)
+                return original(*args, **kwargs)
             return interceptor.intercept(
-                self, module, lambda: original(module, *args, **kwargs), args, kwargs
+                self, module, lambda: original(*args, **kwargs), args, kwargs
             )
 
         # A module's code is its own `__call__`, so each subclass is wrapped, future ones too.
         def wrap(kind: type) -> None:
-            if isinstance(vars(kind).get("__call__"), FunctionType):
-                wrap_method(undo, kind, "__call__", on_call)
+            if isinstance(method := vars(kind).get("__call__"), FunctionType | _HookedMethod):
+                kind.__call__ = _HookedMethod(method, on_call)  # type: ignore[method-assign]
+                undo.callback(setattr, kind, "__call__", method)
 
         for kind in dict.fromkeys(_subclasses(rf.Module)):
             wrap(kind)
         outer = vars(rf.Module).get("__init_subclass__")  # that of an enclosing capture
 
-        def on_subclass(kind: type, /, **kwargs: Any) -> None:
-            parent = super(rf.Module, kind).__init_subclass__  # type: ignore[arg-type]
+        def on_subclass(kind: Any, /, **kwargs: Any) -> None:
+            parent = super(rf.Module, kind).__init_subclass__
             (outer.__get__(None, kind) if outer else parent)(**kwargs)
             wrap(kind)
 
@@ -67,7 +69,34 @@ class Returnn(Framework):
         return Value(array, candidate.dtype, _real_cells(dims, array.shape))
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+class _HookedMethod:
+    """It still equals the original, because RETURNN's convs search their base classes for it."""
+
+    def __init__(self, method: Any, hook: Callable[..., Any]) -> None:
+        self._method = method
+
+        @functools.wraps(method.__get__(None, object))
+        def hooked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return hook(method.__get__(module), module, args, kwargs)
+
+        self._hooked = hooked
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._method == other)
+
+    def __hash__(self) -> int:
+        return hash(self._method)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        return (
+            self._method.__get__(None, kind) if module is None else MethodType(self._hooked, module)
+        )
+
+
+def _subclasses(kind: Any) -> Iterator[type]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -1,5 +1,6 @@
 """torch's modules and tensors."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -7,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rfpad.core.hooks import hooked
+from rfpad.core.stack import frames_from, module_of
 from rfpad.measure.frameworks.base import (
     Framework,
     Interceptor,
@@ -25,9 +28,12 @@ _COMPILED = (
 
 
 class Torch(Framework):
+    def __init__(self) -> None:
+        self._identities = WeakIdKeyDictionary()  # An `id` is used again when its tensor is gone.
+
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         def on_call(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or _is_tracing() or not self.is_module(module):
+            if torch.compiler.is_compiling() or _is_aside() or not self.is_module(module):
                 return original(module, *args, **kwargs)
             return interceptor.intercept(
                 self, module, lambda: original(module, *args, **kwargs), args, kwargs
@@ -59,11 +65,11 @@ class Torch(Framework):
                 if tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
                     yield Weight(owner, f"{path[len(owner) :]}.{name}".lstrip("."), tensor)
 
-    def revision(self, weight: Any) -> object:
+    def revision(self, tensor: Any) -> object:
         with torch._C.DisableTorchFunction():
-            if weight.is_inference() or weight.layout != torch.strided:
+            if tensor.is_inference() or tensor.is_nested or tensor.layout != torch.strided:
                 return None
-            return id(weight), weight._version, weight.data_ptr()
+            return self._identities.setdefault(tensor, object()), tensor._version, tensor.data_ptr()
 
     def read(self, candidate: Any) -> Value | None:
         if isinstance(candidate, nn.utils.rnn.PackedSequence):
@@ -82,7 +88,9 @@ class Torch(Framework):
                 tensor = tensor.to_dense()
             if tensor.is_floating_point() and tensor.dtype != torch.float64:
                 tensor = tensor.float()
-            return Value(tensor.contiguous().numpy(force=True), dtype)
+            return Value(
+                tensor.contiguous().numpy(force=True), dtype, None, self.revision(candidate)
+            )
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         if isinstance(module, torch.jit.ScriptModule):
@@ -94,11 +102,13 @@ def _owner(path: str) -> str:
     return f".{path}.".partition(".parametrizations.")[0].strip(".")
 
 
-def _is_tracing() -> bool:
-    """Whether this call builds a graph, or repeats a checkpointed call in the backward pass."""
+def _is_aside() -> bool:
+    """Whether this call builds a graph, computes a weight, or is repeated by checkpointing."""
+    callers = itertools.islice(frames_from(sys._getframe()), 6)
     fx = sys.modules.get("torch.fx._symbolic_trace")
     return bool(
         torch._C._get_tracing_state()
+        or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
         or torch._C._current_graph_task_id() != -1
         or getattr(fx, "_is_fx_tracing_flag", False)
     )

@@ -20,6 +20,8 @@ from rfpad.measure.snapshots.report import CompareReport, ModuleChange, title
 from rfpad.measure.snapshots.storage import Snapshot, TensorRecord
 from rfpad.measure.snapshots.tolerance import Agreement, Gap, Tolerance
 
+_FAINT = 1e-2
+"""A change this small can fade to the size of rounding on its way to the output."""
 _FLOAT = re.compile(r"-?\d+(\.\d+|(\.\d+)?e[-+]\d+)")
 
 
@@ -151,8 +153,7 @@ class _Comparison:
     def _compare_call(self, old: RecordedCall, new: RecordedCall) -> _Pair:
         inputs = _worst(self._input_gaps(old.inputs, new.inputs).values())
         paths = match_tensors(old.outputs, new.outputs)
-        tensors = [(old.outputs[a], new.outputs[b]) for a, b in paths]
-        outputs = _worst(self._tolerance.gap(a, b) for a, b in tensors if a and b)
+        outputs = _worst(self._tolerance.gap(*both) for both in _output_tensors(old, new))
         options = {
             name: (value, new.record.options[name])
             for name, value in old.record.options.items()
@@ -177,11 +178,11 @@ class _Comparison:
             place = f'"{printable(path)}"' if path else "the result"
             if tensor is None:
                 self._doubts[f"{place} of {name} cannot be read. Return tensors or arrays."] = None
-            elif path not in matched and not _is_bookkeeping(path, tensor):
+            elif path not in matched and not _is_mask(path, tensor):
                 self._doubts[f"Only the {run} run has {place} among the outputs of {name}."] = None
 
     def _input_gaps(self, old: Tensors, new: Tensors) -> dict[str, Gap]:
-        """The first inputs, and those of one name and sort: a release may spell a mask otherwise."""
+        """Compare the first inputs, and those of one name and sort. A mask may change its sort."""
         paths = [(path, path) for path in new if path in old]
         if old and new and (first := (next(iter(old)), next(iter(new))))[0] not in new:
             paths += [first] if first[1] not in old else []
@@ -216,44 +217,62 @@ class _Comparison:
     def _find(self, run: list[_Pair]) -> _Finding | None:
         """What changes this outermost call's outputs, if anything does."""
         model = run[-1]
-        name = title(model.new.record.name, model.new.record.kind)
         suspects = [pair for pair in run if pair.is_suspect]
-        if model.outputs.differs:
-            lasting = _lasting(suspects, run)
-            if model.inputs.differs and not any(pair.options for pair in lasting):
-                return _Finding("input", model, run)
-            return self._blame(lasting[0], run)
+        if not model.outputs.differs:
+            return self._find_inside(suspects, run)
+        lasting = _lasting(suspects, run)
+        if model.inputs.differs and not any(pair.options for pair in lasting):
+            return _Finding("input", model, run)
+        return self._blame(next((p for p in lasting if not self._only_moved(p)), lasting[-1]), run)
+
+    def _find_inside(self, suspects: list[_Pair], run: list[_Pair]) -> _Finding | None:
+        """Judge the modules that differ inside a model whose own outputs agree."""
+        model = run[-1]
+        name = title(model.new.record.name, model.new.record.kind)
         if model.outputs.differs_in_padding:
             self._notes[f"The outputs of {name} differ in padded cells only."] = None
-        if self._is_exact:
-            return None
-        # A module's results may be laid out anew, which says nothing unless the model's change.
-        suspects = [pair for pair in suspects if _have_one_shape(pair)]
-        if model.outputs.agreement is Agreement.UNCLEAR and not suspects:
+        if model.outputs.agreement is Agreement.UNCLEAR:
             self._doubts[
                 f"Rounding errors grow to {model.outputs.error:.1e} in {name}, and a change could "
                 "hide in them. Take both snapshots in a finer float type."
             ] = None
-        if not suspects:
-            return None
-        is_graded = any(each and epsilon(each.dtype) for each in model.new.outputs.values())
-        first = title(suspects[0].new.record.name, suspects[0].new.record.kind)
-        if model.new.record.is_padded and is_graded:
-            unmasked = [pair for pair in suspects if not _is_masked(pair) and not pair.options]
-            if len(unmasked) == len(suspects):
+        # Classes or tokens can stay the same while the scores behind them move.
+        has_scores = any(each and epsilon(each.dtype) for each in model.new.outputs.values())
+        for pair in [] if self._is_exact else suspects:
+            suspect = title(pair.new.record.name, pair.new.record.kind)
+            tensors = _output_tensors(pair.old, pair.new)
+            if any(a.shape != b.shape for a, b in tensors) or self._only_moved(pair):
+                continue  # The work is divided among the modules in another way.
+            is_unmasked = any(a.mask is None or a.mask != b.mask for a, b in tensors)
+            if has_scores and model.new.record.is_padded and is_unmasked and not pair.options:
                 self._notes[
-                    f"{first} differs where no mask shows its real cells, but the model's outputs "
-                    "on real cells do not."
+                    "Some modules differ where no mask shows their real cells, but the model's "
+                    "outputs on real cells do not."
                 ] = None
-                return None
-        if is_graded and model.outputs.agreement is Agreement.IDENTICAL:
-            self._hidden = self._hidden or self._blame(suspects[0], run)
-            self._doubts[
-                f"{first} returns other values, but they do not reach the model's outputs in this "
-                "run. They might with other inputs or weights."
-            ] = None
-            return None
-        return self._blame(suspects[0], run)
+                continue
+            is_faint = bool(pair.options) or pair.outputs.error < _FAINT
+            if not has_scores or (is_faint and model.outputs.agreement > Agreement.IDENTICAL):
+                return self._blame(pair, run)
+            if self._hidden is None:
+                self._hidden = self._blame(pair, run)
+                self._doubts[
+                    f"{suspect} returns other values, but they do not reach the model's outputs "
+                    "in this run. They might with other inputs or weights."
+                ] = None
+        return None
+
+    def _only_moved(self, pair: _Pair) -> bool:
+        """Whether a step moved into or out of the module, as a scaling may from its caller.
+
+        The module's result in one run is then a tensor that the other run also has, a step later.
+        """
+        tensors = _output_tensors(pair.old, pair.new)
+        inputs = {id(each) for call in (pair.old, pair.new) for each in call.inputs.values()}
+        return not pair.options and all(
+            any(self._tolerance.has_match(each) and id(each) not in inputs for each in both)
+            for both in tensors
+            if self._tolerance.gap(*both).differs
+        )
 
     def _blame(self, pair: _Pair, run: list[_Pair]) -> _Finding:
         has_other_weights = self._differing_weights(pair.old.weights, pair.new.weights)
@@ -290,21 +309,16 @@ def _sort(tensor: TensorRecord) -> tuple[int, bool]:
     return len(tensor.shape), bool(epsilon(tensor.dtype))
 
 
-def _is_bookkeeping(path: str, tensor: TensorRecord) -> bool:
-    """Releases add a mask to a result, and counters and switches to objects such as a cache."""
-    return not epsilon(tensor.dtype) and (is_mask(path) or ("." in path and not tensor.shape))
+def _is_mask(path: str, tensor: TensorRecord) -> bool:
+    """A release may add the mask of an output to the result."""
+    return is_mask(path) and not epsilon(tensor.dtype)
 
 
-def _have_one_shape(pair: _Pair) -> bool:
-    old, new = pair.old.outputs, pair.new.outputs
-    tensors = [(old[a], new[b]) for a, b in match_tensors(old, new)]
-    return all(a.shape == b.shape for a, b in tensors if a and b)
-
-
-def _is_masked(pair: _Pair) -> bool:
-    old, new = pair.old.outputs, pair.new.outputs
-    tensors = [(old[a], new[b]) for a, b in match_tensors(old, new)]
-    return all(a.mask is not None and a.mask == b.mask for a, b in tensors if a and b)
+def _output_tensors(
+    old: RecordedCall, new: RecordedCall
+) -> list[tuple[TensorRecord, TensorRecord]]:
+    tensors = [(old.outputs[a], new.outputs[b]) for a, b in match_tensors(old.outputs, new.outputs)]
+    return [(a, b) for a, b in tensors if a and b]
 
 
 def _differing_behaviors(old: list[str], new: list[str]) -> tuple[str, str] | None:

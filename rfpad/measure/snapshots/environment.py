@@ -9,9 +9,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import behavior_versions
+from rfpad.core.stack import first_outside, module_of
 from rfpad.measure.capture import IN_ANOTHER_PROCESS
 from rfpad.measure.frameworks.base import wrap_method
 
@@ -41,12 +43,13 @@ def packages() -> dict[str, str]:
     """The version of Python, and of each imported package that states one."""
     versions = {"python": platform.python_version()}
     for name, module in sorted(sys.modules.copy().items()):
-        if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
-            # Not getattr, which a lazy module answers by importing, or with a warning.
-            attributes = getattr(module, "__dict__", {})
-            version = attributes.get("__version__") or attributes.get("_objects", {}).get(
-                "__version__"
-            )
+        is_package = issubclass(type(module), ModuleType) and "." not in name and name[:1] != "_"
+        if is_package and name not in sys.stdlib_module_names:
+            # A lazy module answers an ordinary lookup by importing, even one of `__dict__`.
+            attributes = object.__getattribute__(module, "__dict__")
+            lazy = attributes.get("_objects")  # as in transformers
+            version = (lazy if isinstance(lazy, dict) else attributes).get("__version__")
+            version = version or attributes.get("__version__")
             if isinstance(version, str):
                 versions[name] = str(version)
     return versions
@@ -75,11 +78,9 @@ def watching_processes(miss: Callable[[str], None]) -> Iterator[None]:
     def on_popen(original: Any, popen: Any, /, *args: Any, **kwargs: Any) -> None:
         original(popen, *args, **kwargs)
         words = popen.args if isinstance(popen.args, list | tuple) else [popen.args]
-        caller = sys._getframe(2)
-        while caller.f_back and caller.f_globals.get("__name__") == "subprocess":
-            caller = caller.f_back
+        caller = first_outside(sys._getframe(), ("subprocess", "rfpad"))
         # torch's compiler starts interpreters of its own, to build and to try kernels.
-        is_compiler = caller.f_globals.get("__name__", "").startswith("torch._inductor.")
+        is_compiler = module_of(caller).startswith("torch._inductor.")
         if not is_compiler and _PYTHON.search(" ".join(map(os.fsdecode, words))):
             miss(IN_ANOTHER_PROCESS)
 

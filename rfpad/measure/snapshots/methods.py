@@ -11,7 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from rfpad.measure.capture import ModuleCall, calling_frames
+from rfpad.core.stack import frames_from, module_of
+from rfpad.measure.capture import ModuleCall
 
 _PROFILED = (
     "The program calls a model's method, such as `forward`, under a profiler, so that the method's "
@@ -39,8 +40,8 @@ class MethodWatcher:
     def resume(self, call: ModuleCall) -> None:
         """Watch the outermost method of a module that is on the stack after this call."""
         found = None
-        for frame in calling_frames():
-            code, package = frame.f_code, frame.f_globals.get("__name__", "")
+        for frame in frames_from(sys._getframe()):
+            code, package = frame.f_code, module_of(frame)
             is_method = code.co_argcount and code.co_varnames[0] == "self"
             # Keras's `predict` and `fit` only hand on what the model's calls return.
             if is_method and not package.startswith(("rfpad.measure.", "keras.")):

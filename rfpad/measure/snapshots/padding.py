@@ -26,6 +26,11 @@ class PaddingMasks:
         self._is_full = False
 
     @property
+    def count(self) -> int:
+        """It grows whenever `real_cells` may start to give other answers."""
+        return len(self._masks) + self._is_full
+
+    @property
     def has_padding(self) -> bool:
         return any(not mask.all() for mask in self._masks.values())
 
@@ -81,7 +86,7 @@ def _read_mask(name: str, array: Array) -> Array | None:
     is_image = "pixel" in name or "image" in name
     marked = _without_single_axes(array == 0 if is_additive else array != 0)
     if marked.ndim > 2 and not is_image:  # One row for each query: a key is real if any sees it.
-        marked = marked.reshape(len(marked), -1, marked.shape[-1]).any(1)
+        marked = np.asarray(marked.reshape(len(marked), -1, marked.shape[-1]).any(1))
         if not marked.all(1).any() and not marked[:, 0].all():
             return None
     if marked.ndim < 2 or np.array_equal(marked, np.tri(len(marked), dtype=bool)):
@@ -122,8 +127,8 @@ def _placements(mask: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     spatial = mask.shape[1:]
     for batch_axis, start in itertools.product(range(min(2, len(shape))), range(len(shape))):
         axes = range(start, start + len(spatial))
-        if shape[batch_axis] == len(mask) and shape[start : axes.stop] == spatial:
-            if batch_axis not in axes:
-                ordered = mask if batch_axis < start else np.moveaxis(mask, 0, -1)
-                kept = {batch_axis, *axes}
-                yield ordered.reshape([n if a in kept else 1 for a, n in enumerate(shape)])
+        fits = shape[batch_axis] == len(mask) and shape[start : axes.stop] == spatial
+        if fits and batch_axis not in axes:
+            ordered = mask if batch_axis < start else np.moveaxis(mask, 0, -1)
+            kept = {batch_axis, *axes}
+            yield ordered.reshape([n if a in kept else 1 for a, n in enumerate(shape)])

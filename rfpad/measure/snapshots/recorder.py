@@ -43,6 +43,8 @@ class _Outermost:
 
     number: int
     masks: PaddingMasks = field(default_factory=PaddingMasks)
+    known: dict[object, int] = field(default_factory=dict)
+    """The number of each tensor that was already written, by its revision."""
     weights: int | None = None
     is_brief: bool = False
 
@@ -108,7 +110,7 @@ class Recorder:
             if not running.depth and self._writer.size <= DETAILED_BYTES:
                 running.outermost.weights = self._weights(call)
                 self._behaviors.update(dict.fromkeys(environment.behaviors()))
-            running.inputs = self._numbers(inputs(), running.outermost.masks)
+            running.inputs = self._numbers(inputs(), running)
 
     def leave(self, call: ModuleCall, outputs: Callable[[], Values] | None) -> None:
         running: _Running = call.state
@@ -184,7 +186,7 @@ class Recorder:
                     digest = summarize(value.array, ACTIVATION_BUCKETS).digest
                     self._further_digest.update(f"{value.array.shape}{digest}".encode())
             return
-        numbers = self._numbers(outputs, outermost.masks)
+        numbers = self._numbers(outputs, running)
         if not running.depth:
             fields.update(
                 weights=outermost.weights,
@@ -201,14 +203,20 @@ class Recorder:
             )
         )
 
-    def _numbers(self, values: Values, masks: PaddingMasks) -> _Numbers:
+    def _numbers(self, values: Values, running: _Running) -> _Numbers:
+        masks, known = running.outermost.masks, running.outermost.known
         masks.learn(values)
-        numbers: _Numbers = {}
+        numbers: _Numbers = dict.fromkeys(values)
         for path, value in values.items():
-            numbers[path] = value and self._tensor(
-                value, ACTIVATION_BUCKETS, masks.real_cells(value)
-            )
-            if value is not None and value.mask is not None:
+            if value is None:
+                continue
+            # One layer's output is the next one's input. A revision can miss a change in place,
+            # so it is not trusted for the model's own outputs.
+            key = value.revision, masks.count
+            if value.revision is None or not running.depth or key not in known:
+                known[key] = self._tensor(value, ACTIVATION_BUCKETS, masks.real_cells(value))
+            numbers[path] = known[key]
+            if value.mask is not None:
                 numbers[f"{path}.mask"] = self._tensor(Value(value.mask, "bool"), WEIGHT_BUCKETS)
         return numbers
 

@@ -34,7 +34,7 @@ class CompareReport:
     Attributes:
         verdict: `"same"`, `"changes"` or `"unknown"`.
         module: The first module whose output differs although its inputs do not, named as in the
-            new model's `named_modules()`. The model itself is `""`. None if there is no such module.
+            new model's `named_modules()`. The model itself is `""`. It is None if there is none.
         error: The Euclidean norm of the change in that output, as a share of the old output's. It
             is infinite if the shape changed or a NaN appeared. Without a `module`, it is the change
             in the model's output.
@@ -82,7 +82,9 @@ class CompareReport:
                 and len(self.layers) > 1
                 and not self.options
             ):
-                lines.append("  Its inputs and weights are the same, so look in its own code.")
+                lines.append(
+                    "  Its weights are the same, and so are the inputs that both runs pass."
+                )
         lines += [
             f"  Its {name} was {old}, and is {new}." for name, (old, new) in self.options.items()
         ]

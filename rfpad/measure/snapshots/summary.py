@@ -37,7 +37,7 @@ class Summary(NamedTuple):
     outliers: str
     """A digest of where the huge and the NaN cells are, with their signs."""
     outlier_size: float
-    """The sum of the logarithms of the huge cells that are finite."""
+    """A weighted sum of the logarithms of the huge cells that are finite."""
 
 
 class Distance(NamedTuple):
@@ -61,7 +61,7 @@ def summarize(array: Array, buckets: int) -> Summary:
     sample = cells.copy() if is_whole else cells[_sample_places(cells.size, buckets // 2)]
     sketch, squares, outlier_size = np.zeros(0 if is_whole else buckets), 0.0, 0.0
     outliers = hashlib.sha256()
-    rows = min(128, _CHUNK_CELLS // buckets) if buckets > 512 else _CHUNK_CELLS // buckets
+    rows = _CHUNK_CELLS // buckets
     weights = _row_weights(cells.size // buckets + 1)
     with np.errstate(all="ignore"):
         for start in range(0, cells.size, rows * buckets):
@@ -74,6 +74,7 @@ def summarize(array: Array, buckets: int) -> Summary:
                 outliers.update((odd + start).astype("<i8").data)
                 outliers.update(np.nan_to_num(np.sign(chunk[odd])).astype(np.int8).data)
                 sizes = np.log(abs(chunk[odd]), dtype=np.float64)
+                sizes *= 1 + (odd + start) * _GOLDEN_RATIO % 1
                 outlier_size += float(sizes[np.isfinite(sizes)].sum())
                 chunk = np.where(abs(chunk) < _HUGE, chunk, 0)
                 square = float(np.einsum("i,i->", chunk, chunk))
@@ -110,8 +111,9 @@ def distance(old: Summary, new: Summary, cells: int) -> Distance:
     change = float(np.linalg.norm(sample_gap))
     if old.sketch.size:
         change = max(change * math.sqrt(cells / old.sample.size), float(np.linalg.norm(sketch_gap)))
-    error = _share(change, max(old.norm, new.norm) if not old.norm else old.norm)
-    peaks = [error, abs(old.outlier_size - new.outlier_size) / math.sqrt(max(cells, 1))]
+    error = _share(change, old.norm or new.norm)
+    error = max(error, abs(old.outlier_size - new.outlier_size) / math.sqrt(max(cells, 1)))
+    peaks = [error]
     if old.sketch.size:
         typical = 4 * old.norm / math.sqrt(old.sketch.size)
         peaks.append(_share(sketch_gap.max(), max(typical, abs(old.sketch).max())))
@@ -141,4 +143,4 @@ def _weight_table(count: int) -> Array:
     """Numbers with a mean square of 1, none near 0. Every stored snapshot depends on them."""
     bits = np.frombuffer(hashlib.shake_128(b"rfpad snapshot").digest(4 * count), "<u4")
     sizes = (0.5 + (bits >> 8) / 2**24) / math.sqrt(13 / 12)
-    return np.where(bits & 1, sizes, -sizes).astype(np.float32)
+    return np.asarray(np.where(bits & 1, sizes, -sizes), np.float32)

@@ -42,12 +42,19 @@ class Tolerance:
         self._noise = 0.0
         self._coarsest = 0.0
         self._judged: dict[tuple[int, int], Gap] = {}
+        self._matched: set[int] = set()
 
     def gap(self, old: TensorRecord, new: TensorRecord) -> Gap:
         key = id(old), id(new)
         if key not in self._judged:
             self._judged[key] = self._judge(old, new)
+            if not self._judged[key].differs:
+                self._matched.update(key)
         return self._judged[key]
+
+    def has_match(self, tensor: TensorRecord) -> bool:
+        """Whether this tensor agreed with some tensor of the other run."""
+        return id(tensor) in self._matched
 
     def _judge(self, old: TensorRecord, new: TensorRecord) -> Gap:
         if old.shape != new.shape:

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cli import rfpad_cli
+from tests.support.shared import shared
+
+SCRIPT = """\
+import os, sys, torch
+os.chdir("..")
+model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(float(sys.argv[1])))
+print(model(-torch.ones(1)).shape)
+"""
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    def run(output, *arguments, code=SCRIPT):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "run.py").write_text(code)
+        outcome = rfpad_cli("snapshot", "--output", output, "run.py", *arguments)
+        monkeypatch.chdir(tmp_path)
+        return outcome
+
+    return run
+
+
+def test_the_exit_status_is_the_verdict(snapshot):
+    assert snapshot("old", 0.1) == (0, "torch.Size([1])\n", "old: stored 1 call of a model\n")
+    snapshot("new", 0.2)
+    assert snapshot("empty", code="").status == 3
+    others = ["old", "new", "run.py", "empty"]
+    assert [rfpad_cli("compare", "old", other).status for other in others] == [0, 1, 2, 3]
+    assert rfpad_cli("compare", "old", "new").out.splitlines() == [
+        "changes: 1 (LeakyReLU) moves by 100.0%",
+        "  The model's output moves by 100.0%.",
+        "  Its negative_slope was 0.1, and is 0.2.",
+    ]
+    report = rfpad_cli("compare", "old", "new", "--format", "json").json
+    assert (report["verdict"], report["module"]) == ("changes", "1")
+
+
+def test_a_script_that_fails_leaves_the_old_snapshot(snapshot, tmp_path):
+    (tmp_path / "old").write_text("kept")
+    outcome = snapshot("old", "no number")
+    assert outcome.status == 2
+    assert "run.py raised ValueError, so no snapshot was written" in outcome.err
+    assert (tmp_path / "old").read_text() == "kept"
+
+
+@pytest.mark.parametrize("output", ["run.py", ".", "missing/old"])
+def test_a_bad_output_is_refused_before_the_script_runs(snapshot, output):
+    outcome = snapshot(output, 0.1)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert "Name another" in outcome.err
+
+
+def test_returnns_version_29_changes_the_conformers_batch_norm(tmp_path):
+    script = shared("samples/returnn_conformer.py")
+    for version in ("28", "29"):
+        command = ["snapshot", "--output", tmp_path / version, script, version, "train=true"]
+        subprocess.run([sys.executable, "-m", "rfpad", *command], check=True)
+    report = rfpad_cli("compare", tmp_path / "28", tmp_path / "29", "--format", "json").json
+    assert (report["module"], report["kind"]) == ("layers.0.conv_block.norm", "BatchNorm")
+    assert (report["cause"], report["behavior"]) == ("computation", ["returnn:28", "returnn:29"])

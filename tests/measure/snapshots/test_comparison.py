@@ -1,0 +1,364 @@
+import collections
+import dataclasses
+import json
+import math
+import multiprocessing
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import rfpad
+from rfpad.measure.snapshots import recorder
+from tests.support.snapshots import Function, compare_runs
+
+X = torch.randn(2, 4, 300, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture
+def compare(tmp_path):
+    return lambda old, new: compare_runs(tmp_path, old, new)
+
+
+def network(eps=1e-5, padding_mode="zeros", mode="nearest", names="abcd"):
+    layers = [
+        nn.Conv1d(4, 8, 3, padding=1, padding_mode=padding_mode),
+        nn.Sequential(nn.GroupNorm(2, 8, eps=eps), nn.ReLU(inplace=True)),
+        nn.Upsample(scale_factor=2, mode=mode),
+        nn.Conv1d(8, 2, 1),
+    ]
+    return nn.Sequential(collections.OrderedDict(zip(names, layers, strict=True)))
+
+
+def returning(value):
+    return lambda: Function(lambda _, x: value)(X)
+
+
+def test_two_equal_runs_are_the_same_and_give_equal_files(compare, tmp_path):
+    network()(X)  # The first call imports modules, whose versions are stored.
+    report = compare(lambda: network()(X), lambda: network()(X))
+    assert (report.verdict, report.module, report.error) == ("same", None, 0)
+    assert (tmp_path / "old.snapshot").read_bytes() == (tmp_path / "new.snapshot").read_bytes()
+
+
+@pytest.mark.parametrize("names", ["abcd", "wxyz", "dcba"])
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"padding_mode": "reflect"}, "{0}"),
+        ({"eps": 1e-3}, "{1}.0"),
+        ({"eps": 1.1e-5}, "{1}.0"),
+        ({"mode": "linear"}, "{2}"),
+    ],
+)
+def test_the_layer_that_changed_is_named_also_after_a_renaming(compare, change, name, names):
+    report = compare(lambda: network()(X), lambda: network(**change, names=names)(X))
+    assert (report.verdict, report.cause) == ("changes", "computation")
+    assert (report.module, report.weights) == (name.format(*names), ())
+    assert list(report.options) == list(change)
+
+
+def test_a_renaming_alone_is_the_same(compare):
+    report = compare(lambda: network()(X), lambda: network(names="wxyz")(X))
+    assert (report.verdict, report.weights) == ("same", ())
+    assert report.renamed == {"a": "w", "b.0": "x.0", "d": "z"}
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+def test_the_error_is_the_relative_change_of_the_output(compare, size):
+    y, noise = torch.randn(size), 0.1 * torch.randn(size)
+    report = compare(returning(y), returning(y + noise))
+    assert report.error == pytest.approx(float(noise.norm() / y.norm()), rel=0.15)
+
+
+def test_a_change_between_two_children_names_their_parent(compare):
+    def run(scale):
+        block = Function(lambda m, x: m.b(m.a(x) * scale), a=nn.Linear(300, 5), b=nn.Linear(5, 5))
+        return lambda: nn.Sequential(nn.Tanh(), block, nn.Tanh())(X)
+
+    torch.manual_seed(0)
+    old = run(1)
+    torch.manual_seed(0)
+    report = compare(old, run(1.01))
+    assert (report.module, report.cause) == ("1", "computation")
+
+
+def test_other_preprocessing_shows_as_the_models_input(compare):
+    report = compare(lambda: network()(X), lambda: network()(X * 1.01))
+    assert (report.verdict, report.module, report.inputs) == ("changes", None, ("input",))
+    assert "the model's input differs" in str(report)
+
+
+def test_other_weights_are_told_from_another_computation(compare):
+    def retrained():
+        model = network()
+        model.d.bias.data += 0.1
+        model(X)
+
+    report = compare(lambda: network()(X), retrained)
+    assert (report.module, report.cause, report.weights) == ("d", "weights", ("d.bias",))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_another_order_of_summing_is_rounding(compare, dtype):
+    def run(flip):
+        weight = torch.randn(300, 300).to(dtype)
+        product = Function(lambda _, x: x.flip(-1) @ weight.flip(0) if flip else x @ weight)
+        nn.Sequential(product, nn.LayerNorm(300), nn.Linear(300, 9)).to(dtype)(X.to(dtype))
+
+    assert compare(lambda: run(False), lambda: run(True)).verdict == "same"
+
+
+def test_rounding_that_grows_large_is_unknown(compare):
+    def run(scale):
+        amplifiers = [Function(lambda _, x: (x - 1) * 10 + 1) for _ in range(4)]
+        nn.Sequential(Function(lambda _, x: x * scale), *amplifiers)(torch.ones(5))
+
+    assert compare(lambda: run(1), lambda: run(1 + 2**-21)).verdict == "unknown"
+
+
+def test_going_to_half_precision_is_a_change(compare):
+    report = compare(lambda: nn.Tanh()(X), lambda: Function(lambda _, x: x.tanh().bfloat16())(X))
+    assert report.verdict == "changes"
+
+
+def edited(tensor, index, value):
+    tensor = tensor.clone()
+    tensor[index] = value
+    return tensor
+
+
+LARGE = torch.randn(3_000_000, generator=torch.Generator().manual_seed(2))
+
+
+@dataclasses.dataclass
+class Result:
+    y: object
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (LARGE, edited(LARGE, -1, LARGE[-1] + 0.05)),
+        (LARGE, edited(LARGE, [5, 1026], LARGE[[1026, 5]])),
+        (LARGE, edited(LARGE, 77, math.nan)),
+        (edited(LARGE, 77, math.inf), edited(LARGE, 77, -math.inf)),
+        (LARGE, LARGE + 1e-3),
+        (LARGE, -LARGE),
+        (torch.tensor([-1e9, 0.5]), torch.tensor([-1e9, 0.51])),
+        (torch.tensor([-1e4, 0.5]), torch.tensor([-1e4, 0.51])),
+        (torch.tensor([1e12]), torch.tensor([2e12])),
+        (torch.tensor([1e12, 2e12]), torch.tensor([2e12, 1e12])),
+        (torch.tensor([1e-30]), torch.tensor([2e-30])),
+        (torch.zeros(9), torch.full((9,), 1e-6)),
+        (torch.tensor([2**40]), torch.tensor([2**40 + 1])),
+        (torch.tensor([1j]), torch.tensor([-1j])),
+        (torch.ones(2, 3), torch.ones(3, 2)),
+        ({"a": X, "b": -X}, {"a": -X, "b": X}),
+        (Result(Result([X])), Result(Result([-X]))),
+        ((X, "yes"), (X, "no")),
+        ((X, 3), (X, 4)),
+    ],
+)
+def test_no_change_of_a_result_goes_unseen(compare, old, new):
+    assert compare(returning(old), returning(new)).verdict == "changes"
+    assert compare(returning(old), returning(old)).verdict == "same"
+
+
+def test_a_tuple_that_became_a_dict_lines_up(compare):
+    assert compare(returning((X, -X)), returning({"y": X, "z": -X})).verdict == "same"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (lambda: None, lambda: None, "nothing to compare"),
+        (returning(X), lambda: [returning(X)() for _ in "ab"], "of which 1 could be lined up"),
+        (returning((X, -X)), returning((X,)), 'Only the old run has "1"'),
+        (returning((X,)), returning((X, -X)), 'Only the new run has "1"'),
+        (returning(object()), returning(object()), "cannot be read"),
+        (returning(X.to("meta")), returning(X.to("meta")), "cannot be read"),
+        (returning(None), returning(None), "returned nothing"),
+        (lambda: nn.Tanh()(X), lambda: nn.Linear(3, 3)(X[0, 0, :3]), "0 could be lined up"),
+    ],
+)
+def test_what_cannot_be_lined_up_is_unknown(compare, old, new, words):
+    report = compare(old, new)
+    assert report.verdict == "unknown"
+    assert words in str(report)
+
+
+def test_a_change_that_reaches_no_output_is_not_called_the_same(compare):
+    def run(slope, finish):
+        return lambda: Function(lambda m, x: finish(m.a(x)), a=nn.LeakyReLU(slope))(X)
+
+    for finish, verdict in [(torch.relu, "unknown"), (torch.argmax, "changes")]:
+        report = compare(run(0.1, finish), run(0.2, finish))
+        assert (report.verdict, report.module) == (verdict, "a")
+
+
+def test_a_difference_that_is_undone_does_not_take_the_blame(compare):
+    def run(is_new):
+        scale = 2.0 if is_new else 1.0
+        moved = Function(lambda m, x: m.a(x) / scale, a=Function(lambda _, x: x * scale))
+        return lambda: nn.Sequential(moved, nn.LeakyReLU(scale / 10))(X)
+
+    assert compare(run(False), run(True)).module == "1"
+
+
+def test_a_submodule_that_is_called_directly_has_its_models_name(compare):
+    def run(eps):
+        model = network(eps)
+        model.b(model.a(X))
+
+    assert compare(lambda: run(1e-5), lambda: run(1e-2)).module == "b.0"
+
+
+def test_the_end_of_a_method_that_is_called_directly_is_seen(compare):
+    def run(scale):
+        return lambda: Function(lambda m, x: m.a(x) * scale, a=nn.Tanh()).forward(X)
+
+    report = compare(run(1), run(2))
+    assert (report.verdict, report.module, report.kind) == ("changes", "", "Function.forward")
+    assert compare(run(1), run(1)).verdict == "same"
+    assert sys.getprofile() is None
+
+
+def test_calls_from_threads_line_up_in_any_order(compare):
+    def run(order):
+        for scale in order:
+            thread = threading.Thread(target=nn.Tanh(), args=[X * scale])
+            thread.start()
+            thread.join()
+        nn.Tanh()(X)
+
+    assert compare(lambda: run([2, 3]), lambda: run([3, 2])).verdict == "same"
+    assert compare(lambda: run([2, 3]), lambda: run([4, 2])).verdict == "changes"
+
+
+def forked():
+    child = multiprocessing.get_context("fork").Process(target=nn.Tanh(), args=[torch.ones(1)])
+    child.start()
+    child.join()
+
+
+def compiled():
+    tanh = nn.Tanh()
+    torch.compile(lambda x: tanh(x), backend="eager", fullgraph=True)(X)
+
+
+@pytest.mark.parametrize(
+    "hide", [forked, compiled, lambda: subprocess.run([sys.executable, "-c", ""], check=True)]
+)
+def test_modules_that_may_run_unseen_make_the_verdict_unknown(compare, hide):
+    def run():
+        nn.Tanh()(X)
+        hide()
+
+    assert compare(run, run).verdict == "unknown"
+
+
+def test_a_compiled_model_is_compared_as_a_whole(compare):
+    def run(eps):
+        return lambda: torch.compile(network(eps), backend="eager", fullgraph=True)(X)
+
+    assert compare(run(1e-5), run(1e-5)).verdict == "same"
+    assert compare(run(1e-5), run(1e-2)).verdict == "changes"
+
+
+@pytest.mark.parametrize(
+    ("step", "verdict", "module"), [(0, "changes", "0"), (8, "changes", ""), (99, "unknown", None)]
+)
+def test_a_long_run_has_a_bounded_file_and_no_step_is_ignored(
+    compare, monkeypatch, tmp_path, step, verdict, module
+):
+    monkeypatch.setattr(recorder, "DETAILED_BYTES", 30_000)
+    monkeypatch.setattr(recorder, "RECORDED_BYTES", 300_000)
+
+    def run(changed):
+        model = nn.Sequential(nn.LeakyReLU(), nn.Tanh())
+        for index in range(100):
+            model[0].negative_slope = 0.2 if index == changed else 0.1
+            model(X + index / 100)
+
+    report = compare(lambda: run(None), lambda: run(step))
+    assert (report.verdict, report.module) == (verdict, module)
+    assert (tmp_path / "new.snapshot").stat().st_size < 300_000
+    assert compare(lambda: run(None), lambda: run(None)).verdict == "same"
+
+
+def test_training_is_not_disturbed_and_nothing_stays_patched(tmp_path):
+    def train():
+        torch.manual_seed(0)
+        model = nn.Sequential(network(), nn.Dropout())
+        torch.utils.checkpoint.checkpoint(model, X, use_reentrant=False).sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    call = nn.Module.__call__
+    with rfpad.snapshot(tmp_path / "a"):
+        gradients = train()
+    torch.testing.assert_close(gradients, train(), rtol=0, atol=0)
+    assert nn.Module.__call__ is call
+
+
+def test_a_block_that_raises_leaves_the_file_as_it_was(tmp_path):
+    (path := tmp_path / "a").write_text("old")
+    with pytest.raises(RuntimeError), rfpad.snapshot(path):
+        network()(X[:, :2])
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_report_lists_the_behavior_and_the_packages(compare, monkeypatch):
+    def run(version):
+        monkeypatch.setattr(torch, "__version__", f"2.{version}")
+        with rfpad.behavior(version):
+            nn.Tanh()(X)
+
+    report = compare(lambda: run(1), lambda: run(5))
+    assert (report.behavior, report.packages) == (("rfpad:1", "rfpad:5"), {"torch": ("2.1", "2.5")})
+
+
+def test_the_report_is_json_even_with_an_infinite_error(compare):
+    report = compare(returning(X), returning(X[:1]))
+    data = json.loads(json.dumps(report.to_json(), allow_nan=False))
+    assert (data["format"], data["verdict"], data["module"], data["error"]) == (
+        1,
+        "changes",
+        "",
+        None,
+    )
+
+
+def test_the_plot_has_a_bar_for_each_module(compare):
+    report = compare(lambda: network()(X), lambda: network(mode="linear")(X))
+    axes = report.plot().axes[0]
+    names = [label.get_text() for label in axes.get_yticklabels()]
+    assert names == ["a", "b.0", "b.1", "b", "c", "d", "the model"]
+    assert [bar.get_width() > 1e-3 for bar in axes.patches] == [False] * 4 + [True] * 3
+
+
+def test_a_step_that_moved_into_a_child_is_the_same(compare):
+    def run(inside, outside):
+        scale = Function(lambda _, x: x.sin() * inside)
+        return lambda: Function(lambda m, x: m.b(m.a(x) * outside), a=scale, b=nn.Tanh())(X)
+
+    assert compare(run(1, 3), run(3, 1)).verdict == "same"
+
+
+def test_a_layer_that_stops_doing_anything_is_named(compare):
+    def run(layer):
+        return lambda: nn.Sequential(nn.Tanh(), layer, nn.Tanh())(X)
+
+    assert compare(run(nn.ReLU()), run(nn.Identity())).module == "1"
+
+
+def test_the_calls_that_compute_a_weight_are_no_calls_of_a_model(compare):
+    def run(looks):
+        layer = nn.utils.parametrizations.weight_norm(nn.Linear(300, 2))
+        return [layer.weight for _ in range(looks)], layer(X)
+
+    report = compare(lambda: run(0), lambda: run(2))
+    assert (report.verdict, report.calls) == ("same", 1)
