@@ -104,6 +104,7 @@ def test_a_script_that_no_behavior_reaches_is_unknown(bisect):
 def test_rfpads_own_scope_follows_the_search_and_a_fixed_argument_does_not(bisect):
     assert bisect(POOLING.format(""), toolkit="").json["pins"] == {"pool_ignore_pad": False}
     assert bisect(POOLING.format(", behavior=2"), toolkit="").status == 3
+    assert bisect(POOLING.format(", behavior=5"), "--from", "2", toolkit="").status == 3
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ import behavior_versions
 from behavior_versions import Behavior, Setting
 from behavior_versions.bisection import describe
 from behavior_versions.reads import watch_reads
+from rfpad import engine
 from rfpad.core.script import read_script, run_script
 from rfpad.core.settings import SETTING
-from rfpad.core.stack import module_of
+from rfpad.core.stack import frames_from, module_of
 from rfpad.histories import parse_behavior
 from rfpad.histories.returnn_runtime import ReturnnRun, running_under
 from rfpad.measure.bisection.messages import HistoryUse, Request, Response, RunFiles
@@ -26,6 +27,7 @@ def main(folder: str, script: str, *arguments: str) -> None:
     files = RunFiles(Path(folder))
     request = Request.model_validate_json(files.request.read_bytes())
     reads = _Reads(request)
+    engine.observers.append(lambda call: reads.note_use(call.behavior))
     in_returnn = parse_behavior(request.forced) if request.forced and request.in_returnn else None
     with (
         files.snapshot.open("wb") as file,
@@ -77,6 +79,12 @@ class _Reads:
             return
         self._first.setdefault(behavior.history, behavior)
         self._names.setdefault(behavior.history, {})[name] = None
+        # rfpad also plans each layer at the newest version, to see whether it has to warn.
+        is_planning = any(each.f_code.co_name == "plan" for each in frames_from(frame))
+        if not is_planning or vars(behavior)["version"] != behavior.versions[-1]:
+            self.note_use(behavior)
+
+    def note_use(self, behavior: Behavior) -> None:
         version = f"{behavior.history}:{vars(behavior)['version']}"
         if self._forced.startswith(f"{behavior.history}:") and version != self._forced:
             self.doubts[version] = (
