@@ -1,5 +1,6 @@
 """`convert`: turns torch.nn's conv and pool layers into rfpad's."""
 
+import itertools
 import warnings
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +12,9 @@ from rfpad.core.layer import ArgumentError
 from rfpad.core.plan import NotModelledError
 from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior
+from rfpad.histories.stock import LIKE_STOCK, same_results, with_one_pin
 from rfpad.torch.conversion import twins
-from rfpad.torch.conversion.twins import LIKE_TORCH, TWINS
+from rfpad.torch.conversion.twins import TWINS
 from rfpad.torch.layers.base import VersionedLayer, describe_module, frozen, prepare
 from rfpad_torch import internals
 
@@ -141,18 +143,16 @@ def _spell_out(
             # In these modes torch.nn goes on with the padding that the layer was built with.
             built = internals.built_padding(module)
             as_built = describe_module(module, ours, padding=built)
-            if prepare(as_built, LIKE_TORCH).native != prepare(layer, LIKE_TORCH).native:
+            if not same_results(layer, LIKE_STOCK, as_built):
                 layer, attributes["padding"] = as_built, built
     except ArgumentError as error:
         raise LeaveAloneError(str(error)) from None
 
-    candidates = [(layer, behavior)]
+    spellings = [layer]
     if layer.op == "avg_pool":
-        candidates.append((layer._replace(count_include_pad=None), behavior))
-    elif layer.op == "max_pool" and "pool_ignore_pad" in behavior.flags:
-        # A max has no argument that says what its padding is worth.
-        candidates.append((layer, behavior.with_flags(pool_ignore_pad=True)))
-    for spelt, chosen in candidates:
+        spellings.append(layer._replace(count_include_pad=None))
+    # A max pool may need a pin, because it has no argument that says what its padding is worth.
+    for chosen, spelt in itertools.product(with_one_pin(behavior), spellings):
         if twins.computes_the_same(spelt, chosen, layer):
             if layer.op == "avg_pool":
                 attributes["count_include_pad"] = spelt.count_include_pad

@@ -11,6 +11,7 @@ from behavior_versions import ConfigError
 from behavior_versions.errors import printable
 from rfpad.core.plan import NotModelledError
 from rfpad.histories import Behavior
+from rfpad.histories.stock import LIKE_STOCK
 from rfpad.torch.checkpoints import RECORD_KEY, BehaviorMismatchError, read_record
 from rfpad.torch.conversion import twins
 from rfpad.torch.conversion.converting import Change, LeaveAloneError, apply, plan_change
@@ -134,7 +135,7 @@ def _plan(model: nn.Module, name: str, behavior: Behavior) -> Change:
         try:
             change = plan_change(module, behavior)
         except LeaveAloneError:
-            change = plan_change(module, twins.LIKE_TORCH)
+            change = plan_change(module, LIKE_STOCK)
         assert change is not None
         kind: Any = change.kind
         prepare(describe_module(module, kind), behavior)

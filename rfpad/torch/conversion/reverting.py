@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from rfpad.core.advice import BehaviorWarning
+from rfpad.histories.stock import LIKE_STOCK
 from rfpad.torch.conversion import twins
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.layers.native import NativeCall
@@ -133,7 +134,7 @@ def _spellings(module: Any, native: NativeCall) -> Iterator[dict[str, Any]]:
 def _become_stock(module: VersionedLayer, kind: type[nn.Module], arguments: dict[str, Any]) -> None:
     if module._op == "conv":
         layer = module._describe(**arguments)
-        axes: Any = twins.LIKE_TORCH.plan(layer).axes
+        axes: Any = LIKE_STOCK.plan(layer).axes
         internals.set_built_padding(module, tuple((axis.front(1), axis.back(1)) for axis in axes))
     vars(module).update(arguments)
     for name in _OUR_ATTRIBUTES:

@@ -9,26 +9,19 @@ from torch.nn.utils import parametrize
 
 from behavior_versions.errors import printable
 from rfpad.core.layer import Layer
-from rfpad.core.plan import NotModelledError
-from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
+from rfpad.histories.stock import same_results
 from rfpad.torch import layers
 from rfpad.torch.layers.base import VersionedLayer, prepare
 
 TWINS: dict[type[nn.Module], type[VersionedLayer]] = {
     getattr(nn, name): getattr(layers, name) for name in layers.__all__ if hasattr(nn, name)
 }
-LIKE_TORCH = SETTING.resolve(3)
-"""On a batch without lengths, this version computes what torch.nn does."""
 
 
 def computes_the_same(layer: Layer, behavior: Behavior, stock: Layer) -> bool:
-    """Whether a layer under a behavior makes the same call of torch's kernel as a stock layer."""
-    try:
-        native = prepare(layer, behavior).native
-    except NotModelledError:
-        return False
-    return native is not None and native == prepare(stock, LIKE_TORCH).native
+    """Whether a layer gives a stock layer's results, and uses torch's kernel for equal rounding."""
+    return same_results(layer, behavior, stock) and prepare(layer, behavior).native is not None
 
 
 def label(name: str, module: nn.Module) -> str:

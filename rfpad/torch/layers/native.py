@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rfpad.core.axes import Axis, SlidingAxis, TransposedAxis, sliding_axis
 from rfpad.core.layer import Layer
 from rfpad.core.plan import Plan
+from rfpad.histories.stock import with_fixed_padding
 
 
 class NativeCall(NamedTuple):
@@ -49,11 +50,9 @@ def native_call(layer: Layer, plan: Plan) -> NativeCall | None:
 
 def _fixed(axis: Axis) -> SlidingAxis | None:
     """Express the axis with padding that does not depend on the size, if that is possible."""
+    axis = with_fixed_padding(axis)
     if not isinstance(axis, SlidingAxis) or not isinstance(axis.before, int):
         return None
-    if axis.after is None:
-        # This gives ceil(size / stride) windows too. No window reads the surplus.
-        axis = axis._replace(after=axis.window.span - 1 - axis.before)
     return axis if min(_pads(axis)) >= 0 else None
 
 
