@@ -1,8 +1,12 @@
 """Keras layers that keep their behavior, read a mask and hand the right one on."""
 
+import sys
+
 import keras
 
-from rfpad.keras.adaptive import (
+from rfpad.keras.conversion import convert
+from rfpad.keras.dependence import batch_dependence
+from rfpad.keras.layers.adaptive import (
     AdaptiveAveragePooling1D,
     AdaptiveAveragePooling2D,
     AdaptiveAveragePooling3D,
@@ -10,8 +14,7 @@ from rfpad.keras.adaptive import (
     AdaptiveMaxPooling2D,
     AdaptiveMaxPooling3D,
 )
-from rfpad.keras.conversion import convert
-from rfpad.keras.convolution import (
+from rfpad.keras.layers.convolution import (
     Conv1D,
     Conv1DTranspose,
     Conv2D,
@@ -23,9 +26,8 @@ from rfpad.keras.convolution import (
     SeparableConv1D,
     SeparableConv2D,
 )
-from rfpad.keras.dependence import batch_dependence
-from rfpad.keras.normalization import BatchNormalization, GroupNormalization
-from rfpad.keras.pooling import (
+from rfpad.keras.layers.normalization import BatchNormalization, GroupNormalization
+from rfpad.keras.layers.pooling import (
     AveragePooling1D,
     AveragePooling2D,
     AveragePooling3D,
@@ -45,6 +47,10 @@ if keras.backend.backend() != "tensorflow":
         f'rfpad.keras runs on TensorFlow, but the backend of Keras is "{keras.backend.backend()}". '
         "Set KERAS_BACKEND=tensorflow before Keras is imported, or use rfpad.torch."
     )
+
+# A layer that release 0.1 pickled names its class by one of these modules.
+for _name in ("adaptive", "convolution", "normalization", "pooling", "resizing"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[f"{__name__}.layers.{_name}"]
 
 __all__ = [
     "AdaptiveAveragePooling1D",

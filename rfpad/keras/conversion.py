@@ -1,8 +1,6 @@
 """Turning the stock layers of a model into ours."""
 
-import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import keras
@@ -10,11 +8,14 @@ import tensorflow as tf
 
 from behavior_versions.errors import printable
 from rfpad.core.advice import BehaviorWarning
-from rfpad.core.layer import ArgumentError
+from rfpad.core.layer import ArgumentError, describe
 from rfpad.core.settings import SETTING, BehaviorLike
-from rfpad.histories import Behavior, NotModelledError, PastLength
-from rfpad.keras import adaptive, convolution, normalization, pooling, resizing, subclasses
-from rfpad.keras.base import Versioned, stock_class
+from rfpad.histories import Behavior, NotModelledError
+from rfpad.histories.stock import same_results, with_one_pin
+from rfpad.keras import private
+from rfpad.keras.layers import adaptive, convolution, normalization, pooling, resizing, subclasses
+from rfpad.keras.layers.base import Versioned, named_layers, stock_class, stops_at_lengths
+from rfpad.keras.ragged import hooks, saving
 from rfpad.keras.workers import check_workers_agree
 
 M = TypeVar("M")
@@ -23,7 +24,7 @@ OURS: dict[type, Any] = {
     getattr(keras.layers, name): cls
     for module in (adaptive, convolution, normalization, pooling, resizing)
     for name, cls in vars(module).items()
-    if isinstance(cls, type) and cls.__module__ == module.__name__ and not name.startswith("_")
+    if isinstance(cls, type) and cls.__module__ == module.__name__ and hasattr(keras.layers, name)
 }
 """Our layer for each stock one."""
 
@@ -44,9 +45,24 @@ def convert(model: M, behavior: BehaviorLike = 5) -> M:
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"convert takes a Keras model or layer, not {type(model).__name__}")
     wanted = SETTING.resolve(behavior)
+    left_alone = _convert(model, wanted, keep_behaviors=False)
+    if left_alone:
+        warnings.warn(
+            "rfpad.keras.convert left these layers as they are, so they follow no behavior. "
+            f"To change that, build them on rfpad.keras's layers.{''.join(left_alone)}",
+            BehaviorWarning,
+            stacklevel=2,
+        )
+    return model
+
+
+def _convert(model: Any, wanted: Behavior, *, keep_behaviors: bool) -> list[str]:
+    """Convert a model, and return a line for each layer that was left alone."""
     changes, left_alone = [], []
     for path, layer in named_layers(model):
         place = printable(f"{path} ({type(layer).__name__})")
+        if keep_behaviors and isinstance(layer, Versioned):
+            continue
         try:
             changes.append((layer, *_plan_change(layer, wanted)))
         except _LeaveAloneError as reason:
@@ -58,41 +74,28 @@ def convert(model: M, behavior: BehaviorLike = 5) -> M:
     check_workers_agree(strategy, wanted)
 
     # Nothing has changed so far, so an error leaves the model whole.
+    hooks.remove(model)
     for layer, cls, chosen in changes:
         if cls is not type(layer):
             _become(layer, cls)
         if isinstance(layer, Versioned):
             layer._adopt(chosen)
             layer.__dict__.update(_converted_to=wanted)
-        _forget_traces(layer)
-    if left_alone:
-        warnings.warn(
-            "rfpad.keras.convert left these layers as they are, so they follow no behavior and "
-            f"may read padding. Build them on rfpad.keras's layers instead.{''.join(left_alone)}",
-            BehaviorWarning,
-            stacklevel=2,
-        )
-    return model
+        saving.unmark(layer)
+        private.forget_traces(layer)
+    # A behavior that reads the padded batch keeps its numbers, so its masks go where they went.
+    if stops_at_lengths(wanted.plan(describe("conv", 1, kernel=3, padding=1))):
+        hooks.install(model)
+        if isinstance(model, keras.Model):
+            saving.mark(model, str(wanted))
+    return left_alone
 
 
-def named_layers(model: Any, closed: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The model and each layer in it, once, with a path of names such as `encoder/conv1d`.
+def _restore(model: Any, behavior: str) -> None:
+    _convert(model, SETTING.resolve(behavior), keep_behaviors=True)
 
-    The layers inside `closed` classes are left out.
-    """
-    seen = set()
-    pending = [(model.name, model)]
-    while pending:
-        path, layer = pending.pop()
-        if id(layer) in seen:
-            continue
-        seen.add(id(layer))
-        yield path, layer
-        if isinstance(layer, closed):
-            continue
-        prefix = "" if layer is model else f"{path}/"
-        children = layer._flatten_layers(include_self=False, recursive=False)
-        pending += [(prefix + child.name, child) for child in reversed(children)]
+
+saving.ConvertedModel.restore = _restore
 
 
 def _spelt_out(layer: Any, ours: type[Versioned]) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def _plan_change(layer: Any, behavior: Behavior) -> tuple[type, Behavior]:
         return type(layer), behavior
     if ours is resizing.UpSampling2D and layer.interpolation != "nearest":
         raise _LeaveAloneError(f"{layer.interpolation} interpolation reads past a sequence's end")
-    if method := subclasses.own_computation(layer):
+    if method := subclasses.own_computation(layer, hooks.own_attributes(layer)):
         raise _LeaveAloneError(f"it has its own {method}")
     if issubclass(ours, Versioned):
         for name in (*dir(ours), *ours._more_arguments, "_behavior"):
@@ -143,16 +146,10 @@ def _like_stock(layer: Any, ours: type[Versioned], behavior: Behavior) -> Behavi
     if may_shift and any(window.stride > window.span + 1 for window in padded):
         raise _LeaveAloneError('TensorFlow\'s 3-D "same" may shift windows at such a long stride')
 
-    def keeps_results(candidate: Behavior) -> bool:
-        plan = candidate.plan(described)
-        if ours is pooling.GlobalAveragePooling1D:  # the one stock pool that reads a mask
-            return plan.past_length is PastLength.PADDING
-        reads_padding = described.op.endswith("pool") and any(w.span > 1 for w in padded)
-        return not (reads_padding and plan.zero_padding)
-
-    pins = [flag for flag in ("pool_ignore_pad", "rf_use_mask") if flag in behavior.flags]
-    for candidate in (behavior, *(behavior.with_flags(**{flag: True}) for flag in pins)):
-        if keeps_results(candidate):
+    behavior.plan(described)  # raises for a layer that the behavior's toolkit does not have
+    reads_mask = ours is pooling.GlobalAveragePooling1D  # the one stock pool that does
+    for candidate in with_one_pin(behavior):
+        if same_results(described, candidate, described, stock_reads_mask=reads_mask):
             return candidate
     raise _LeaveAloneError(f'behavior "{behavior}" cannot give its results')
 
@@ -162,22 +159,5 @@ def _become(layer: Any, cls: type) -> None:
     if issubclass(cls, Versioned):
         layer.__dict__.update(_spelt_out(layer, cls))
     object.__setattr__(layer, "__class__", cls)
-    # Keras works these out once, in `__init__`, from the class.
-    signature = inspect.signature(layer.call)
-    layer._call_signature = signature
-    layer.call_signature_parameters = list(signature.parameters)
-    layer._call_has_mask_arg = layer.supports_masking = True
-
-
-def _forget_traces(layer: Any) -> None:
-    """Drop the graphs of `fit`, `evaluate` and `predict`, and of the layer's own tf.functions."""
-    if isinstance(layer, keras.Model):
-        layer.train_function = layer.test_function = layer.predict_function = None
-    traced = tf.types.experimental.PolymorphicFunction
-    for cls in type(layer).__mro__:
-        for method in vars(cls).values():
-            if isinstance(method, traced):
-                method._descriptor_cache.pop(layer, None)
-    for name, function in list(vars(layer).items()):
-        if isinstance(function, traced):
-            setattr(layer, name, function._clone(function.python_function))
+    private.refresh_call_signature(layer)
+    layer.supports_masking = True

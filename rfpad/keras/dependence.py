@@ -17,8 +17,8 @@ from behavior_versions.errors import printable
 from rfpad.engine import backend_of
 from rfpad.engine.batch import read_lengths
 from rfpad.keras import masks
-from rfpad.keras.base import Versioned, stock_class
 from rfpad.keras.conversion import OURS, named_layers
+from rfpad.keras.layers.base import Versioned, stock_class
 from rfpad.measure.dependence import (
     Array,
     Cause,
@@ -144,7 +144,7 @@ def _masked(model: Any, x: Any, rows: Sequence[Sequence[int]], start: int) -> An
         axes = max(axes, len(first.shape) - 2)  # the stock layer refuses a mask with fewer axes
     sizes = list(first.shape[start : start + axes])
     lengths = tf.constant([[*row, *sizes[len(row) :]] for row in rows])
-    first._keras_mask = masks.box(lengths, sizes)
+    first._keras_mask = masks.from_lengths(lengths, sizes)
     return tensors
 
 

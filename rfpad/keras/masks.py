@@ -6,41 +6,62 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from behavior_versions.errors import quote
+from rfpad.keras import private
 
 Tensor = Any
 
+_KNOWN = "_rfpad_lengths"
+"""The attribute under which a mask remembers its lengths, so that it is checked only once."""
 
-class Box(NamedTuple):
-    """What a mask says. Without a mask, it is empty."""
+
+class MaskLengths(NamedTuple):
+    """The lengths that a mask stands for. Without a mask, the fields are `None`."""
 
     lengths: Tensor | None = None
     """`[batch, n]`, for the first n spatial axes."""
-    sound: Tensor | None = None
-    """In a graph, whether each sequence's mask is a box from the origin."""
+    valid: Tensor | None = None
+    """In a graph, whether each sequence's real cells are a box that starts at the origin."""
 
     def guard(self, y: Tensor) -> Tensor:
-        """Make NaN of each sequence whose mask is no box: XLA drops assertions."""
-        if self.sound is None or not y.dtype.is_floating:
-            return y
-        factor = tf.cast(tf.where(self.sound, 1.0, float("nan")), y.dtype)
-        return y * tf.reshape(factor, [-1] + [1] * (len(y.shape) - 1))
+        """Make NaN of each sequence whose mask is not valid."""
+        return spoil(y, self.valid)
+
+
+def spoil(y: Tensor, valid: Tensor | None) -> Tensor:
+    """Make NaN of the sequences that are not valid, because XLA and LiteRT drop assertions."""
+    if valid is None or not y.dtype.is_floating:
+        return y
+    factor = tf.cast(tf.where(valid, 1.0, float("nan")), y.dtype)
+    return y * tf.reshape(factor, [-1] + [1] * (len(y.shape) - 1))
+
+
+def require(valid: Tensor, message: str) -> Tensor | None:
+    """Raise unless a condition holds for each sequence. In a graph, return it for `spoil`."""
+    message += " Sequences at fault:"
+    if tf.executing_eagerly():
+        if not tf.reduce_all(valid):
+            raise ValueError(f"{message} {quote(tf.where(~valid)[:, 0].numpy().tolist())}")
+        return None
+    data = [message, tf.where(~valid)[:, 0]]
+    check = tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=data, summarize=10)
+    with tf.control_dependencies([check]):
+        return tf.identity(valid)
 
 
 def mask_of(inputs: Tensor, mask: Tensor | None) -> Tensor | None:
     """The mask that says which cells of the inputs are real, if there is one."""
     if mask is None:
         # A subclass's `super().call(inputs)` leaves the argument out.
-        mask = getattr(inputs, "_keras_mask", None)
+        mask = private.attached_mask(inputs)
     # TimeDistributed hands on one value for each sample, which says nothing of its cells.
     return None if mask is None or len(mask.shape) < 2 else mask
 
 
-def read(name: str, inputs: Tensor, mask: Tensor | None, *, channels_last: bool) -> Box:
+def read(name: str, inputs: Tensor, mask: Tensor | None, *, channels_last: bool) -> MaskLengths:
     """Check the mask of the inputs of the layer with this name, and give its lengths."""
     mask = mask_of(inputs, mask)
     if mask is None:
-        return Box()
-    mask = tf.cast(mask, tf.bool)
+        return MaskLengths()
     rank = len(inputs.shape)
     axes = [0, *(range(1, rank - 1) if channels_last else range(2, rank))][: len(mask.shape)]
     misfit = (
@@ -50,41 +71,80 @@ def read(name: str, inputs: Tensor, mask: Tensor | None, *, channels_last: bool)
     )
     if not mask.shape.is_compatible_with([inputs.shape[axis] for axis in axes]):
         raise ValueError(misfit)
-    lengths = lengths_of(mask)
-    sizes = tf.shape(mask)
-    agree = tf.equal(mask, box(lengths, tf.unstack(sizes)[1:]))
-    sound = tf.reduce_all(agree, axis=list(range(1, len(axes))))
-    no_box = (
+    known = checked_lengths(name, mask)
+    if tf.executing_eagerly() or (
+        mask.shape.is_fully_defined() and inputs.shape.is_fully_defined()
+    ):
+        return known
+    fits = tf.reduce_all(tf.equal(tf.shape(mask), tf.gather(tf.shape(inputs), axes)))
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[misfit])]):
+        return known._replace(lengths=tf.identity(known.lengths))
+
+
+def checked_lengths(name: str, mask: Tensor) -> MaskLengths:
+    """The lengths of a mask, which must have no holes and no padding in front."""
+    if (known := known_lengths(mask)) is not None:
+        return known
+    real = tf.cast(mask, tf.bool)
+    lengths = lengths_of(real)
+    valid = require(
+        each_sequence(tf.equal(real, from_lengths(lengths, sizes_of(real)[1:]))),
         f"layer {quote(name)} got a mask with holes, or with padding in front. Pad each sequence "
-        'at its end only (padding="post"), and use a mask value that real cells never have. '
-        "Sequences at fault:"
+        'at its end only (padding="post"), and use a mask value that real cells never have.',
     )
-    if tf.executing_eagerly():
-        if not tf.reduce_all(sound):
-            raise ValueError(f"{no_box} {quote(tf.where(~sound)[:, 0].numpy().tolist())}")
-        return Box(lengths)
-    fits = tf.reduce_all(tf.equal(sizes, tf.gather(tf.shape(inputs), axes)))
-    checks = [
-        tf.raw_ops.Assert(condition=fits, data=[misfit]),
-        tf.raw_ops.Assert(
-            condition=tf.reduce_all(sound), data=[no_box, tf.where(~sound)[:, 0]], summarize=10
-        ),
-    ]
-    with tf.control_dependencies(checks):
-        return Box(tf.identity(lengths), sound)
+    return remember(mask, MaskLengths(lengths, valid))
+
+
+def known_lengths(mask: Tensor) -> MaskLengths | None:
+    """The lengths of a mask that has been checked, or that was made from lengths."""
+    return getattr(mask, _KNOWN, None)
+
+
+def remember(mask: Tensor, known: MaskLengths) -> MaskLengths:
+    """Note a mask's lengths on it, unless they belong to another graph than the mask."""
+    graphs = [getattr(each, "graph", None) for each in (mask, known.lengths)]
+    if isinstance(mask, tf.Tensor) and graphs[0] is graphs[1]:
+        setattr(mask, _KNOWN, known)
+    return known
+
+
+def sizes_of(x: Tensor) -> list[Any]:
+    """A tensor's sizes: integers where they are known, and scalar tensors elsewhere."""
+    if x.shape.is_fully_defined():
+        return list(x.shape)
+    running = tf.shape(x)
+    return [running[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def each_sequence(holds: Tensor) -> Tensor:
+    """`[batch]`: whether a condition holds in all of a sequence's cells."""
+    return tf.reduce_all(holds, axis=list(range(1, len(holds.shape))))
+
+
+def along(mask: Tensor, axis: int) -> Tensor:
+    """`[batch, size]`: which positions on one axis of a boolean mask hold a real cell."""
+    others = [other for other in range(1, len(mask.shape)) if other != axis]
+    return tf.reduce_any(mask, others) if others else mask
 
 
 def lengths_of(mask: Tensor) -> Tensor:
     """`[batch, n]`: how many positions of each axis of a boolean mask hold a real cell."""
-    axes = range(1, len(mask.shape))
-    real = [tf.reduce_any(mask, [other for other in axes if other != axis]) for axis in axes]
+    if (known := known_lengths(mask)) is not None:
+        return known.lengths
+    real = [along(mask, axis) for axis in range(1, len(mask.shape))]
     return tf.stack([tf.reduce_sum(tf.cast(each, tf.int32), axis=1) for each in real], axis=1)
 
 
-def box(lengths: Tensor, sizes: Sequence[Any]) -> Tensor:
+def from_lengths(lengths: Tensor, sizes: Sequence[Any]) -> Tensor:
     """The `[batch, *sizes]` mask of `[batch, n]` lengths."""
-    mask = tf.range(sizes[0]) < lengths[:, :1]
-    for axis in range(1, len(sizes)):
-        limit = tf.reshape(lengths[:, axis], [-1] + [1] * (axis + 1))
-        mask = mask[..., None] & (tf.range(sizes[axis]) < limit)
+    return outer([tf.range(size) < lengths[:, i : i + 1] for i, size in enumerate(sizes)])
+
+
+def outer(lines: Sequence[Tensor]) -> Tensor:
+    """The `[batch, *sizes]` mask that is true where the `[batch, size]` mask of each axis is."""
+    mask = lines[0]
+    for count, line in enumerate(lines[1:], 1):
+        for _ in range(count):
+            line = tf.expand_dims(line, 1)
+        mask = tf.expand_dims(mask, -1) & line
     return mask

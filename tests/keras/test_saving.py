@@ -108,3 +108,13 @@ def test_the_files_of_release_0_1_open():
     assert_close(built(x), expected)
     with pytest.raises(ValueError, match=f"saved under {PINNED}"):
         stored_model(5).load_weights(FIXTURES / "release-0.1.weights.h5")
+
+
+def test_the_layers_that_release_0_1_pickled_open():
+    conv, *others = pickle.loads((FIXTURES / "release-0.1-layers.pickle").read_bytes())
+    assert str(conv.behavior) == "rfpad:4"
+    assert_close(conv(np.float32([[[1], [2], [3], [4]]])), [[[6], [7]]])
+    names = ["MaxPooling1D", "AdaptiveAveragePooling1D", "GroupNormalization", "ZeroPadding1D"]
+    assert [keras.saving.get_registered_name(type(layer)) for layer in others] == [
+        f"rfpad>{name}" for name in names
+    ]

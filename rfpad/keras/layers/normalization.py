@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from rfpad import masking
 from rfpad.keras import masks
-from rfpad.keras.base import serializable
+from rfpad.keras.layers.base import serializable
 from rfpad.keras.masks import Tensor
 
 
@@ -82,7 +82,7 @@ class GroupNormalization(keras.layers.GroupNormalization):  # type: ignore[misc]
 
 def _real_cells(
     layer: Any, inputs: Tensor, mask: Tensor | None
-) -> tuple[Tensor, masks.Box, Tensor]:
+) -> tuple[Tensor, masks.MaskLengths, Tensor]:
     """The inputs with channels last and 0 past their lengths, those lengths, and their mask."""
     x = _move(inputs, layer.axis, -1)
     box = masks.read(layer.name, x, masks.mask_of(inputs, mask), channels_last=True)

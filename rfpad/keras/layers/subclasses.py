@@ -8,17 +8,17 @@ import keras
 
 from behavior_versions.errors import quote
 from rfpad.core.settings import SETTING
-from rfpad.keras.base import Versioned, serializable, stock_class
+from rfpad.keras.layers.base import Versioned, serializable, stock_class
 
 _COMPUTING = ("call", "convolution_op", "compute_mask", "compute_output_shape", "_moments")
 
 
-def own_computation(layer: Any) -> str | None:
+def own_computation(layer: Any, attributes: set[str]) -> str | None:
     """A method that conversion would replace, if a subclass or the instance has its own."""
     stock = stock_class(type(layer))
     for name in _COMPUTING:
         inherited = getattr(type(layer), name, None) is getattr(stock, name, None)
-        if name in vars(layer) or not inherited:
+        if name in attributes or not inherited:
             return name
     return None
 

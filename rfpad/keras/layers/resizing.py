@@ -9,7 +9,7 @@ import tensorflow as tf
 from rfpad import masking
 from rfpad.core.layer import Layer, describe
 from rfpad.keras import masks
-from rfpad.keras.base import OVER_REAL_CELLS, output_mask, serializable
+from rfpad.keras.layers.base import OVER_REAL_CELLS, output_mask, serializable
 from rfpad.keras.masks import Tensor
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from rfpad.keras.base import Shape, Versioned, serializable
+from rfpad.keras.layers.base import Shape, Versioned, serializable
 from rfpad.keras.masks import Tensor
 
 

@@ -1,6 +1,6 @@
 """Adaptive pools, which divide each sequence's own length. They are the same at every version."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -8,7 +8,7 @@ import tensorflow as tf
 from rfpad import engine
 from rfpad.core.layer import describe
 from rfpad.keras import masks
-from rfpad.keras.base import OVER_REAL_CELLS, serializable
+from rfpad.keras.layers.base import OVER_REAL_CELLS, serializable
 from rfpad.keras.masks import Tensor
 
 
@@ -53,6 +53,18 @@ def _pool_axis_1(op: str, x: Tensor, count: int, lengths: Tensor | None) -> Tens
     return tf.reshape(y, [batch, count, *rest])
 
 
+def _stock(name: str) -> Any:
+    """The stock layer, or on a Keras without it, a class that says so when it is used."""
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        raise ImportError(
+            f"rfpad.keras.{name} builds on keras.layers.{name}, which Keras {keras.__version__} "
+            "does not have. Upgrade Keras."
+        )
+
+    return getattr(keras.layers, name, None) or type(name, (), {"__init__": refuse})
+
+
 class _Max(_Adaptive):
     _op = "global_max_pool"
 
@@ -62,30 +74,30 @@ class _Average(_Adaptive):
 
 
 @serializable
-class AdaptiveMaxPooling1D(_Max, keras.layers.AdaptiveMaxPooling1D):  # type: ignore[misc]
+class AdaptiveMaxPooling1D(_Max, _stock("AdaptiveMaxPooling1D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveMaxPooling1D` over real cells, of any number."""
 
 
 @serializable
-class AdaptiveMaxPooling2D(_Max, keras.layers.AdaptiveMaxPooling2D):  # type: ignore[misc]
+class AdaptiveMaxPooling2D(_Max, _stock("AdaptiveMaxPooling2D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveMaxPooling2D` over real cells, of any number."""
 
 
 @serializable
-class AdaptiveMaxPooling3D(_Max, keras.layers.AdaptiveMaxPooling3D):  # type: ignore[misc]
+class AdaptiveMaxPooling3D(_Max, _stock("AdaptiveMaxPooling3D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveMaxPooling3D` over real cells, of any number."""
 
 
 @serializable
-class AdaptiveAveragePooling1D(_Average, keras.layers.AdaptiveAveragePooling1D):  # type: ignore[misc]
+class AdaptiveAveragePooling1D(_Average, _stock("AdaptiveAveragePooling1D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveAveragePooling1D` over real cells, of any number."""
 
 
 @serializable
-class AdaptiveAveragePooling2D(_Average, keras.layers.AdaptiveAveragePooling2D):  # type: ignore[misc]
+class AdaptiveAveragePooling2D(_Average, _stock("AdaptiveAveragePooling2D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveAveragePooling2D` over real cells, of any number."""
 
 
 @serializable
-class AdaptiveAveragePooling3D(_Average, keras.layers.AdaptiveAveragePooling3D):  # type: ignore[misc]
+class AdaptiveAveragePooling3D(_Average, _stock("AdaptiveAveragePooling3D")):  # type: ignore[misc]
     """`keras.layers.AdaptiveAveragePooling3D` over real cells, of any number."""

@@ -1,7 +1,7 @@
 """What the conv and pool layers share: a behavior that travels with them, and masks."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import keras
@@ -12,10 +12,12 @@ from behavior_versions import ConfigError
 from behavior_versions.errors import quote
 from rfpad import engine
 from rfpad.core import advice
+from rfpad.core.axes import Axis, SlidingAxis, Split
 from rfpad.core.layer import Layer, describe
+from rfpad.core.plan import Plan
 from rfpad.core.settings import SETTING, BehaviorLike
-from rfpad.histories import Behavior
-from rfpad.keras import masks
+from rfpad.histories import Behavior, PastLength
+from rfpad.keras import masks, private
 from rfpad.keras.masks import Tensor
 from rfpad.keras.workers import check_workers_agree
 
@@ -38,6 +40,39 @@ def serializable(cls: C) -> C:
 def stock_class(cls: type) -> Any:
     """The class of Keras's own that a class derives from."""
     return next(base for base in cls.__mro__ if base.__module__.startswith("keras."))
+
+
+def named_layers(model: Any, closed: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The model and each layer in it, once, with a path of names such as `encoder/conv1d`.
+
+    The layers inside `closed` classes are left out.
+    """
+    seen = set()
+    pending = [(model.name, model)]
+    while pending:
+        path, layer = pending.pop()
+        if id(layer) in seen:
+            continue
+        seen.add(id(layer))
+        yield path, layer
+        if isinstance(layer, closed):
+            continue
+        prefix = "" if layer is model else f"{path}/"
+        pending += [(prefix + child.name, child) for child in reversed(private.sublayers(layer))]
+
+
+def is_ours(layer: Any) -> bool:
+    """Whether rfpad wrote all the code with which a layer computes its outputs and masks."""
+    methods = [getattr(type(layer), name, None) for name in ("call", "convolution_op")]
+    first, *others = [getattr(each, "__module__", "") for each in methods if each is not None]
+    return first.startswith("rfpad.") and all(m.startswith(("rfpad.", "keras.")) for m in others)
+
+
+def stops_at_lengths(plan: Plan) -> bool:
+    """Whether a plan gives each sequence of a batch the result that it gets alone."""
+    sliding = [axis for axis in plan.axes if isinstance(axis, SlidingAxis)]
+    follows_batch = any(isinstance(a.before, Split) and not a.per_sequence for a in sliding)
+    return plan.past_length is PastLength.PADDING and not follows_batch
 
 
 class Versioned(keras.layers.Layer):  # type: ignore[misc]
@@ -78,6 +113,10 @@ class Versioned(keras.layers.Layer):  # type: ignore[misc]
         """The behavior that the layer was made with. Only `convert` changes it."""
         behavior: Behavior = self._behavior
         return behavior
+
+    @property
+    def _gives_results_alone(self) -> bool:
+        return stops_at_lengths(self.behavior.plan(self._describe(self.behavior)))
 
     @property
     def _rank(self) -> int:
@@ -153,7 +192,7 @@ class Versioned(keras.layers.Layer):  # type: ignore[misc]
     def load_own_variables(self, store: Any) -> None:
         variables = {key: store[key] for key in list(store.keys())}
         if STORED_BEHAVIOR in variables:
-            stored = SETTING.resolve(variables.pop(STORED_BEHAVIOR).tobytes().decode())
+            stored = SETTING.resolve(np.asarray(variables.pop(STORED_BEHAVIOR)).tobytes().decode())
             # It is never adopted: traces that this layer cannot reach would keep the old one.
             if stored != self.behavior:
                 raise ConfigError(
@@ -213,8 +252,18 @@ def output_mask(layer: Layer, behavior: Behavior, mask: Tensor | None) -> Tensor
     if keras.backend.is_keras_tensor(mask):
         arguments = layer.arguments() | {"kernel": list(layer.kernel)}
         return OutputMask(layer.op, layer.rank, arguments, str(behavior))(mask)
-    lengths = tf.unstack(masks.lengths_of(tf.cast(mask, tf.bool)), axis=1)
-    return masks.box(
-        tf.stack(_output_sizes(layer, behavior, lengths), axis=1),
-        _output_sizes(layer, behavior, keras.ops.shape(mask)[1:]),
-    )
+    known = masks.known_lengths(mask)
+    if known is not None and all(
+        map(_keeps_size, behavior.plan(layer).axes[: len(mask.shape) - 1])
+    ):
+        return mask
+    given = masks.lengths_of(tf.cast(mask, tf.bool)) if known is None else known.lengths
+    lengths = tf.stack(_output_sizes(layer, behavior, tf.unstack(given, axis=1)), axis=1)
+    result = masks.from_lengths(lengths, _output_sizes(layer, behavior, masks.sizes_of(mask)[1:]))
+    if known is not None:
+        masks.remember(result, known._replace(lengths=lengths))
+    return result
+
+
+def _keeps_size(axis: Axis) -> bool:
+    return isinstance(axis, SlidingAxis) and axis.window.stride == 1 and axis.slack == -1

@@ -10,8 +10,8 @@ from rfpad import masking
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.layer import Layer, describe
 from rfpad.histories import Behavior
-from rfpad.keras import masks
-from rfpad.keras.base import Versioned, output_mask, serializable
+from rfpad.keras import masks, private
+from rfpad.keras.layers.base import Versioned, output_mask, serializable
 from rfpad.keras.masks import Tensor
 
 
@@ -55,9 +55,11 @@ class _Conv(_Convolution):
             return super()._convolve(layer, x, bias, lengths)
         mask = None
         if lengths is not None:
-            mask = masks.box(lengths, self._spatial(keras.ops.shape(x))[: lengths.shape[1]])
+            mask = masks.from_lengths(
+                lengths, self._spatial(keras.ops.shape(x))[: lengths.shape[1]]
+            )
             x = tf.identity(x)
-            x._keras_mask = mask
+            private.attach_mask(x, mask)
         y = self.convolution_op(x, _read(self.kernel, x))
         if bias is not None:
             y += bias if self._channels_last else tf.reshape(bias, [-1] + [1] * layer.rank)

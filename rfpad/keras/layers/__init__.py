@@ -1,0 +1,1 @@
+"""The layer classes. `rfpad.keras` exports the public ones."""

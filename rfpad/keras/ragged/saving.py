@@ -1,0 +1,98 @@
+"""Makes a saved model come back converted.
+
+Keras saves a model's class by name, so a converted model gets a subclass of its own class, whose
+name leads `load_model` back here.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import keras
+
+from rfpad.keras.layers.base import serializable
+
+_KEY = "rfpad_model"
+
+
+@serializable
+class ConvertedModel:
+    """Stands for every converted model in a saved file."""
+
+    restore: ClassVar[Callable[[Any, str], None]]
+    """Converts what is still stock in a loaded model. `rfpad.keras.conversion` provides it."""
+    _original: ClassVar[type]
+    _rfpad_behavior: str
+
+    def get_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
+        original = self._original
+        record = {
+            "module": "keras" if original is keras.Sequential else original.__module__,
+            "class_name": original.__name__,
+            "registered_name": keras.saving.get_registered_name(original),
+            "behavior": self._rfpad_behavior,
+        }
+        # Inside a layer's entry, the record does not disturb `keras.Model.from_config`.
+        holder = config["layers"][0] if self._has_layer_entries(config) else config
+        holder[_KEY] = record
+        return config
+
+    @staticmethod
+    def _has_layer_entries(config: dict[str, Any]) -> bool:
+        entries = config.get("layers")
+        return isinstance(entries, list) and bool(entries) and isinstance(entries[0], dict)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        if cls._has_layer_entries(config):
+            config["layers"] = [dict(entry) for entry in config["layers"]]
+            record = dict(config["layers"][0].pop(_KEY))
+        else:
+            record = dict(config.pop(_KEY))
+        behavior = record.pop("behavior")
+        known = keras.saving.custom_object_scope(custom_objects) if custom_objects else None
+        with known or contextlib.nullcontext():
+            if hasattr(cls, "_original"):
+                model = cls._original.from_config(config)  # type: ignore[attr-defined]
+            else:
+                model = keras.saving.deserialize_keras_object(record | {"config": config})
+        ConvertedModel.restore(model, behavior)
+        return model
+
+    def __reduce__(self) -> Any:
+        # Keras pickles a method of the class, and this class has no name that pickle could find.
+        load, arguments = super().__reduce__()
+        return getattr(self._original, load.__name__), arguments  # type: ignore[attr-defined]
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        super().build_from_config(config)  # type: ignore[misc]
+        ConvertedModel.restore(self, self._rfpad_behavior)  # `build` may have made layers
+
+
+def mark(model: Any, behavior: str) -> None:
+    """Have a model saved as a converted one."""
+    if not isinstance(model, ConvertedModel):
+        object.__setattr__(model, "__class__", _converted_class(type(model)))
+    vars(model)["_rfpad_behavior"] = behavior
+
+
+def unmark(model: Any) -> None:
+    """Undo `mark`."""
+    if isinstance(model, ConvertedModel):
+        object.__setattr__(model, "__class__", model._original)
+        del vars(model)["_rfpad_behavior"]
+
+
+@functools.cache
+def _converted_class(original: type) -> type:
+    body = {"_original": original, "__module__": original.__module__}
+    bases = (ConvertedModel, original)
+    converted = types.new_class(original.__name__, bases, exec_body=lambda ns: ns.update(body))
+    # Save it under the stand-in's name, and leave that name to the stand-in.
+    keras.saving.register_keras_serializable("rfpad", ConvertedModel.__name__)(converted)
+    serializable(ConvertedModel)
+    return converted
