@@ -9,22 +9,65 @@ _LONGEST_QUOTE = 80
 
 
 class ConfigError(ValueError):
-    """A version, flag or file that cannot be used. The message names the cause and the fix."""
+    """A version, flag or file that cannot be used. The message names the cause and the fix.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> try:
+        ...     Demo.at(2, esp=0.1)
+        ... except ConfigError as error:
+        ...     print(error)
+        unknown flag "esp". Did you mean "eps"?
+    """
 
 
 class UnsetWarning(UserWarning):
-    """A flag was read while no behavior version was pinned. See `Setting`'s `warn_unset`."""
+    """A flag was read while no behavior version was pinned. See `Setting`'s `warn_unset`.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> import warnings
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR", warn_unset=True)
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     eps = setting.current().eps
+        >>> caught[0].category is UnsetWarning
+        True
+    """
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a user's text cannot steer a terminal or break a line."""
+    """Escape control characters, so that a user's text cannot steer a terminal or break a line.
+
+    Args:
+        text: Any text, such as a file's name.
+
+    Returns:
+        The text, with an escape sequence for each character that cannot be printed.
+
+    Example:
+        >>> printable("a" + chr(27))
+        'a\\\\x1b'
+    """
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quote(value: object) -> str:
-    """Show a user's value in a message: as a config would spell it, and cut if it is long."""
+    """Show a user's value in a message.
+
+    Args:
+        value: Any value from a config or an argument.
+
+    Returns:
+        The value as a config would spell it, on one line, and shortened if it is long.
+
+    Example:
+        >>> print(quote("same"), quote(True))
+        "same" true
+    """
     if isinstance(value, str | bool | None):
         text = json.dumps(value, ensure_ascii=False)
     else:
@@ -38,7 +81,19 @@ def quote(value: object) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Say which of the known names was meant, or list them all."""
+    """Write the advice for an unknown name.
+
+    Args:
+        name: The name that the user gave.
+        known: The valid names.
+
+    Returns:
+        A sentence that proposes the closest valid name, or else lists them all.
+
+    Example:
+        >>> suggest("strde", ["kernel", "stride"])
+        'Did you mean "stride"?'
+    """
     import difflib
 
     names = list(known)
@@ -48,7 +103,21 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def near_miss(name: object, known: Iterable[str]) -> str | None:
-    """The known name that this one is, or is a slip for. `use_mask` is none for `rf_use_mask`."""
+    """Find the known name that a name is a misspelling of.
+
+    This is stricter than `suggest`, because it has to tell typos from the user's own keys.
+
+    Args:
+        name: A key from a config.
+        known: The names to compare it with.
+
+    Returns:
+        The known name that it equals or misspells, or `None`.
+
+    Example:
+        >>> near_miss("rf_use_maks", ["rf_use_mask"]), near_miss("use_mask", ["rf_use_mask"])
+        ('rf_use_mask', None)
+    """
     if not isinstance(name, str) or len(name) > _LONGEST_QUOTE:
         return None
     name = name.rpartition(".")[2].strip().lower().replace("-", "_").replace(" ", "_")

@@ -65,6 +65,9 @@ def watch_reads(watcher: Watcher) -> Iterator[None]:
     Args:
         watcher: It is called in the reading thread, with the behavior, the name and the frame.
 
+    Returns:
+        A context manager. The watching ends with its block.
+
     Example:
         >>> class Demo(Behavior, history="demo", versions=[1, 2]):
         ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")

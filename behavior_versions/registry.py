@@ -82,6 +82,10 @@ class Behavior(_Frozen):
     def at(cls, version: object, /, **flags: object) -> Self:
         """Return the behavior of a version. A flag given beside it wins over the default.
 
+        Args:
+            version: One of the history's versions, as a number or as text.
+            **flags: Values for flags, by name or alias.
+
         Raises:
             ConfigError: The version or a flag is unknown, or a value is invalid.
         """
@@ -194,7 +198,14 @@ class Behavior(_Frozen):
         return pins
 
     def with_flags(self, /, **flags: object) -> Self:
-        """Return this behavior with some flags changed."""
+        """Return this behavior with some flags changed.
+
+        Args:
+            **flags: Values for flags, by name or alias.
+
+        Raises:
+            ConfigError: A flag is unknown, or a value is invalid.
+        """
         return self._build(self.version, self.pins | self.known_flags(flags.items()))
 
     def differing(self, other: "Behavior") -> list[str]:
@@ -221,6 +232,9 @@ class Behavior(_Frozen):
 
 def registries() -> list[type[Behavior]]:
     """List the registries that this process has defined, oldest first.
+
+    Returns:
+        Every subclass of `Behavior` that has a history.
 
     Example:
         >>> class Demo(Behavior, history="demo", versions=[1]): ...

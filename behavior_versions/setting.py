@@ -137,7 +137,10 @@ class Setting(Generic[B]):
         return self.choice().behavior
 
     def fallback(self) -> Choice[B]:
-        """Return what holds where the program sets no version: the variable's, or the oldest."""
+        """Return the behavior for a program that sets no version.
+
+        It is the environment variable's, or else the oldest version.
+        """
         # torch.compile notices a variable that is set later only by a look at environ's own dict.
         if self._stored_variable not in getattr(os.environ, "_data", (self._stored_variable,)):
             return self._default
@@ -213,7 +216,19 @@ class Setting(Generic[B]):
     def read(
         self, document: "Document", *, table: str | None = None, extra_keys: Collection[str] = ()
     ) -> "Config[B]":
-        """Return what a config says, and set nothing. Without a version it has the oldest."""
+        """Read the version and the flags of a config, without changing the current behavior.
+
+        Args:
+            document: The config, from `behavior_versions.config.load`.
+            table: The name of the toolkit's table, if it is not the setting's.
+            extra_keys: Other keys that may stand in that table.
+
+        Returns:
+            What the config says. One without a version gets the oldest.
+
+        Raises:
+            ConfigError: The config is invalid.
+        """
         return self._read(document, table, extra_keys, lambda: self._default.behavior)
 
     def _read(
@@ -378,7 +393,10 @@ class Setting(Generic[B]):
         return migration.write() if write else migration
 
     def doubts_about(self, config: "Config[Any]") -> list[str]:
-        """Say so if a config has no version, and the environment variable gives it another."""
+        """List the reasons why a config may run at another version than it seems to have.
+
+        That is the case if it names no version while the environment variable does.
+        """
         if config.pinned or (running := self.fallback().behavior) == self._default.behavior:
             return []
         return [
@@ -418,6 +436,9 @@ class Setting(Generic[B]):
 def settings() -> list[Setting[Any]]:
     """List the settings that exist in this process, oldest first.
 
+    Returns:
+        Every `Setting` that is still in use.
+
     Example:
         >>> class Demo(Behavior, history="demo", versions=[1]): ...
         >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
@@ -433,6 +454,9 @@ def watch_settings(watcher: Callable[[Setting[Any]], object]) -> Iterator[None]:
 
     Args:
         watcher: It gets a new setting before the program that creates it does.
+
+    Returns:
+        A context manager. The watching ends with its block.
 
     Example:
         >>> class Demo(Behavior, history="demo", versions=[1]): ...
@@ -452,7 +476,18 @@ def watch_settings(watcher: Callable[[Setting[Any]], object]) -> Iterator[None]:
 
 
 class Scope(Generic[B]):
-    """A context manager and decorator. It holds for one thread or task, and may be reused."""
+    """A context manager and decorator that changes the behavior for one thread or task.
+
+    `Setting.scope` returns one. It may be entered more than once, and from several threads.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> with setting.scope(2, eps=0.1) as behavior:
+        ...     print(behavior)
+        demo:2,eps=0.1
+    """
 
     def __init__(self, setting: Setting[B], behavior: object, flags: Mapping[str, object]) -> None:
         self._setting = setting

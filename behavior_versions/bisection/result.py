@@ -16,7 +16,12 @@ _FAILURES_SHOWN = 3
 
 
 class Outcome(NamedTuple):
-    """What one run gave."""
+    """The result of one run, as the `run` function of `bisect` returns it.
+
+    Example:
+        >>> Outcome(None, failure="raised ValueError: bad shape").reads is None
+        True
+    """
 
     output: Any
     """Anything that the comparison function takes."""
@@ -27,7 +32,12 @@ class Outcome(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """How the outputs of two runs differ."""
+    """How the outputs of two runs differ, as the `compare` function of `bisect` returns it.
+
+    Example:
+        >>> Difference(0.12, "encoder.norm")
+        Difference(moves=0.12, where='encoder.norm')
+    """
 
     moves: float | None = None
     """The relative change, if it can be measured."""
@@ -36,7 +46,17 @@ class Difference(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The state of a bisection just before a run."""
+    """The state of a bisection just before a run.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> seen = []
+        >>> result = setting.bisect(lambda: setting.current().eps, progress=seen.append)
+        >>> seen[0]
+        Progress(runs=0, behavior=<Behavior demo:1>, flags=[])
+    """
 
     runs: int
     """How many runs have finished."""
@@ -47,7 +67,16 @@ class Progress(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """What one flag does to the outputs."""
+    """What one flag does to the outputs.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> effect = setting.bisect(lambda: setting.current().eps).effects["eps"]
+        >>> effect.since, round(effect.moves, 2)
+        (2, 0.9)
+    """
 
     name: str
     since: Version

@@ -15,6 +15,12 @@ def describe(registry: type[Behavior]) -> dict[str, Any]:
 
     Returns:
         The data that `stand_in` takes.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> describe(Demo)["versions"]
+        [1, 2]
     """
     old = registry.to_json({name: each.old for name, each in registry.flags.items()})
     new = registry.to_json({name: each.new for name, each in registry.flags.items()})

@@ -4,11 +4,10 @@ from behavior_versions.config.document import FORMATS, Document, load, parse, re
 from behavior_versions.config.indirection import find_indirection
 from behavior_versions.config.json import parse as parse_json
 from behavior_versions.config.settings import VERSION_KEY, Config, read_config
-from behavior_versions.config.splice import Entry, same_otherwise, splice
+from behavior_versions.config.splice import Entry
 from behavior_versions.config.tree import (
     MAX_BYTES,
     Array,
-    Location,
     Table,
     Tagged,
     TextError,
@@ -23,7 +22,6 @@ __all__ = [
     "Config",
     "Document",
     "Entry",
-    "Location",
     "Table",
     "Tagged",
     "TextError",
@@ -34,6 +32,4 @@ __all__ = [
     "parse_json",
     "read_config",
     "read_text",
-    "same_otherwise",
-    "splice",
 ]

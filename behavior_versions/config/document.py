@@ -20,7 +20,15 @@ class EmptyError(ConfigError):
 
 
 class Document:
-    """The values of a file or a mapping. Offsets count from after any byte-order mark."""
+    """The values of a config, with the file's exact text.
+
+    `load` and `parse` return one. Offsets into `text` count from after any byte-order mark.
+
+    Example:
+        >>> document = parse("a.toml", "rate = 0.1")
+        >>> document.root, document.format
+        ({'rate': 0.1}, 'toml')
+    """
 
     def __init__(self, name: str, content: str = "", format: str = "") -> None:
         self.name = name
@@ -31,22 +39,27 @@ class Document:
 
     @functools.cached_property
     def line_starts(self) -> list[int]:
+        """The offset at which each line starts."""
         return [0, *(end.end() for end in re.finditer(r"\r\n?|\n", self.text))]
 
     def line(self, offset: int) -> int:
+        """Return the number of the line that an offset lies in, counting from 1."""
         return bisect.bisect_right(self.line_starts, offset)
 
     def error(self, problem: object, offset: int | None = None) -> ConfigError:
+        """Build an error that names the file and, given an offset, the line."""
         line = "" if offset is None else f":{self.line(offset)}"
         return ConfigError(f"{printable(self.name)}{line}: {problem}")
 
     def error_at(self, table: Mapping[str, Any], key: str, problem: object) -> ConfigError:
-        place = table.places.get(key) if isinstance(table, Table) else None
-        return self.error(problem, None if place is None else place.key)
+        """Build an error that names the file, and the line of a table's key."""
+        location = table.locations.get(key) if isinstance(table, Table) else None
+        return self.error(problem, None if location is None else location.key)
 
     def refuse_repeated(self, table: Mapping[str, Any], key: str) -> None:
+        """Raise `ConfigError` if a table has this key twice."""
         if isinstance(table, Table) and key in table.repeated:
-            first = self.line(table.places[key].key)
+            first = self.line(table.locations[key].key)
             raise self.error(
                 f"{quote(key)} is given twice, first on line {first}. Keep one.",
                 table.repeated[key].key,
@@ -54,7 +67,21 @@ class Document:
 
 
 def load(config: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
-    """Read a TOML, YAML or JSON file, or wrap a mapping."""
+    """Read a TOML, YAML or JSON file, or wrap a mapping.
+
+    Args:
+        config: The file's path, or the mapping.
+
+    Returns:
+        The parsed config.
+
+    Raises:
+        ConfigError: The file cannot be read, or is not valid in its format.
+
+    Example:
+        >>> load({"behavior_version": 2}).root
+        {'behavior_version': 2}
+    """
     if isinstance(config, Mapping):
         document = Document("config")
         document.root = config
@@ -65,7 +92,22 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
 
 
 def parse(name: str, content: str) -> Document:
-    """Read the content of a file of this name."""
+    """Parse the content of a config file.
+
+    Args:
+        name: The file's name. Its suffix decides the format, and errors mention it.
+        content: The file's text.
+
+    Returns:
+        The parsed config.
+
+    Raises:
+        ConfigError: The text is not valid in its format, or holds no keys.
+
+    Example:
+        >>> parse("a.yaml", "rate: 0.1").root
+        {'rate': 0.1}
+    """
     document = Document(name, content, FORMATS.get(os.path.splitext(name)[1].lower(), ""))
     try:
         root = _parse(document) if document.text.strip() else None
@@ -96,7 +138,23 @@ def _parse(document: Document) -> object:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A file's exact text, with its line ends and its byte-order mark."""
+    """Read a UTF-8 file without changing its line ends or dropping its byte-order mark.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Its exact text.
+
+    Raises:
+        ConfigError: The file is missing, unreadable, empty, too large or not UTF-8.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("a.toml").write_text("rate = 0.1")
+        >>> read_text("a.toml")
+        'rate = 0.1'
+    """
     error = Document(os.fspath(path)).error
     try:
         mode = os.stat(path).st_mode

@@ -78,7 +78,7 @@ def _includes(document: Document) -> Iterator[Include]:
             if isinstance(name, str):
                 # Without a config's suffix, such a value is more likely no file at all.
                 is_file = Path(name).suffix.lower() in FORMATS
-                yield Include(name, document.line(root.places[key].key), is_optional=not is_file)
+                yield Include(name, document.line(root.locations[key].key), is_optional=not is_file)
     for each in containers([root]):
         if isinstance(each, Table) and each.opening and each.tag.startswith("!include:"):
             yield Include(each.tag.partition(":")[2], document.line(each.opening.key))

@@ -43,6 +43,15 @@ def find_indirection(config: Config[Any]) -> Indirection:
 
     Returns:
         The composed config, the doubts, and the included files. Those are read and never run.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> from behavior_versions.config import parse
+        >>> config = setting.read(parse("a.yaml", "depth: ${behavior_version}"))
+        >>> print(find_indirection(config).doubts[0])
+        Line 1 computes a value from behavior_version, so that value would change with it. ...
     """
     document, files = config.document, included_files(config.document)
     flags = config.behavior.spellings()
@@ -114,19 +123,19 @@ def _shared_version(config: Config[Any]) -> Iterator[str]:
     document, section = config.document, config.section
     if document.format != "yaml" or not isinstance(section, Table) or not config.pinned:
         return
-    place = section.places[VERSION_KEY]
-    anchor = re.search(r"&([^\s,\]}]+)", document.text[place.start : place.end])
+    location = section.locations[VERSION_KEY]
+    anchor = re.search(r"&([^\s,\]}]+)", document.text[location.start : location.end])
     alias = anchor and re.search(rf"\*{re.escape(anchor[1])}(?![^\s,\]}}])", document.text)
     sharing = [
         value
         for value, _ in values_with_offsets(document.root)
         if isinstance(value, Table) and VERSION_KEY in value
-        if value.places[VERSION_KEY].key == place.key
+        if value.locations[VERSION_KEY].key == location.key
     ]
-    if alias or (len(sharing) > 1 and not place.merged):
+    if alias or (len(sharing) > 1 and not location.merged):
         yield (
-            f"Line {document.line(place.key)} shares the version with other keys, through a YAML "
-            "anchor. Give those keys their own values."
+            f"Line {document.line(location.key)} shares the version with other keys, through a "
+            "YAML anchor. Give those keys their own values."
         )
 
 

@@ -19,6 +19,21 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|[^][{}\s,:"]++')
 
 
 def parse(text: str) -> object:
+    """Parse JSON into values that know where they are written.
+
+    Args:
+        text: The JSON.
+
+    Returns:
+        The value, with a `Table` for each object and an `Array` for each list.
+
+    Raises:
+        TextError: The text is not valid JSON, or is nested too deeply.
+
+    Example:
+        >>> parse("[3, 5]").starts
+        [1, 4]
+    """
     _check_limits(text)
     try:
         json.loads(text)

@@ -14,7 +14,17 @@ VERSION_KEY = "behavior_version"
 
 
 class Config(NamedTuple, Generic[B]):
-    """What a config says."""
+    """The version and the flags that a config sets. `Setting.read` returns one.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> from behavior_versions.config import load
+        >>> config = setting.read(load({"demo": {"eps": 0.1}}))
+        >>> config.pinned, config.pins, config.keys
+        (False, {'eps': 0.1}, ('demo',))
+    """
 
     behavior: B
     pinned: bool
@@ -23,8 +33,9 @@ class Config(NamedTuple, Generic[B]):
     """Every flag that it sets, under the flag's own name."""
     document: Document
     keys: tuple[str, ...]
-    """The way to the toolkit's table; empty for the top level."""
+    """The path to the toolkit's table. It is empty for the top level."""
     section: Mapping[str, Any]
+    """The toolkit's table, or else the top level."""
 
 
 def read_config(
@@ -45,6 +56,20 @@ def read_config(
         default: Gives the behavior of a config without a version.
         flags: Names that are never the user's own, whichever history the version names.
         extra_keys: Other keys that the toolkit reads from its table.
+
+    Returns:
+        The behavior and the pins that the config sets.
+
+    Raises:
+        ConfigError: The version or a flag is invalid, misspelt, repeated or in the wrong table.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> from behavior_versions.config import load
+        >>> document, oldest = load({"behavior_version": 2}), lambda: Demo.at(1)
+        >>> read_config(document, table="demo", resolve=Demo.at, default=oldest, flags=[]).behavior
+        <Behavior demo:2>
     """
     keys, section = _find_section(document, table)
     document.refuse_repeated(section, VERSION_KEY)

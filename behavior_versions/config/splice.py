@@ -16,7 +16,12 @@ _Edit = tuple[int, int, str]
 
 
 class Entry(NamedTuple):
-    """A key to add."""
+    """A key to add to a config, with its value and a comment.
+
+    Example:
+        >>> Entry("rf_use_mask", False).spelt("yaml")
+        'rf_use_mask: false'
+    """
 
     key: str
     value: Any
@@ -34,14 +39,14 @@ class Entry(NamedTuple):
 def splice(
     document: Document, keys: Sequence[str], old: Behavior, new: Behavior, flags: Sequence[Entry]
 ) -> str:
-    """The file's content with a new version, and these flags beside it, in the table at `keys`.
+    """Return a config's content with a new version and these flags in the table at `keys`.
 
-    Text can be written in too many ways to trust this blindly: read the result back.
+    A config can be written in too many ways to trust this edit blindly, so read the result back.
     """
     table: Any = document.root
     for key in keys:
         table = table[key]
-    place = table.places.get(VERSION_KEY)
+    location = table.locations.get(VERSION_KEY)
     # TOML has no null, so such a pin goes into the version's text.
     nulls = [each for each in flags if document.format == "toml" and _holds_null(each.value)]
     flags = [each for each in flags if each not in nulls]
@@ -50,13 +55,13 @@ def splice(
         own = "".join(str(table.get(VERSION_KEY, "")).partition(",")[1:])
         added = "".join(f",{each.key}={json.dumps(each.value)}" for each in nulls)
         version = f"{new.history}:{new.version}{own}{added}"
-    if place is None or place.merged:
+    if location is None or location.merged:
         edits = _add_first(document, table, [Entry(VERSION_KEY, version), *flags])
     else:
-        written = document.text[place.start : place.end]
+        written = document.text[location.start : location.end]
         raised = _raised(written, table[VERSION_KEY], old, new)
-        edits = [(place.start, place.end, _literal(version, "toml") if nulls else raised)]
-        edits += _add_after(document, place, flags) if flags else []
+        edits = [(location.start, location.end, _literal(version, "toml") if nulls else raised)]
+        edits += _add_after(document, location, flags) if flags else []
     pieces, done = [document.bom], 0
     for start, end, replacement in sorted(edits, key=lambda edit: edit[0]):
         pieces += [document.text[done:start], replacement]
@@ -90,17 +95,20 @@ def _raised(written: str, value: object, old: Behavior, new: Behavior) -> str:
     return str(new.version)
 
 
-def _add_after(document: Document, place: Location, entries: Sequence[Entry]) -> list[_Edit]:
-    if place.inline:
-        comma = _comma(document, place.key)
-        added = "".join(comma + _spell(document, each, place.prefix) for each in entries)
-        return [*_comments_above(document, place.key, entries), (place.end, place.end, added)]
-    return [_lines_after(document, place, _lines(document, place, entries))]
+def _add_after(document: Document, location: Location, entries: Sequence[Entry]) -> list[_Edit]:
+    if location.inline:
+        comma = _comma(document, location.key)
+        added = "".join(comma + _spell(document, each, location.prefix) for each in entries)
+        return [
+            *_comments_above(document, location.key, entries),
+            (location.end, location.end, added),
+        ]
+    return [_lines_after(document, location, _lines(document, location, entries))]
 
 
 def _add_first(document: Document, table: Table, entries: Sequence[Entry]) -> list[_Edit]:
-    own = [place for place in table.places.values() if not place.merged]
-    first = min((place for place in own if not place.header), default=None)
+    own = [location for location in table.locations.values() if not location.merged]
+    first = min((location for location in own if not location.header), default=None)
     if first is not None and first.inline:
         comma = _comma(document, first.key)
         added = "".join(_spell(document, each, first.prefix) + comma for each in entries)
@@ -157,15 +165,15 @@ def _lines(document: Document, neighbour: Location, entries: Sequence[Entry]) ->
     ]
 
 
-def _lines_after(document: Document, place: Location, lines: list[str]) -> _Edit:
-    end = place.end + len(re.split("[\r\n]", document.text[place.end :], maxsplit=1)[0])
+def _lines_after(document: Document, location: Location, lines: list[str]) -> _Edit:
+    end = location.end + len(re.split("[\r\n]", document.text[location.end :], maxsplit=1)[0])
     newline = _newline(document, end)
     return end, end, "".join(newline + line for line in lines)
 
 
-def _lines_before(document: Document, place: Location, lines: list[str]) -> _Edit:
+def _lines_before(document: Document, location: Location, lines: list[str]) -> _Edit:
     starts = document.line_starts
-    index = above = document.line(place.key) - 1
+    index = above = document.line(location.key) - 1
     while above and document.text[starts[above - 1] : starts[above]].lstrip().startswith("#"):
         above -= 1
     # Comments stay with the key below them, unless they head the file.

@@ -88,17 +88,17 @@ class _Scanner:
         self.at += brackets
         *outer, (name, prefix) = self._keys(1)
         self._expect("]" * brackets)
-        place = Location(start, start, self.at, prefix=prefix, header=True)
-        parent = self._descend(root, outer, place)
+        location = Location(start, start, self.at, prefix=prefix, header=True)
+        parent = self._descend(root, outer, location)
         if name not in parent:
-            parent.add(name, Array() if brackets == 2 else Table(), place)
+            parent.add(name, Array() if brackets == 2 else Table(), location)
         table = parent[name]
         if brackets == 2 and isinstance(table, Array):
             table.add(Table(), start)
             table = table[-1]
         if not isinstance(table, Table) or table.opening is not None:
             raise _twice(name, start)
-        table.opening = place
+        table.opening = location
         return table, len(outer) + 1 + brackets
 
     def _assignment(self, table: Table, depth: int, *, inline: bool) -> None:
@@ -107,20 +107,20 @@ class _Scanner:
         self._expect("=")
         start = self._skip_gap()
         value = self._value(depth + len(outer) + 1)
-        place = Location(key, start, self.at, inline, prefix)
-        table = self._descend(table, outer, place)
+        location = Location(key, start, self.at, inline, prefix)
+        table = self._descend(table, outer, location)
         if name in table:
             raise _twice(name, key)
-        table.add(name, value, place)
+        table.add(name, value, location)
 
-    def _descend(self, table: Table, keys: list[tuple[str, str]], place: Location) -> Table:
+    def _descend(self, table: Table, keys: list[tuple[str, str]], location: Location) -> Table:
         for name, prefix in keys:
             if name not in table:
-                table.add(name, Table(), place._replace(prefix=prefix))
+                table.add(name, Table(), location._replace(prefix=prefix))
             inner = table[name]
             table = inner[-1] if isinstance(inner, Array) and inner else inner
             if not isinstance(table, Table):
-                raise _twice(name, place.key)
+                raise _twice(name, location.key)
         return table
 
     def _keys(self, depth: int) -> list[tuple[str, str]]:

@@ -26,37 +26,57 @@ class Location(NamedTuple):
 
 
 class Table(dict[str, Any]):
-    """A mapping of a file."""
+    """A mapping from a config file, which also knows where each entry is written.
+
+    Example:
+        >>> from behavior_versions.config import parse
+        >>> parse("a.toml", "rate = 0.1").root.locations["rate"].start
+        7
+    """
 
     def __init__(self, opening: Location | None = None) -> None:
         self.opening = opening
         """Its opening brace or its header."""
         self.tag = ""
         """Its YAML tag, such as `!new:torch.nn.Conv1d`."""
-        self.places: dict[str, Location] = {}
+        self.locations: dict[str, Location] = {}
         self.repeated: dict[str, Location] = {}
         """The second place of each key that is given twice."""
 
-    def add(self, key: str, value: object, place: Location) -> None:
+    def add(self, key: str, value: object, location: Location) -> None:
+        """Add an entry. If the key is there already, only note where it is repeated."""
         if key in self:
-            self.repeated.setdefault(key, place)
+            self.repeated.setdefault(key, location)
         else:
-            self[key], self.places[key] = value, place
+            self[key], self.locations[key] = value, location
 
 
 class Array(list[Any]):
-    """A list of a file."""
+    """A list from a config file, which also knows the offset of each item.
+
+    Example:
+        >>> from behavior_versions.config import parse
+        >>> parse("a.toml", "size = [3, 5]").root["size"].starts
+        [8, 11]
+    """
 
     def __init__(self) -> None:
         self.starts: list[int] = []
 
     def add(self, value: object, start: int) -> None:
+        """Append an item that is written at this offset."""
         self.append(value)
         self.starts.append(start)
 
 
 class Tagged:
-    """A YAML value with a tag of the user's own. What it means is up to the user's program."""
+    """A YAML value with a tag of the user's own. What it means is up to the user's program.
+
+    Example:
+        >>> from behavior_versions.config import parse
+        >>> parse("a.yaml", "size: !ref <width>").root["size"].tag
+        '!ref'
+    """
 
     def __init__(self, tag: str, value: object) -> None:
         self.tag, self.value = tag, value
@@ -66,7 +86,12 @@ class Tagged:
 
 
 class TextError(Exception):
-    """A fault at an offset of the text."""
+    """A syntax error or a broken limit, at an offset of the text.
+
+    Example:
+        >>> TextError(7, "a value is missing.").offset
+        7
+    """
 
     def __init__(self, offset: int, problem: str) -> None:
         super().__init__(problem)
@@ -74,7 +99,18 @@ class TextError(Exception):
 
 
 def containers(values: list[Any]) -> Iterator[dict[str, Any] | list[Any]]:
-    """Yield each table and list among these values once, at any depth. It empties `values`."""
+    """Walk through nested tables and lists.
+
+    Args:
+        values: The values to start from. This list is emptied.
+
+    Yields:
+        Each table and list at any depth, once even if YAML aliases repeat it.
+
+    Example:
+        >>> list(containers([{"size": [3]}]))
+        [{'size': [3]}, [3]]
+    """
     seen: set[int] = set()
     while values:
         value = values.pop()
@@ -88,7 +124,7 @@ def values_with_offsets(root: object) -> Iterator[tuple[object, int]]:
     """Yield each value of a file, at any depth, with the offset of its key or list item."""
     for each in containers([root]):
         if isinstance(each, Table):
-            yield from ((value, each.places[key].key) for key, value in each.items())
+            yield from ((value, each.locations[key].key) for key, value in each.items())
         elif isinstance(each, Array):
             yield from zip(each, each.starts, strict=True)
 

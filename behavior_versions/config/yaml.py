@@ -121,12 +121,12 @@ class _Builder:
                 key = event.value if _is(event, yaml.ScalarEvent) else str(node.value)
                 first = next(self.events)
                 node = self.node(first, depth + 1)
-                place = Location(start, first.start_mark.index, node.end, inline)
+                location = Location(start, first.start_mark.index, node.end, inline)
                 if key == "<<":
                     merges.append((node.value, start))
-                    collection.places.setdefault(key, place)
+                    collection.locations.setdefault(key, location)
                 else:
-                    collection.add(key, node.value, place)
+                    collection.add(key, node.value, location)
             size, height = size + node.size, max(height, node.height + 1)
             if size > MAX_BYTES:
                 raise TextError(
@@ -147,7 +147,7 @@ def _merge(table: Table, merges: list[tuple[object, int]]) -> None:
                 raise TextError(offset, f'"<<" is {quote(source)}. Merge mappings only.')
             for key in source:
                 if key not in table:
-                    table.add(key, source[key], source.places[key]._replace(merged=True))
+                    table.add(key, source[key], source.locations[key]._replace(merged=True))
                     if key in source.repeated:
                         table.repeated[key] = source.repeated[key]
 

@@ -4,14 +4,20 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from behavior_versions.config import Document, Entry, same_otherwise, splice
+from behavior_versions.config import Document, Entry
+from behavior_versions.config.splice import same_otherwise, splice
 from behavior_versions.errors import ConfigError
 from behavior_versions.flags import Version
 from behavior_versions.registry import Behavior
 
 
 class Pin(NamedTuple):
-    """A flag's old value, and why it has to stay."""
+    """A flag's old value, and why it has to stay.
+
+    Example:
+        >>> Pin(False, layers=("pool1",), proved=True).value
+        False
+    """
 
     value: Any
     layers: tuple[str, ...] = ()
@@ -21,7 +27,12 @@ class Pin(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    """A change that can be neither pinned nor ruled out."""
+    """A change that can be neither pinned nor ruled out, so a migration stops before it.
+
+    Example:
+        >>> Obstacle(20, None, "Attention has a new default. Pass scale=1 to keep it.").version
+        20
+    """
 
     version: Version
     flag: str | None
@@ -31,7 +42,19 @@ class Obstacle(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ConfigFile:
-    """A config that has been read. Subclasses may override any of its methods."""
+    """A config that has been read. Subclasses may override any of its methods.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> from behavior_versions.config import parse
+        >>> def read(content):
+        ...     config = setting.read(parse("a.toml", content))
+        ...     return ConfigFile(config.document, config.behavior, config.pins, read)
+        >>> read("behavior_version = 1").needed_pins(Demo.at(1), Demo.at(2))
+        {'eps': Pin(value=1e-05, layers=(), proved=False)}
+    """
 
     document: Document
     behavior: Behavior

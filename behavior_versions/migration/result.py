@@ -17,24 +17,41 @@ _CONTEXT = 3
 
 @dataclasses.dataclass(frozen=True)
 class Migration:
-    """A config's content before and after its version is raised. See `Setting.migrate`."""
+    """A config's content before and after its version is raised.
+
+    `Setting.migrate` and `rfpad.migrate` return one. Print it for a summary.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> _ = Path("a.toml").write_text("behavior_version = 1")
+        >>> print(setting.migrate("a.toml"))
+        a.toml: would be at demo:2,eps=1e-05.
+    """
 
     path: Path
+    """The config."""
     old: Behavior
+    """The file's behavior before the migration."""
     new: Behavior
     """The migrated file's behavior, with its pins."""
     pins: dict[str, Any]
     """The pins that are added."""
     notes: tuple[str, ...]
+    """Anything else worth knowing, in whole sentences."""
     before: str
+    """The file's content as it was read."""
     after: str
+    """The file's migrated content."""
     obstacles: tuple[Obstacle, ...] = ()
     """The changes that keep the migration from reaching the newest version, oldest first."""
     written: bool = False
+    """Whether the file has been replaced."""
 
     @property
     def diff(self) -> str:
-        """A unified diff; empty if there is nothing to do."""
+        """A unified diff of the file. It is empty if there is nothing to do."""
         before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (self.before, self.after))
         # difflib is quadratic on repeated lines, so it gets only those around the edit.
         head = max(0, _common(before, after) - _CONTEXT)

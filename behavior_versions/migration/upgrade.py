@@ -32,6 +32,17 @@ def migrate(
 
     Raises:
         ConfigError: The migration cannot be done safely. The message says what to do instead.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2]):
+        ...     eps: float = flag(since=2, old=1e-5, new=1e-6, why="It is more exact.")
+        >>> setting = Setting(Demo, "DEMO_BEHAVIOR")
+        >>> from behavior_versions.config import parse
+        >>> def read(content):
+        ...     config = setting.read(parse("a.toml", content))
+        ...     return ConfigFile(config.document, config.behavior, config.pins, read)
+        >>> migrate(read("behavior_version = 1")).pins
+        {'eps': 1e-05}
     """
     old, document = file.behavior, file.document
     if file.doubts:

@@ -28,7 +28,7 @@ last = 1'''
 
 
 def line_of(document, table, key):
-    return document.line(table.places[key].key)
+    return document.line(table.locations[key].key)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -76,7 +76,7 @@ def test_every_format_gives_back_what_was_written(data):
     ):
         root = parse(name, text).root
         assert root == data
-        assert {key: read(text[at.start : at.end]) for key, at in root.places.items()} == data
+        assert {key: read(text[at.start : at.end]) for key, at in root.locations.items()} == data
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -170,9 +170,9 @@ def _found_layer(document: Document, table: Table, start: int, name: str) -> Fou
         name = _text(table, "name") if "name" in table else name
         return _layer(table, name)._replace(line=document.line(start))
     except ArgumentError as error:
-        place = table.places.get(error.argument)
+        location = table.locations.get(error.argument)
         raise document.error(
-            f"layer {quote(name)}: {error}", start if place is None else place.key
+            f"layer {quote(name)}: {error}", start if location is None else location.key
         ) from None
     except _UnknownKeyError as error:
         raise document.error_at(table, error.key, f"layer {quote(name)}: {error}") from None

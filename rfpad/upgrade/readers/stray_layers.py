@@ -26,14 +26,14 @@ _WINDOW_KEY = re.compile(r"strides?|pads?|padding|dilations?|dilation_rate", re.
 def stray_layer_lines(document: Document, listed: Sequence[Table]) -> list[int]:
     """Return the lines of the layers that a config describes outside its list of layers."""
     # Comparing positions also passes over the YAML anchors that the listed layers merge in.
-    read = {place.key for table in listed for place in table.places.values()}
+    read = {location.key for table in listed for location in table.locations.values()}
     names = [table.get("name") for table in listed]  # other keys may refer to a listed layer
     offsets = []
     for container in containers([document.root]):
         if isinstance(container, Table):
             keys = _layer_keys(container, read, names)
             header = container.opening if container.opening and container.opening.header else None
-            offsets += [(header or container.places[key]).key for key in keys]
+            offsets += [(header or container.locations[key]).key for key in keys]
         elif isinstance(container, Array):
             items = zip(container, container.starts, strict=True)
             offsets += [start for item, start in items if _is_layer(item, names)]
@@ -41,7 +41,7 @@ def stray_layer_lines(document: Document, listed: Sequence[Table]) -> list[int]:
 
 
 def _unread(table: Table, read: set[int]) -> dict[str, object]:
-    return {key: value for key, value in table.items() if table.places[key].key not in read}
+    return {key: value for key, value in table.items() if table.locations[key].key not in read}
 
 
 def _layer_keys(table: Table, read: set[int], names: list[object]) -> list[str]:
@@ -51,7 +51,7 @@ def _layer_keys(table: Table, read: set[int], names: list[object]) -> list[str]:
         return list(unread)
     has_window = any(_WINDOW_KEY.fullmatch(key) for key in unread)
     if _has_geometry(table, read) and any(
-        table.places[key].merged for key in table if key not in unread
+        table.locations[key].merged for key in table if key not in unread
     ):
         return list(unread)  # it merges in a listed layer, and changes its window
     return [

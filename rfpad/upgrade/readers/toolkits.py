@@ -20,7 +20,7 @@ from rfpad.histories import (
 _LAYERS = "layers"
 
 
-class Settings(NamedTuple):
+class ToolkitConfig(NamedTuple):
     """A config's version and flags."""
 
     config: Config[Behavior]
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     """The other toolkits that have a table in the file."""
 
 
-def read_settings(document: Document, history: str = "") -> Settings:
+def read_settings(document: Document, history: str = "") -> ToolkitConfig:
     """Read the settings of the toolkit that a config is for.
 
     Args:
@@ -57,7 +57,7 @@ def read_settings(document: Document, history: str = "") -> Settings:
         config = _read_theirs(document, registry)
     doubts += setting.doubts_about(config) if setting else []
     others = tuple(each.history for each in with_tables if each is not registry)
-    return Settings(config, doubts, others)
+    return ToolkitConfig(config, doubts, others)
 
 
 def toolkits_with_tables(document: Document) -> list[type[Behavior]]:

@@ -19,9 +19,12 @@ class LayerReport:
     op: str
     line: int | None
     file: str | None
+    """The file that `line` refers to, if that is not the report's own."""
     verdict: Verdict
     reason: str
+    """Why the layer has this verdict, in whole sentences."""
     extent: Extent | None = None
+    """For a change: `"tail"` if only outputs past the output length change, or else `"values"`."""
     flags: list[str] = field(default_factory=list)
     """Each flag that changes the layer, as flags are turned on in version order."""
     pins: dict[str, Any] = field(default_factory=dict)
@@ -29,12 +32,15 @@ class LayerReport:
     batch_dependent: dict[str, bool | None] = field(
         default_factory=lambda: {"from": None, "to": None}
     )
+    """Before and after the move, whether a sequence's result depends on the rest of its batch."""
     observed: Mapping[str, Any] = field(default_factory=dict)
     """What an audit measured."""
     conditions: tuple[str, ...] = ()
-    """For a change, the parts of `reason`: when it happens, and then what that rests on."""
+    """For a change, the parts of `reason` that say when it happens."""
     caveats: tuple[str, ...] = ()
+    """For a change, the parts of `reason` that say what it assumes."""
     remarks: tuple[str, ...] = ()
+    """Anything else worth knowing about this layer, in whole sentences."""
     move: Move | None = field(default=None, repr=False)
     advice: str | None = None
     """What keeps this layer's outputs in a toolkit that has no pins."""
@@ -80,20 +86,29 @@ class FlagReport:
 
 @dataclass(frozen=True)
 class Report:
-    """The verdicts on one file or run. Print it for the text report."""
+    """The verdicts on one file or run, as `rfpad.check` and `rfpad.audit` give them.
+
+    Print it for the text report.
+    """
 
     path: str
+    """The file that was checked, or the script that was run."""
     old: Behavior | None
+    """The behavior to move from, or `None` if the file does not show it."""
     new: Behavior | None
+    """The behavior to move to."""
     layers: tuple[LayerReport, ...]
+    """The verdict on each conv and pool."""
     pins: dict[str, Any] = field(default_factory=dict)
     """The flags to set, beside the new version, to keep every output."""
     kept_pins: dict[str, Any] = field(default_factory=dict)
     """The file's own pins, which the new behavior keeps."""
     notes: tuple[str, ...] = ()
+    """Anything else worth knowing, in whole sentences."""
     doubts: tuple[str, ...] = ()
-    """Why the whole cannot be called unchanged, whatever its layers do."""
+    """The reasons why the verdict cannot be `unchanged`, whatever the layers do."""
     origin: str = "config"
+    """The kind of source: `"config"`, `"onnx"`, `"mxnet"`, `"returnn"` or `"run"`."""
     unknown_flags: list[str] = field(default_factory=list)
     """The flags that differ, and that change something other than conv and pool."""
     flags: tuple[FlagReport, ...] = ()
@@ -101,6 +116,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
+        """`"changes"` if any layer changes, else `"unknown"` if in doubt, else `"unchanged"`."""
         verdicts = {layer.verdict for layer in self.layers}
         if "changes" in verdicts:
             return "changes"

@@ -90,6 +90,6 @@ class Node:
         return [int(item.removesuffix("L")) for item in items]
 
     def error(self, key: str, problem: str) -> ConfigError:
-        places = (t.places[key].key for t in (*self._attributes, self._table) if key in t)
+        places = (t.locations[key].key for t in (*self._attributes, self._table) if key in t)
         message = f"node {quote(self.name)}: {key} {problem}"
         return self._document.error(message, next(places, self._start))
