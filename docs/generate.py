@@ -1,14 +1,9 @@
 """Write the pages that are made from the code: `python -m docs.generate`."""
 
-import importlib
-import inspect
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from rfpad.histories.default import RfpadBehavior
 
-_MODULES = ("rfpad", "rfpad.geometry", "rfpad.masking", "rfpad.quantized")
 _NOTICE = "<!-- Made by `python -m docs.generate`. Edit the code, not this page. -->"
 
 
@@ -28,26 +23,7 @@ def flags_page() -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def reference_page() -> str:
-    lead = "The layers are in [PyTorch](torch.md) and [Keras](keras.md); paddings in [Ops](ops.md)."
-    sections = [f"{_NOTICE}\n# Reference", lead]
-    for module in map(importlib.import_module, _MODULES):
-        sections += [f"## `{module.__name__}`", inspect.getdoc(module) or ""]
-        for name in module.__all__:
-            if not inspect.ismodule(member := getattr(module, name)):
-                signature = (
-                    f"`{name}{_signature(member)}`\n\n" if inspect.isfunction(member) else ""
-                )
-                sections += [f"### `{name}`", f"{signature}{inspect.getdoc(member)}"]
-    return "\n\n".join(sections) + "\n"
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-
-
-GENERATED = {"flags.md": flags_page, "reference.md": reference_page}
+GENERATED = {"flags.md": flags_page}
 
 if __name__ == "__main__":
     for page, make in GENERATED.items():

@@ -60,9 +60,10 @@ def test_the_links_of_a_page_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page_id(page) for page in PAGES[1:] if f"({page_id(page)})" not in readme] == []
+def test_the_sites_navigation_lists_every_page_once():
+    sections = tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"]
+    listed = [f"docs/{page}" for each in sections for pages in each.values() for page in pages]
+    assert sorted(listed) == sorted(map(page_id, PAGES[1:]))
 
 
 @pytest.mark.parametrize("name", GENERATED)
