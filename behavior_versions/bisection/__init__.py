@@ -4,9 +4,9 @@
 and compare its outputs themselves.
 """
 
+from behavior_versions.bisection.description import describe, stand_in
 from behavior_versions.bisection.result import Bisection, Difference, Effect, Outcome, Progress
 from behavior_versions.bisection.search import bisect
-from behavior_versions.bisection.stand_in import describe, stand_in
 
 __all__ = [
     "Bisection",
