@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rfpad
@@ -57,8 +57,7 @@ def test_the_few_cases_give_the_verdict_of_all_cases(seed):
 def test_no_random_input_changes_what_was_proved_to_stay(seed):
     move = random_move(seed)
     difference, doubt = move.compare()
-    if doubt or (difference and difference.extent == "values"):
-        return
+    assume(not doubt and not (difference and difference.extent == "values"))
     for arguments in itertools.islice(random_inputs(move, seed), 12):
         try:
             (old, lengths), (new, new_lengths) = run_move(move, arguments)
@@ -75,8 +74,7 @@ def test_no_random_input_changes_what_was_proved_to_stay(seed):
 @given(seeds)
 def test_a_layer_that_is_proved_free_of_its_batch_gives_each_sequence_its_own_result(seed):
     move = random_move(seed)
-    if not move.inputs.ragged or move.depends_on_batch(move.old) is not False:
-        return
+    assume(move.inputs.ragged and move.depends_on_batch(move.old) is False)
     move = move._replace(new=move.old)
     for arguments in itertools.islice(random_inputs(move, seed), 6):
         if arguments["lengths"] is None or move.plan_at(move.old).needs_real_cells:
