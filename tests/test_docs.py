@@ -1,57 +1,33 @@
 """Every example in the README and the manual runs, and the generated pages are current."""
 
-import doctest
 import re
-import shlex
-import shutil
-import subprocess
-import sys
 import tomllib
 
 import pytest
 
 from docs.generate import GENERATED
+from tests.support.manual import FENCE, matches_in_any_order, run_page
 from tests.support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FENCE = re.compile(r"^```(\w*)([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+RELEASED = ROOT / "tests" / "fixtures" / "manual"
 
 
 def page_id(page):
     return str(page.relative_to(ROOT))
 
 
-def run_console(block):
-    for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-        program, *arguments = shlex.split(command)
-        start = {"rfpad": [sys.executable, "-m", "rfpad"], "python": [sys.executable]}[program]
-        done = subprocess.run(
-            [*start, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        is_expected = doctest.OutputChecker().check_output(expected, done.stdout, doctest.ELLIPSIS)
-        assert is_expected, f"$ {command}\n{done.stdout}"
-
-
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(
-        "rfpad.histories.base.HISTORIES", dict(sys.modules["rfpad.histories"].HISTORIES)
-    )
-    monkeypatch.setattr("rfpad.histories.HISTORIES", sys.modules["rfpad.histories.base"].HISTORIES)
-    namespace = {"__name__": "__main__"}
-    for language, info, code in FENCE.findall(page.read_text()):
-        if title := re.search(r'title="(.*)"', info):
-            (tmp_path / title[1]).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / title[1]).write_text(code)
-        elif language == "python":
-            exec(compile(code, page.name, "exec"), namespace)
-        elif language == "console":
-            run_console(code)
-        elif language == "toml":
-            tomllib.loads(code)
+    run_page(page, ROOT / "examples", tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "page", sorted(RELEASED.glob("*/*.txt")), ids=lambda page: str(page.relative_to(RELEASED))
+)
+def test_the_examples_of_a_released_manual_still_run(page, tmp_path, monkeypatch):
+    """Each file holds the code blocks of one page, exactly as they were released."""
+    run_page(page, page.parent / "examples", tmp_path, monkeypatch, matches_in_any_order)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
