@@ -17,8 +17,8 @@ def matches(expected, output):
 
 
 def matches_in_any_order(expected, output):
-    """The same, but the passages between the dots may have moved. Reports are for people."""
-    return all(passage in output for passage in expected.split("...\n"))
+    """Whether the output still has each expected line. A text report may be rearranged."""
+    return all(matches(f"...{line}\n...", output) for line in expected.splitlines())
 
 
 def run_console(block, is_expected):
