@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rfpad_torch import internals
 from rfpad_torch.modes import is_certain, is_tracing
 
 Counts = Sequence[int]
@@ -38,11 +39,7 @@ def as_index(value: Any, like: Tensor) -> Tensor:
 def to_list(x: Tensor) -> Any:
     if is_tracing() or x.is_meta:
         return None
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        if torch._C._functorch.is_batchedtensor(x):
-            return None
-        x = torch._C._functorch.get_unwrapped(x)
-    return x.tolist()
+    return internals.unwrapped_values(x)
 
 
 def shape(x: Tensor) -> tuple[int, ...]:
@@ -105,6 +102,11 @@ def pad(x: Tensor, pads: Pads, value: float) -> Tensor:
     widths = [cells for pair in reversed(pads) for cells in pair]
     if all(is_certain(cells == 0) for cells in widths):
         return x
+    if is_certain(x.numel() == 0):
+        first = x.ndim - len(pads)
+        sizes = [size + sum(pair) for size, pair in zip(x.shape[first:], pads, strict=True)]
+        if any(is_certain(size == 0) for size in sizes):  # torch 2.6 refuses to pad these
+            return x.reshape(*x.shape[:first], *sizes)
     return functional.pad(x, widths, value=value)
 
 

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import distributed, nn
+import torch
+from torch import Tensor, distributed, nn
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 
 MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict.__wrapped__"
@@ -16,6 +18,37 @@ MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_sta
 
 It takes the model, the state dict and the `StateDictOptions`. `torch.no_grad` wraps it.
 """
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine is running this code, as it does to recompute activations."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform, a dispatch mode or forward-mode autograd is active."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+    )
+
+
+def unwrapped_values(x: Tensor) -> Any:
+    """Return `x.tolist()`, even inside a `torch.func` transform. Under `vmap`, return None."""
+    if not torch._C._are_functorch_transforms_active():
+        return x.tolist()
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        if torch._C._functorch.is_batchedtensor(x):
+            return None
+        x = torch._C._functorch.get_unwrapped(x)
+    with torch._C._DisableFuncTorch():  # torch 2.6 would wrap the tensor again
+        return x.tolist()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether the module has a forward hook or a forward pre-hook of its own."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def checkpoint_key(model: nn.Module, key: str) -> str:

@@ -1,7 +1,8 @@
 """How torch is running the current code."""
 
 import torch
-from torch.autograd import forward_ad
+
+from rfpad_torch import internals
 
 
 def is_tracing() -> bool:
@@ -13,7 +14,7 @@ def is_compiling() -> bool:
 
 
 def is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return internals.is_in_backward()
 
 
 def autocasts(x: torch.Tensor) -> bool:
@@ -30,12 +31,7 @@ def is_plain_cpu_tensor(x: torch.Tensor) -> bool:
     """Whether eager code may read `x` and write into results, at no cost and unobserved."""
     # Transforms, subclasses and dispatch modes expect plain ops, and none of them in place.
     return (
-        not is_tracing()
-        and type(x) is torch.Tensor
-        and x.is_cpu
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and forward_ad._current_level < 0
+        not is_tracing() and type(x) is torch.Tensor and x.is_cpu and not internals.is_transformed()
     )
 
 

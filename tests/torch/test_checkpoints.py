@@ -185,20 +185,6 @@ def test_a_state_dict_serves_a_functional_call():
     assert torch.func.functional_call(model, model.state_dict(), X).tolist() == RESULTS[2]
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_carries_the_behavior(tmp_path):
-    from torch.distributed import checkpoint
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-
-    checkpoint.save(get_model_state_dict(network_under(2)), checkpoint_id=tmp_path)
-    model = network_under(5)
-    state = get_model_state_dict(model)
-    checkpoint.load(state, checkpoint_id=tmp_path)
-    with pytest.warns(rfpad.BehaviorWarning):
-        set_model_state_dict(model, state)
-    assert model(X).tolist() == RESULTS[2]
-
-
 def test_save_pretrained_carries_the_behavior(wav2vec2, tmp_path):
     model = rt.convert(wav2vec2(), 4)
     model.save_pretrained(tmp_path)

@@ -79,7 +79,8 @@ def _plan_reading(
             if key not in metadata.state_dict_metadata:
                 continue
             if value.shape != (stored_shape := metadata.state_dict_metadata[key].size):
-                value.resize_(stored_shape)  # a behavior with very many pins has a longer record
+                # A behavior with very many pins has a longer record.
+                value.set_(value.new_zeros(stored_shape))
             if (layer := owner_of(value)) is not None:
                 layer._expect_record(value, key)
         wanted[key] = value

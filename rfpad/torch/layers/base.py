@@ -17,6 +17,7 @@ from rfpad.histories import Behavior
 from rfpad.torch import distributed
 from rfpad.torch.checkpoints import RECORD_KEY, BehaviorMismatchError, RecordedModule
 from rfpad.torch.layers.native import NativeCall, native_call
+from rfpad_torch import internals
 
 
 class Recipe(NamedTuple):
@@ -144,7 +145,7 @@ class VersionedLayer(RecordedModule):
         tracer: Any = x.tracer
         path = tracer.path_of_module(self)
         # The tracer has stepped into this call, so the graph would run the hooks a second time.
-        if not path or self._forward_hooks or self._forward_pre_hooks:
+        if not path or internals.has_forward_hooks(self):
             raise TraceError(
                 "torch.fx cannot trace into an rfpad layer that has hooks or is the root. Put it "
                 "inside a model, and make the tracer's is_leaf_module true for it."

@@ -1,5 +1,6 @@
 """A training script for torchrun. `test_ranks.py` starts it, and reads what each rank stores."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -40,13 +41,22 @@ def refusal(model):
         DistributedDataParallel(model)
     except rfpad.ConfigError as error:
         return str(error)
+    finally:
+        distributed.barrier()
     return None
 
 
 def main():
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
-    results = {"layers": refusal(Model(4 + rank))}
+    # In these three cases, rank 1 has only imported rfpad.
+    stock, results = nn.Sequential(nn.Conv1d(1, 1, 3)), {}
+    with rfpad.behavior(5) if rank == 0 else contextlib.nullcontext():
+        results["only rank 0 chose"] = refusal(stock)
+    results["stock on both"] = refusal(stock)
+    results["only rank 0 converted"] = refusal(rt.convert(stock) if rank == 0 else stock)
+
+    results["layers"] = refusal(Model(4 + rank))
     with rfpad.behavior(1 + rank):
         results["ops"] = refusal(Model(5))
 

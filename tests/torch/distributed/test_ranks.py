@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -9,24 +5,13 @@ from torch.utils.data import DataLoader
 import rfpad
 import rfpad.torch as rt
 from rfpad.torch.distributed.ranks import disagreements
-from tests.torch import train_on_ranks
+from tests.support.two_ranks import run_on_two_ranks
+from tests.torch.distributed import train_on_ranks
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    run = subprocess.run(
-        [*torchrun, *local, train_on_ranks.__file__, folder],
-        env=os.environ | loopback,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert run.returncode == 0, run.stderr
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return run_on_two_ranks(train_on_ranks.__file__, tmp_path_factory.mktemp("ranks"))
 
 
 def test_two_ranks_reach_the_weights_of_one_process(ranks):
@@ -46,6 +31,22 @@ def test_ranks_that_disagree_all_get_an_error_that_names_them(ranks):
         assert rank["ops"].splitlines()[1:] == [
             "  ops called without behavior=: rfpad:1 on rank 0; rfpad:2 on rank 1"
         ]
+
+
+def test_a_rank_that_chose_a_behavior_notices_one_that_never_did(ranks):
+    assert ranks[0]["only rank 0 chose"].splitlines()[1:] == [
+        "  ops called without behavior=: rfpad:5 on rank 0; rfpad:1 on rank 1"
+    ]
+
+
+def test_a_rank_with_our_layers_notices_one_without(ranks):
+    assert ranks[0]["only rank 0 converted"].splitlines()[1:] == [
+        '  layer "0": rfpad:5 on rank 0; no rfpad layer on rank 1'
+    ]
+
+
+def test_ranks_agree_where_one_has_only_looked_at_a_behavior(ranks):
+    assert [rank["stock on both"] for rank in ranks] == [None, None]
 
 
 def test_a_process_group_without_peers_is_left_in_peace():

@@ -1,0 +1,113 @@
+"""One test for each private part of torch that rfpad uses. A failure here means torch changed."""
+
+import importlib
+import inspect
+import operator
+import sys
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from rfpad_torch import internals
+
+
+@pytest.fixture
+def one_rank():
+    store = distributed.HashStore()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield distributed.group.WORLD
+    distributed.destroy_process_group()
+
+
+def test_a_recomputation_is_told_from_the_first_pass():
+    seen = []
+
+    def square(x):
+        seen.append(internals.is_in_backward())
+        return x * x
+
+    checkpoint(square, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [False, True]
+
+
+def test_transforms_and_dispatch_modes_are_noticed():
+    seen = [internals.is_transformed()]
+    torch.vmap(lambda x: seen.append(internals.is_transformed()) or x)(torch.ones(1))
+    for mode in FlopCounterMode(display=False), forward_ad.dual_level():
+        with mode:
+            seen.append(internals.is_transformed())
+    assert seen == [False, True, True, True]
+
+
+def test_values_can_be_read_inside_grad_but_not_inside_vmap():
+    seen = []
+
+    def read(x):
+        seen.append(internals.unwrapped_values(x))
+        return x.sum()
+
+    for transform in torch.func.grad, torch.vmap:
+        transform(read)(torch.ones(2))
+    assert seen == [[1, 1], None]
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_modules_hooks_are_found(register):
+    module = nn.ReLU()
+    assert not internals.has_forward_hooks(module)
+    getattr(module, register)(print)
+    assert internals.has_forward_hooks(module)
+
+
+def test_the_loader_behind_set_model_state_dict_has_its_arguments():
+    module, name = internals.MODEL_STATE_LOADER
+    loader = operator.attrgetter(name)(importlib.import_module(module))
+    assert list(inspect.signature(loader).parameters) == ["model", "state_dict", "info"]
+    assert loader.__closure__ is None
+
+
+def test_a_checkpoints_key_has_no_wrappers_in_it():
+    model = torch.compile(nn.Sequential(nn.Linear(1, 1)), backend="eager")
+    assert internals.checkpoint_key(model, "_orig_mod.0.weight") == "0.weight"
+
+
+def test_a_process_group_has_a_store(one_rank):
+    internals.store_of(one_rank).set("key", "value")
+    assert internals.store_of(one_rank).get("key") == b"value"
+
+
+@pytest.mark.parametrize("init_sync", [True, False])
+def test_a_wrapper_can_be_watched_while_it_is_built(one_rank, init_sync):
+    if "init_sync" not in inspect.signature(DistributedDataParallel).parameters and not init_sync:
+        pytest.skip("this release of torch always syncs")
+    seen = []
+
+    def watch(wrapper, name, module):
+        if isinstance(wrapper, DistributedDataParallel):
+            seen.append(internals.waits_for_all_ranks(wrapper))
+            internals.after_first_collective(wrapper, lambda: seen.append("met"))
+
+    with nn.modules.module.register_module_module_registration_hook(watch):
+        DistributedDataParallel(nn.Linear(1, 1), **({} if init_sync else {"init_sync": False}))
+    assert seen == [init_sync, "met"]
+
+
+def test_a_conv_pads_by_its_built_padding():
+    conv = nn.Conv2d(1, 1, 1, padding=(1, 2), padding_mode="replicate")
+    assert internals.built_padding(conv) == ((1, 1), (2, 2))
+    internals.set_built_padding(conv, ((0, 1), (3, 0)))
+    assert conv(torch.ones(1, 1, 1, 1)).shape == (1, 1, 2, 4)
+
+
+def test_a_conv_keeps_its_weights_and_runs_where_our_layers_override_it():
+    conv = nn.Conv1d(1, 1, 1)
+    assert list(conv._parameters) == ["weight", "bias"]
+    conv._conv_forward = lambda x, weight, bias: "overridden"
+    assert conv(torch.ones(1, 1, 1)) == "overridden"
