@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from rfpad.core.settings import SETTING
 from tests.support.backends import NAMES, Backend
+from tests.support.shared import ROOT
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -16,6 +17,41 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+QUICK_PATHS = [
+    ROOT / "tests" / path
+    for path in (
+        *("behavior_versions", "core", "cli/test_check.py", "cli/test_commands.py"),
+        *("histories/test_default.py", "histories/test_recordings.py"),
+        *("upgrade/checker", "upgrade/prover", "upgrade/readers", "upgrade/reports"),
+        *("upgrade/test_any_toolkit.py", "upgrade/test_migration.py"),
+        *("test_geometry.py", "test_masking.py", "test_ops.py", "test_quantized.py"),
+    )
+]
+"""The tests that can be collected without importing torch or TensorFlow."""
+
+
+def is_in_quick_path(path):
+    return any(map(path.is_relative_to, QUICK_PATHS))
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Importing the other test files alone would take half of the quick loop's time.
+    is_other_file = collection_path.is_file() and not is_in_quick_path(collection_path)
+    return True if config.option.markexpr == "quick" and is_other_file else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark each test with its framework, by its folder or its backend, and mark the quick ones."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        name = parameters.get("backend", item.path.relative_to(ROOT / "tests").parts[0])
+        framework = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}.get(name)
+        if framework:
+            item.add_marker(framework)
+        elif is_in_quick_path(item.path) and not item.get_closest_marker("slow"):
+            item.add_marker("quick")
 
 
 @pytest.fixture(params=NAMES, scope="session")

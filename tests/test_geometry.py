@@ -59,6 +59,7 @@ def test_sympy_symbols_follow_the_table(layer, ceil_mode):
         assert tuple(found.subs(symbol, size)) == by_definition(size, layer, ceil_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [*NAMES, 2])
 def test_traced_sizes_follow_the_table(padding):
     import tensorflow as tf

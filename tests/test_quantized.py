@@ -61,6 +61,7 @@ def test_a_zero_point_outside_the_dtype_is_an_error(backend):
         backend.run(quantized.max_pool, x=np.int8([[[1]]]), kernel=1, zero_point=128)
 
 
+@pytest.mark.slow
 def test_a_scale_for_each_channel_compiles_with_unknown_sizes():
     import torch
 

@@ -35,6 +35,7 @@ def search(setting, formula, **arguments):
     return setting.bisect(run, **arguments), calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("combine", "pins"),
     [(lambda a, b: a + 2 * b, 2), (lambda a, b: a or b, 2), (lambda a, b: a and b, 1)],
@@ -52,6 +53,7 @@ def test_two_of_forty_flags_are_found_in_at_most_25_runs(combine, pins):
         assert calls[-1] == setting.registry.at(41, **result.pins)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 2), min_size=32, max_size=32), st.sampled_from([5, 9]))
 def test_for_any_function_the_pins_keep_the_output_and_none_is_spare(table, count):
     def formula(on):

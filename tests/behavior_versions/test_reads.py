@@ -83,6 +83,7 @@ def test_a_pinned_version_or_flag_does_not_warn(monkeypatch):
         assert not setting.current().double
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["plain", "warn_unset", "record"])
 def test_a_read_compiles_and_follows_the_behavior(mode, monkeypatch):
     torch = pytest.importorskip("torch")

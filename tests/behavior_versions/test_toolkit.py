@@ -109,6 +109,7 @@ def test_a_toolkit_reads_its_own_table(setting):
     assert setting.configure({"text": {"behavior_version": 3}}, table="text").version == 3
 
 
+@pytest.mark.slow
 def test_mypy_sees_flags_as_frozen_boolean_attributes(tmp_path):
     script = tmp_path / "use.py"
     script.write_text(

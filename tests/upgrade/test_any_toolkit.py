@@ -190,6 +190,7 @@ def test_versions_and_explain_show_values_and_steps():
     assert (found["old"], found["new"]) == ("relu", "gelu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tinyattn:SETTING", "tinyattn:TinyAttn"])
 def test_an_entry_point_names_a_plain_registry_or_its_setting(write, tmp_path, target):
     (tmp_path / "tinyattn-4.dist-info").mkdir()

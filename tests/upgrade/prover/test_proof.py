@@ -52,6 +52,7 @@ def test_the_few_cases_give_the_verdict_of_all_cases(seed):
         assert outcome(move) == quick
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(seeds)
 def test_no_random_input_changes_what_was_proved_to_stay(seed):
@@ -70,6 +71,7 @@ def test_no_random_input_changes_what_was_proved_to_stay(seed):
         np.testing.assert_allclose(old, new, rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(seeds)
 def test_a_layer_that_is_proved_free_of_its_batch_gives_each_sequence_its_own_result(seed):

@@ -10,6 +10,7 @@ from tests.support.shared import shared
 NETWORKS = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new"), [(2, 5), ("aidge:0.7", "aidge:0.10")])
 def test_only_the_labelled_pools_of_nine_real_networks_change(old, new):
     truth = json.loads(shared("truth/onnx_light.json").read_text())

@@ -107,6 +107,7 @@ def test_these_steps_can_give_a_negative_cell(tmp_path, step):
     assert not read(save(tmp_path, proto)).layers[-1].inputs.nonnegative
 
 
+@pytest.mark.slow
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(
     steps=st.lists(st.sampled_from(KEEP + LOSE), min_size=2, max_size=5),
