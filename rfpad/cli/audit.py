@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from rfpad.cli import status
 from rfpad.cli.output import unwritable, writable, write
 from rfpad.core.script import read_script, run_script
-from rfpad.upgrade.auditing.recorder import Recorder
+from rfpad.upgrade.auditing.recorder import AuditRecorder
 from rfpad.upgrade.auditing.summary import summarize
 from rfpad.upgrade.auditing.upgrade import Upgrade
 from rfpad.upgrade.auditing.watching import watching
@@ -21,7 +21,7 @@ from rfpad.upgrade.reports import render
 def run(args: argparse.Namespace) -> int:
     # All that can be refused is refused first: the run may take hours.
     script, *arguments = args.script[args.script[0] == "--" :]
-    recorder, source = Recorder(Upgrade(args.old, args.new)), read_script(script)
+    recorder, source = AuditRecorder(Upgrade(args.old, args.new)), read_script(script)
     output = None if args.output is None else writable(args.output, script)
     stdout, stderr = sys.stdout, sys.stderr  # the script may put others in their place
 

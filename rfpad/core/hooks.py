@@ -1,4 +1,4 @@
-"""Hooks on another package's functions, whenever and under whatever name they are imported."""
+"""Hooks on another package's functions. They work however and whenever those are imported."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from typing import Any, cast
 from rfpad.core.stack import frames_from, package_of
 
 Hook = Callable[..., Any]
-"""It gets the original function and the call's arguments, and returns the call's result."""
+"""A hook gets the original function and the call's arguments, and returns the call's result."""
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def hooked(
             for name, hook in hooks[module.__name__].items():
                 try:
                     undo.enter_context(_rerouted(_function(module, name), hook))
-                except (AttributeError, ValueError):  # another release has another shape
+                except (AttributeError, ValueError):  # this release of the package lacks it
                     on_failure(f"{module.__name__}.{name}")
 
         with after_import(hooks.keys(), install):
@@ -57,10 +57,15 @@ def after_import(names: Iterable[str], callback: Callable[[ModuleType], None]) -
 def caller_of_hooked() -> FrameType:
     """Return the frame that called the hooked function. Call this from within a hook."""
     for frame in frames_from(sys._getframe(1)):
-        # The trampoline runs with the globals of the hooked function, so only its code tells it.
+        # The trampoline runs with the globals of the hooked function, so compare its code.
         if package_of(frame) != "rfpad" and frame.f_code is not _trampoline.__code__:
             break
     return frame
+
+
+def is_compiling() -> bool:
+    """Whether torch's compiler is tracing. It cannot trace a hook's own bookkeeping."""
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
 
 
 def _function(module: ModuleType, name: str) -> FunctionType:

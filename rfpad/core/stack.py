@@ -3,12 +3,20 @@
 from collections.abc import Collection, Iterator
 from types import FrameType
 
+Line = tuple[str, int]
+"""A file's name and a line number."""
+
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield a frame and then its callers, from the innermost to the outermost."""
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def line_of(frame: FrameType) -> Line:
+    """Return the file and the line that a frame is running."""
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def module_of(frame: FrameType) -> str:

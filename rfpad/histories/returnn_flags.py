@@ -19,7 +19,7 @@ def _rule(since: int, what: str, keep: str) -> Any:
         off=f"{what} gives a warning.",
         on=f"{what} raises an error.",
         why="A model that relies on it is easy to get wrong.",
-        keep=keep,
+        keep=f"{what} becomes an error. {keep}",
     )
 
 
@@ -104,7 +104,7 @@ class ReturnnFlags(Behavior):
         on="A net-dict batch norm has momentum 0.1, updates only in training and after the step, "
         "stores its parameters in another form, and needs masked_time.",
         why="The old running statistics followed little more than the last batch.",
-        keep="Give each batch norm those of these that it lacks: momentum=0.99, "
+        keep="Give each batch norm these arguments, unless it sets them: momentum=0.99, "
         "update_sample_only_in_training=False, delay_sample_update=False, param_version=0, "
         "masked_time=True.",
     )
@@ -163,14 +163,14 @@ class ReturnnFlags(Behavior):
         on="TransformerDecoder shares its embedding with the logits, scales it by the root of "
         "its size, and applies dropout to it.",
         why="That is the usual Transformer.",
-        keep="Give each TransformerDecoder those of these that it lacks: share_embedding=False, "
-        "input_embedding_scale=1.0, input_dropout=0.0.",
+        keep="Give each TransformerDecoder these arguments, unless it sets them: "
+        "share_embedding=False, input_embedding_scale=1.0, input_dropout=0.0.",
     )
     pad_at_sequence_end: bool = flag(
         since=21,
         off="rf.pad and PadLayer put the padding on the right at the end of the tensor.",
         on="rf.pad and PadLayer put the padding on the right at the end of each sequence.",
-        why="A shorter sequence was followed by what fills up the batch, not by its padding.",
+        why="A shorter sequence was followed by the batch's padding, not by the padding asked for.",
         keep="Give each rf.pad and each pad layer handle_dynamic_dims=False.",
     )
     tensor_is_no_bool: bool = _rule(
@@ -182,7 +182,7 @@ class ReturnnFlags(Behavior):
         off="Cells past a sequence's length are read as they are.",
         on="Cells past a sequence's length never win a max; elsewhere they are 0, and count in "
         "a mean. A max pool's outputs past the output length are 0.",
-        why="What fills up a batch should not reach the results. Setting this flag to false also "
+        why="A batch's padding should not reach the results. Setting this flag to false also "
         "stops rf.BatchNorm from masking, so pin the flags of the single functions instead.",
     )
     rf_use_consistent_same_padding: bool = flag(
@@ -201,7 +201,7 @@ class ReturnnFlags(Behavior):
         since=25,
         off="rf.scatter masks its input with fill_value, which then enters the results.",
         on="rf.scatter masks its input with a neutral value, and fills only the empty cells.",
-        why="What fills up a batch should not reach the results.",
+        why="A batch's padding should not reach the results.",
     )
     sharding_fix: bool = flag(
         since=26,
@@ -225,7 +225,7 @@ class ReturnnFlags(Behavior):
         since=29,
         off="A Conformer's batch norm takes its statistics from padded frames too.",
         on="A Conformer's batch norm takes its statistics from real frames only.",
-        why="What fills up a batch should not reach the results.",
+        why="A batch's padding should not reach the results.",
     )
     tf_native_ctc_zero_infinity: bool = flag(
         since=30,
@@ -267,7 +267,7 @@ class ReturnnFlags(Behavior):
         since=36,
         off="With static shapes, the sequences that only fill up the batch count as real ones.",
         on="With static shapes, the sequences that only fill up the batch are masked.",
-        why="What fills up a batch should not reach the loss.",
+        why="A batch's padding should not reach the loss.",
     )
     torch_dataloader_shard_workers: bool = flag(
         since=37,
@@ -284,7 +284,7 @@ class ReturnnFlags(Behavior):
 
 
 RAISES_ONLY = "tensor_is_no_bool"
-"""This change cannot be seen in a config, and it can only raise, so a migration crosses it."""
+"""A config does not show this change. It raises and changes no number, so migrate crosses it."""
 
 OPTION_DICTS = {
     "sync_complete_frac": ("torch_distributed",),

@@ -15,11 +15,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from rfpad.core.hooks import Hook, caller_of_hooked, hooked
-from rfpad.core.stack import first_outside, module_of, package_of
+from rfpad.core.hooks import Hook, caller_of_hooked, hooked, is_compiling
+from rfpad.core.stack import Line, first_outside, line_of, module_of, package_of
 from rfpad.histories import Behavior, parse_behavior
 from rfpad.histories import returnn_state as state
 from rfpad.histories.returnn_flags import CHECKS
@@ -33,19 +33,17 @@ from rfpad.histories.version_uses import (
     uses_of_raw_config,
 )
 
-__all__ = ["Check", "ReturnnRun", "is_worker", "running_under"]
+__all__ = ["ReturnnRun", "VersionCheck", "is_worker", "running_under"]
 
 _FLAGS = ReturnnTorchBehavior.flags
 _FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
-_NOT_THE_USERS = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "importlib")
+_LIBRARIES = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "importlib")
 _LOOKUP_HELPERS = ("returnn.config", "rfpad")
 _CHECKED_AT_START = _FLAG_OF_VERSION[16]
 
-Line = tuple[str, int]
 
-
-class Check(NamedTuple):
-    """One place at which a run met one of RETURNN's changes."""
+class VersionCheck(NamedTuple):
+    """One place where RETURNN compared its version, to decide between an old and a new result."""
 
     flag: str
     line: Line
@@ -55,9 +53,9 @@ class Check(NamedTuple):
     raises: bool = False
     """The new version raises an error here."""
     is_conv_or_pool: bool = False
-    """`rf.conv`, `rf.transposed_conv` or `rf.pool` asked, in this process."""
+    """`rf.conv`, `rf.transposed_conv` or `rf.pool` made the check, in this process."""
     obeys_key: bool = True
-    """The flag's config key, if it has one, reaches this place."""
+    """The flag's config key, if it has one, takes effect at this place."""
 
 
 class ReturnnRun:
@@ -65,13 +63,13 @@ class ReturnnRun:
 
     def __init__(self, forced: Behavior | None) -> None:
         self.forced = forced
-        self.checks: dict[tuple[state.Choice, Check], None] = {}
-        """Each check that was met, with what the program had chosen at that time."""
+        self.checks: dict[tuple[state.Configuration, VersionCheck], None] = {}
+        """Each check that was made, with the program's version and pins at that time."""
         self.uses: dict[UseInFile, None] = {}
         """The places where the user's own code depends on the version."""
         self.unwatched: dict[str, None] = {}
-        """The functions of RETURNN that are not as this release of rfpad expects them."""
-        self.choice: state.Choice | None = None
+        """The functions of RETURNN that differ from what this release of rfpad expects."""
+        self.configuration: state.Configuration | None = None
         """The version and the config keys that the program chose itself."""
         self._log: str | None = None
         self._is_worker = False
@@ -79,12 +77,12 @@ class ReturnnRun:
     @property
     def behavior(self) -> Behavior | None:
         """The behavior that the program chose itself, or `None` if RETURNN never ran."""
-        return self.choice and self.choice.behavior()
+        return self.configuration and self.configuration.behavior()
 
     @property
     def pins(self) -> dict[str, bool]:
-        """The flags that the program's config sets, those at their default too."""
-        return dict(self.choice.pins) if self.choice else {}
+        """The flags that the program's config sets, even those that it sets to their default."""
+        return dict(self.configuration.pins) if self.configuration else {}
 
     @property
     def reads(self) -> dict[str, list[Line]]:
@@ -96,7 +94,7 @@ class ReturnnRun:
 
     @property
     def doubts(self) -> list[str]:
-        """Sentences on whatever depends on the version, and is out of the reach of the flags."""
+        """A sentence for each piece of code that depends on the version and that no flag covers."""
         uses = [use.describe(os.getcwd()) for use in tuple(self.uses)]
         return uses + self.doubts_about_release()
 
@@ -110,19 +108,21 @@ class ReturnnRun:
 
     def collect_from_workers(self) -> None:
         """Add what RETURNN's data-loading processes have met so far."""
-        if self._log is None or self.choice is None:
+        if self._log is None or self.configuration is None:
             return
         for text in Path(self._log).read_text().split("\n")[:-1]:
             kind, fields = json.loads(text)
             fields = [tuple(each) if isinstance(each, list) else each for each in fields]
-            if kind == Check.__name__:
-                self.checks[self.choice, Check(*fields)._replace(is_conv_or_pool=False)] = None
+            if kind == VersionCheck.__name__:
+                self.checks[
+                    self.configuration, VersionCheck(*fields)._replace(is_conv_or_pool=False)
+                ] = None
             else:
                 self.uses[UseInFile(*fields)] = None
 
-    def _add_check(self, choice: state.Choice, check: Check) -> None:
-        if (choice, check) not in self.checks:
-            self.checks[choice, check] = None
+    def _add_check(self, configuration: state.Configuration, check: VersionCheck) -> None:
+        if (configuration, check) not in self.checks:
+            self.checks[configuration, check] = None
             self._tell_main_process(check)
 
     def _add_use(self, use: UseInFile) -> None:
@@ -130,7 +130,7 @@ class ReturnnRun:
             self.uses[use] = None
             self._tell_main_process(use)
 
-    def _tell_main_process(self, event: Check | UseInFile) -> None:
+    def _tell_main_process(self, event: VersionCheck | UseInFile) -> None:
         if self._is_worker and self._log is not None:
             with contextlib.suppress(OSError):  # the main process may have finished
                 log = os.open(self._log, os.O_WRONLY | os.O_APPEND)
@@ -159,6 +159,9 @@ def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
     Args:
         behavior: Any behavior of `returnn-torch` or `returnn-tf`. It wins over the version and the
             config keys that the program sets. With `None`, RETURNN is only watched.
+
+    Returns:
+        A context manager that gives the `ReturnnRun`, which is filled in as the block runs.
     """
     run, process = ReturnnRun(behavior), os.getpid()
     try:
@@ -170,8 +173,8 @@ def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
             state.apply_version_again()
         yield run
     finally:
-        if run.choice is None and state.is_in_use():  # it met no check
-            run.choice = state.current_choice()
+        if run.configuration is None and state.is_in_use():  # RETURNN made no check
+            run.configuration = state.current_configuration()
         with _lock:
             _runs.remove(run)
             if not _runs:
@@ -207,28 +210,29 @@ class _WatchedVersion(int):
 
 
 def _has_change(version: int, since: int) -> bool:
-    """Note the check that the caller's caller makes, and answer it."""
-    frame = asker = sys._getframe(2)
+    """Record a comparison of the version, and answer it as the forced behavior would."""
+    frame = checker = sys._getframe(2)
     function, flag = frame.f_code.co_qualname, _FLAG_OF_VERSION.get(since)
     if function in ("BehaviorVersion.require", "use_mask_default"):
-        asker = frame.f_back or frame
+        checker = frame.f_back or frame
     if function == "use_mask_default":
         flag = f"rf_use_mask_{frame.f_locals.get('func_name')}"
-    name = f"{module_of(asker).removeprefix('returnn.')}:{asker.f_code.co_qualname}"
+    name = f"{module_of(checker).removeprefix('returnn.')}:{checker.f_code.co_qualname}"
     is_known = flag in _FLAGS and _FLAGS[flag].since == since
     if flag is None or not is_known:
-        _note_uses([UseInFile(*_line(asker), since)])
+        _note_uses([UseInFile(*line_of(checker), since)])
         return int(version) >= since
-    if package_of(asker) == "returnn" and name not in CHECKS[since]:
+    if package_of(checker) == "returnn" and name not in CHECKS[since]:
         _on_missing(f"check for version {since} in {name}")
     if flag != _CHECKED_AT_START:  # it is made while RETURNN is imported, and in every run
-        outer = module_of(asker.f_back or asker)
-        check = Check(
+        outer = module_of(checker.f_back or checker)
+        check = VersionCheck(
             flag,
-            _line(asker),
-            _line(first_outside(asker, _NOT_THE_USERS)),
+            line_of(checker),
+            line_of(first_outside(checker, _LIBRARIES)),
             raises=function.endswith((".require", ".__bool__")),
-            is_conv_or_pool=(outer if since == 24 else module_of(asker)) == "returnn.frontend.conv",
+            is_conv_or_pool=(outer if since == 24 else module_of(checker))
+            == "returnn.frontend.conv",
             obeys_key=since != 37 or outer == "returnn.torch.engine",
         )
         _note_check(check)
@@ -236,25 +240,21 @@ def _has_change(version: int, since: int) -> bool:
     return int(version) >= since if forced is None else getattr(forced, flag) == _FLAGS[flag].new
 
 
-def _line(frame: FrameType) -> Line:
-    return frame.f_code.co_filename, frame.f_lineno
-
-
 def _forced() -> Behavior | None:
     return next((run.forced for run in _runs[::-1] if run.forced is not None), None)
 
 
-def _note_check(check: Check) -> None:
-    choice = _note_choice()
+def _note_check(check: VersionCheck) -> None:
+    configuration = _note_configuration()
     for run in tuple(_runs):
-        run._add_check(choice, check)
+        run._add_check(configuration, check)
 
 
-def _note_choice() -> state.Choice:
-    choice = state.current_choice()
+def _note_configuration() -> state.Configuration:
+    configuration = state.current_configuration()
     for run in tuple(_runs):
-        run.choice = choice
-    return choice
+        run.configuration = configuration
+    return configuration
 
 
 def _note_uses(uses: list[UseInFile]) -> None:
@@ -268,50 +268,47 @@ def _on_missing(name: str) -> None:
         run.unwatched[name] = None
 
 
-def _is_compiling() -> bool:
-    """torch's compiler cannot trace the hooks' own work."""
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
-
-
 def _on_get(original: FunctionType, /, *args: Any) -> Any:
     version, forced = original(*args), _forced()
     if forced is not None and version is not None:
         version = forced.version
-    if _is_compiling():
+    if is_compiling():
         return version
     caller = caller_of_hooked()
     if package_of(caller) == "returnn":
         return None if version is None else _WatchedVersion(version)
-    _note_choice()
-    _note_uses(uses_at_line(*_line(caller)))
+    _note_configuration()
+    _note_uses(uses_at_line(*line_of(caller)))
     return version
 
 
 def _on_set(original: FunctionType, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     if package_of(caller := caller_of_hooked()) != "returnn":
-        _note_uses(comparisons_of_argument(*_line(caller)))
+        _note_uses(comparisons_of_argument(*line_of(caller)))
 
 
 def _on_config_lookup(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     key = args[1] if len(args) > 1 else kwargs.get("key")
-    if isinstance(key, str) and key == VERSION_KEY and not _is_compiling():
+    if isinstance(key, str) and key == VERSION_KEY and not is_compiling():
         caller = first_outside(caller_of_hooked(), _LOOKUP_HELPERS)
         if package_of(caller) != "returnn":
-            _note_uses(uses_at_line(*_line(caller)))
+            _note_uses(uses_at_line(*line_of(caller)))
     return original(*args, **kwargs)
 
 
 def _on_global_config(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
-    if config is None or _is_compiling() or module_of(sys._getframe(2)) == state.__name__:
+    if config is None or is_compiling() or module_of(sys._getframe(2)) == state.__name__:
         return config
     if package_of(caller := caller_of_hooked()) != "returnn":
         _note_uses(uses_of_raw_config(caller.f_code.co_filename))
     if (forced := _forced()) is not None:
-        _note_choice()  # a key that decides a change keeps RETURNN from asking for the version
+        _note_configuration()  # where a key is set, RETURNN never asks for the version
         for flag in state.override_keys(config, forced):
-            _note_check(Check(flag, _line(caller), _line(first_outside(caller, _NOT_THE_USERS))))
+            _note_check(
+                VersionCheck(flag, line_of(caller), line_of(first_outside(caller, _LIBRARIES)))
+            )
     return config
 
 
@@ -327,8 +324,12 @@ def _on_process_start(original: FunctionType, process: Any) -> None:
     if is_worker(process):
         setup, caller = process.pre_init_func, caller_of_hooked()
         flag = _FLAG_OF_VERSION[31]
-        if not any(flag in run.reads for run in _runs) and flag not in dict(_note_choice().pins):
-            _note_check(Check(flag, _line(caller), _line(first_outside(caller, _NOT_THE_USERS))))
+        if not any(flag in run.reads for run in _runs) and flag not in dict(
+            _note_configuration().pins
+        ):
+            _note_check(
+                VersionCheck(flag, line_of(caller), line_of(first_outside(caller, _LIBRARIES)))
+            )
         if setup.behavior_version_state is not None:  # otherwise no version reaches the process
             process.pre_init_func = copy.copy(setup)
             runs = [(run.forced and str(run.forced), run._log_for_workers()) for run in _runs]
@@ -337,6 +338,8 @@ def _on_process_start(original: FunctionType, process: Any) -> None:
 
 
 class _CalledWhenUnpickled:
+    """RETURNN pickles a worker's setup, so an attribute of this type runs code in the worker."""
+
     def __init__(self, function: Callable[..., None], *args: object) -> None:
         self._call = function, args
 

@@ -14,16 +14,16 @@ from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 _MISSING = object()
 
 _overridden: dict[tuple[int, str], tuple[dict[str, Any], object, bool]] = {}
-"""For each key that `override_keys` has set: its dict, what that held, and the flag's value."""
+"""For each overridden key: its dict, the dict's earlier entry, and the flag's earlier value."""
 
 
-class Choice(NamedTuple):
-    """What a program has chosen."""
+class Configuration(NamedTuple):
+    """The backend, the version and the pins that a program has set."""
 
     history: type[Behavior]
     version: int
     is_set: bool
-    """The version was named, and is not merely RETURNN's default."""
+    """The program has set the version. Otherwise it is RETURNN's default."""
     pins: tuple[tuple[str, bool], ...]
 
     def behavior(self) -> Behavior:
@@ -31,8 +31,8 @@ class Choice(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _behavior(choice: Choice) -> Behavior:
-    return choice.history.at(choice.version, **dict(choice.pins))
+def _behavior(configuration: Configuration) -> Behavior:
+    return configuration.history.at(configuration.version, **dict(configuration.pins))
 
 
 def _version_class() -> Any:
@@ -44,7 +44,7 @@ def is_in_use() -> bool:
     return _version_class() is not None and _version_class()._get_state() != (None, 0)
 
 
-def current_choice(backend: str | None = None) -> Choice:
+def current_configuration(backend: str | None = None) -> Configuration:
     """Read the version and the pins that hold at this moment, as the program itself set them."""
     version, lowest = _version_class()._get_state()
     if backend is None and hasattr(sys.modules.get("returnn.frontend"), "get_selected_backend"):
@@ -54,7 +54,7 @@ def current_choice(backend: str | None = None) -> Choice:
     )
     config = _global_config()
     pins = {flag: value for flag, _, value in _keys_set(config)} if config else {}
-    return Choice(
+    return Configuration(
         ReturnnTfBehavior if is_tf else ReturnnTorchBehavior,
         lowest if version is None else version,
         version is not None,
@@ -63,7 +63,7 @@ def current_choice(backend: str | None = None) -> Choice:
 
 
 def override_keys(config: Any, behavior: Behavior) -> list[str]:
-    """Make the keys that a config sets agree with a behavior. Returns the flags concerned."""
+    """Make the keys that a config sets agree with a behavior. Return the changed flags."""
     wanted, changed = behavior.flag_values, []
     for flag, holder, own in list(_keys_set(config)):
         parts = [name for name, each in behavior.flags.items() if each.part_of == flag]
@@ -85,7 +85,7 @@ def restore_keys() -> None:
 
 
 def apply_version_again() -> None:
-    """Repeat the check for version 16, whose answer RETURNN keeps from when the version was set."""
+    """Make RETURNN check for version 16 again. It caches that answer when the version is set."""
     if (versions := _version_class()) is not None:
         versions._reset(versions._get_state())
 
@@ -103,7 +103,7 @@ def _global_config() -> Any:
 
 
 def _keys_set(config: Any) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """Each flag that the config sets, with the dict that holds its key, and its value."""
+    """Yield each flag that the config sets, with the dict that holds its key, and its value."""
     top = config.typed_dict
     places = [(flag, top) for flag in TOP_LEVEL_KEYS] + [
         (flag, top[name])

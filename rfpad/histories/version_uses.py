@@ -1,4 +1,4 @@
-"""Finds where a user's own Python code uses the behavior version. No pin reaches such code."""
+"""Finds where a user's own Python code uses the behavior version. No pin affects such code."""
 
 import ast
 import functools
@@ -33,20 +33,20 @@ class UseInFile(NamedTuple):
     file: str
     line: int
     since: int | None = None
-    """The first version at which it acts otherwise, if that is known."""
+    """The first version at which it behaves differently, if that is known."""
 
     def describe(self, directory: str) -> str:
         """Say what is wrong and what to do, with a path that is relative to a directory."""
         file = self.file.removeprefix(directory + os.sep)
-        how = "uses the behavior version itself"
+        how = "reads the behavior version"
         if self.since is not None:
             how = (
-                "checks the behavior version itself or through rf.use_mask_default, and gets "
+                "checks the behavior version, directly or through rf.use_mask_default, and gets "
                 f"another answer from version {self.since} on"
             )
         return (
-            f"{file}:{self.line} {how}. No pin reaches that code, so write out the value that it "
-            "has today."
+            f"{file}:{self.line} {how}. No pin affects that code, so replace it with the value "
+            "that it has today."
         )
 
 
@@ -64,7 +64,7 @@ def _uses_in_file(source: str) -> list[VersionUse]:
 def uses_at_line(file: str, line: int) -> list[UseInFile]:
     """Say what a line that has just read the version does with it."""
     uses = [use for use in _uses_in_file(_source(file)) if _covers(use.node, line)]
-    if not uses:  # the source is not at hand, or it reads the version in a roundabout way
+    if not uses:  # the source is not available, or it reads the version indirectly
         return [UseInFile(file, line)]
     return [UseInFile(file, line, use.since) for use in uses if not use.is_harmless]
 
@@ -119,7 +119,7 @@ def _covers(node: ast.expr, line: int) -> bool:
 
 
 def _parsed(source: str | bytes) -> ast.AST:
-    """What is not valid Python, such as a config in another format, has no uses."""
+    """Parse Python. Anything else, such as a JSON config with comments, gives an empty tree."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

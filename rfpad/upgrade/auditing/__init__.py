@@ -1,4 +1,4 @@
-"""Recording the calls and the flag reads of a running program, and judging an upgrade by them."""
+"""`rfpad.audit`: records a running program's calls and flag reads, and judges an upgrade."""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,13 +43,13 @@ def audit(
         >>> report.verdict, report.pins
         ('changes', {'pool_ignore_pad': False})
     """
-    from rfpad.upgrade.auditing.recorder import Recorder
+    from rfpad.upgrade.auditing.recorder import AuditRecorder
     from rfpad.upgrade.auditing.summary import summarize
     from rfpad.upgrade.auditing.upgrade import Upgrade
     from rfpad.upgrade.auditing.watching import watching
     from rfpad.upgrade.reports.report import Report
 
-    recorder = Recorder(Upgrade(old, new))
+    recorder = AuditRecorder(Upgrade(old, new))
     unfinished = "The audit has not finished. Read its report after the with block."
     report = Report(_PATH, None, None, (), doubts=(unfinished,), origin="run")
 

@@ -1,4 +1,4 @@
-"""Where a call comes from, read from the stack: the user's line, and the module's name."""
+"""Finds the line of the user's code and the name of the module that a call comes from."""
 
 import collections
 import itertools
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from rfpad import ops
 from rfpad.core.advice import LIBRARIES
-from rfpad.core.stack import first_outside, frames_from, module_of, package_of
+from rfpad.core.stack import Line, first_outside, frames_from, line_of, module_of, package_of
 
-NOT_THE_USERS = (*LIBRARIES, "returnn", "contextlib")
+LIBRARY_PACKAGES = (*LIBRARIES, "returnn", "contextlib")
 _MODULE_CLASSES = (("torch.nn", "Module"), ("returnn.frontend", "Module"))
 
 
@@ -23,7 +23,7 @@ class CallSite(NamedTuple):
     line: int
     name: str
     """The module's path in its model, or the calling function; empty at a script's top level."""
-    in_library: tuple[str, int] | None = None
+    in_library: Line | None = None
     """The line that made the call, if that is in one of RETURNN's own models."""
 
 
@@ -34,10 +34,10 @@ def current_call_site() -> CallSite:
     owners = list({id(owner): owner for owner in map(_owner, reversed(frames))}.values())
     layers, modules = (
         [owner for owner in owners if isinstance(owner, classes)]
-        for classes in (_loaded([("keras", "Layer")]), _loaded(_MODULE_CLASSES))
+        for classes in (_imported_classes([("keras", "Layer")]), _imported_classes(_MODULE_CLASSES))
     )
-    file, line, function = _source_of(first_outside(frames[0], NOT_THE_USERS))
-    name = _keras_path(layers) or _path(modules) or function
+    file, line, function = _source_of(first_outside(frames[0], LIBRARY_PACKAGES))
+    name = _keras_path(layers) or _module_path(modules) or function
     return CallSite(file, line, "" if name == "<module>" else name, _line_in_returnn(frames))
 
 
@@ -62,11 +62,11 @@ def shown_line(file: str, line: int, directory: str) -> str:
     return f"{shown_path(file, directory).rpartition('site-packages/')[2]}:{line}"
 
 
-def _line_in_returnn(frames: list[FrameType]) -> tuple[str, int] | None:
+def _line_in_returnn(frames: list[FrameType]) -> Line | None:
     for frame in frames:
         if package_of(frame) != "rfpad" and module_of(frame) != "returnn.frontend.conv":
             is_returnn = package_of(frame) == "returnn"
-            return (frame.f_code.co_filename, frame.f_lineno) if is_returnn else None
+            return line_of(frame) if is_returnn else None
     return None
 
 
@@ -75,20 +75,20 @@ def _owner(frame: FrameType) -> Any:
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
 
 
-def _loaded(classes: Iterable[tuple[str, str]]) -> tuple[type, ...]:
+def _imported_classes(classes: Iterable[tuple[str, str]]) -> tuple[type, ...]:
     found = (getattr(sys.modules.get(module), name, None) for module, name in classes)
     return tuple(each for each in found if isinstance(each, type))
 
 
 def _source_of(frame: FrameType) -> tuple[str, int, str]:
-    """The file, line and function of a frame, also of one that tf.function has rewritten."""
+    """Return a frame's file, line and function, undoing tf.function's rewriting."""
     code = frame.f_code
     if "__autograph_generated" in code.co_filename:
         for outer in frames_from(frame):
             if outer.f_code.co_name == "converted_call":
                 lines = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
-                if origin := lines.get((code.co_filename, frame.f_lineno)):
-                    return origin.loc.filename, origin.loc.lineno, origin.function_name
+                if source := lines.get((code.co_filename, frame.f_lineno)):
+                    return source.loc.filename, source.loc.lineno, source.function_name
     return code.co_filename, frame.f_lineno, code.co_name
 
 
@@ -97,22 +97,22 @@ def _keras_path(layers: list[Any]) -> str:
     return "/".join(layer.name for layer in layers if layer not in hidden)
 
 
-def _path(modules: list[Any]) -> str:
-    """The innermost module's name as a checkpoint spells it; for a root, its class."""
+def _module_path(modules: list[Any]) -> str:
+    """Name the innermost module as a checkpoint would. The model itself gets its class's name."""
     if len(modules) == 1:
         return type(modules[0]).__name__
     path: tuple[str, ...] = ()
     for depth, inner in enumerate(modules[1:], 1):
-        if steps := _find(modules[depth - 1], inner):
+        if steps := _attribute_path(modules[depth - 1], inner):
             path += steps
-        else:  # it is shared, and belongs to a module further out, or to none
-            path = _find(modules[0], inner) or (*path, type(inner).__name__)
+        else:  # its caller does not own it, so look from the model down
+            path = _attribute_path(modules[0], inner) or (*path, type(inner).__name__)
     return ".".join(path)
 
 
-def _find(root: Any, wanted: Any) -> tuple[str, ...]:
-    """The attributes that lead from one module to another; none if it is not inside."""
-    classes, visited = _loaded(_MODULE_CLASSES), {id(root)}
+def _attribute_path(root: Any, wanted: Any) -> tuple[str, ...]:
+    """Return the attribute names that lead from `root` to `wanted`, or `()` if none do."""
+    classes, visited = _imported_classes(_MODULE_CLASSES), {id(root)}
     pending: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), root)])
     while pending:
         path, module = pending.popleft()

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from rfpad.core.source import FoundLayer, Source, Unreadable
 from rfpad.upgrade.auditing import observations
 from rfpad.upgrade.auditing.call_sites import shown_path
-from rfpad.upgrade.auditing.calls import Flags, Origin
-from rfpad.upgrade.auditing.recorder import Record, Recorder
+from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
+from rfpad.upgrade.auditing.recorder import AuditRecorder, LayerRecord
 from rfpad.upgrade.checker.verdicts import report_on
 from rfpad.upgrade.prover.coverage import covered_flags
 from rfpad.upgrade.prover.move import borrow
 from rfpad.upgrade.prover.pins import keeps_outputs, pins_to_keep
 from rfpad.upgrade.reports.report import LayerReport, Report
 
-_Groups = dict[tuple[Origin, Flags], tuple[Source, Report]]
-"""The calls that make one and the same move, and the checker's report on them."""
+_Groups = dict[tuple[ActiveBehavior, Flags], tuple[Source, Report]]
+"""The calls, grouped by their behavior and overridden flags, with the report on each group."""
 
 
 class CallVerdicts(NamedTuple):
@@ -25,31 +25,33 @@ class CallVerdicts(NamedTuple):
     doubts: list[str]
 
 
-def judge_calls(recorder: Recorder, records: list[Record], lead: Origin, path: str) -> CallVerdicts:
-    """Judge each call from its own behavior. The pins are those for the leading behavior."""
+def judge_calls(
+    recorder: AuditRecorder, records: list[LayerRecord], main: ActiveBehavior, path: str
+) -> CallVerdicts:
+    """Judge each call from its own behavior. The pins are those for the main behavior."""
     upgrade = recorder.upgrade
-    grouped: dict[tuple[Origin, Flags], list[Record]] = collections.defaultdict(list)
+    grouped: dict[tuple[ActiveBehavior, Flags], list[LayerRecord]] = collections.defaultdict(list)
     for record in records:
-        grouped[record.setup.origin or lead, record.setup.fixed].append(record)
+        grouped[record.setup.active or main, record.setup.fixed].append(record)
     groups: _Groups = {}
     verdicts: dict[int, LayerReport] = {}
-    for (origin, fixed), members in grouped.items():
+    for (active, fixed), members in grouped.items():
         layers = tuple(layer for each in members for layer in _found(each, recorder.directory))
-        source = Source(path, layers, "run", origin.behavior, dict(origin.pins))
-        report = report_on(source, *upgrade.ends(origin, fixed))
-        groups[origin, fixed] = source, report
+        source = Source(path, layers, "run", active.behavior, dict(active.pins))
+        report = report_on(source, *upgrade.ends(active, fixed))
+        groups[active, fixed] = source, report
         judged = iter(report.layers)
         for record in members:
-            layer = _gravest(record, [next(judged) for _ in record.inputs])
-            verdicts[id(record)] = observations.annotated(layer, record, recorder, lead)
+            layer = _most_severe(record, [next(judged) for _ in record.inputs])
+            verdicts[id(record)] = observations.annotated(layer, record, recorder, main)
     return CallVerdicts(
         tuple(verdicts[id(record)] for record in records),
-        _pins(groups, lead, *upgrade.ends(lead)),
+        _pins(groups, main, *upgrade.ends(main)),
         [doubt for _, report in groups.values() for doubt in report.doubts],
     )
 
 
-def _found(record: Record, directory: str) -> list[FoundLayer]:
+def _found(record: LayerRecord, directory: str) -> list[FoundLayer]:
     setup, site = record.setup, record.site
     file, line = shown_path(site.file, directory) or None, site.line or None
     return [
@@ -58,11 +60,11 @@ def _found(record: Record, directory: str) -> list[FoundLayer]:
     ]
 
 
-def _gravest(record: Record, layers: list[LayerReport]) -> LayerReport:
-    """One verdict for all the sizes at which a call was seen."""
+def _most_severe(record: LayerRecord, layers: list[LayerReport]) -> LayerReport:
+    """Merge the verdicts for all the sizes at which a call was seen."""
     if isinstance(record.setup.layer, Unreadable):
         return dataclasses.replace(layers[0], verdict="unknown", reason=record.setup.layer.reason)
-    gravest = max(
+    worst = max(
         layers,
         key=lambda each: (
             each.verdict == "changes",
@@ -74,20 +76,20 @@ def _gravest(record: Record, layers: list[LayerReport]) -> LayerReport:
     flags = {name for layer in layers for name in layer.flags}
     dependent = {
         end: max((layer.batch_dependent[end] for layer in layers), key=[False, None, True].index)
-        for end in gravest.batch_dependent
+        for end in worst.batch_dependent
     }
     return dataclasses.replace(
-        gravest,
-        flags=[name for name in gravest.move.old.flags if name in flags] if gravest.move else [],
+        worst,
+        flags=[name for name in worst.move.old.flags if name in flags] if worst.move else [],
         pins={name: value for layer in layers for name, value in layer.pins.items()},
         batch_dependent=dependent,
     )
 
 
-def _pins(groups: _Groups, lead: Origin, old: Any, new: Any) -> dict[str, Any]:
-    """The pins for the leading behavior, with those of other calls that agree with it."""
+def _pins(groups: _Groups, main: ActiveBehavior, old: Any, new: Any) -> dict[str, Any]:
+    """Return the pins for the main behavior, and those of other calls that agree with it."""
     needed = {key: _needed(*group) for key, group in groups.items()}
-    own = [key for key in groups if key[0] == lead]
+    own = [key for key in groups if key[0] == main]
     if len(groups) == 1 or type(old) is not type(new):
         return {name: value for key in own for name, value in needed[key].items()}
     every = {name: old.flag_values[name] for name in old.differing(new)}
@@ -107,6 +109,6 @@ def _pins(groups: _Groups, lead: Origin, old: Any, new: Any) -> dict[str, Any]:
 
 
 def _needed(source: Source, report: Any) -> dict[str, Any]:
-    """The pins that some call needs. Code other than conv and pool shows its needs by reading."""
+    """Return the pins that some call needs. Other code gets its pins from its flag reads."""
     pins = pins_to_keep(source, report.old, report.new)
     return {name: pin.value for name, pin in pins.items() if pin.layers}

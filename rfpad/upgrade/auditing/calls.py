@@ -1,4 +1,4 @@
-"""A conv or pool call, in the one form that the recorder takes from rfpad and from RETURNN."""
+"""A conv or pool call, described in the same way whether rfpad or RETURNN ran it."""
 
 import dataclasses
 import functools
@@ -18,12 +18,12 @@ Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
-    """The behavior that a call or a read ran at."""
+class ActiveBehavior:
+    """The behavior that was active during a call or a read, with the program's own pins."""
 
     behavior: Behavior
     pins: tuple[tuple[str, Any], ...] = dataclasses.field(hash=False)
-    """The flags that the program sets, which an upgrade keeps. A value may have no hash."""
+    """The flags that the program sets, which an upgrade keeps. A value may be unhashable."""
 
 
 class CallSetup(NamedTuple):
@@ -31,16 +31,16 @@ class CallSetup(NamedTuple):
 
     op: str
     layer: Layer | Unreadable
-    origin: Origin | None = None
+    active: ActiveBehavior | None = None
     fixed: Flags = ()
-    """The flags that the call's own arguments decide, at every version."""
+    """The flags that the call's own arguments override, such as RETURNN's `use_mask=`."""
     is_given: bool = False
     """The call or its layer was given `behavior=`."""
     is_reordered: bool = False
-    """The layer's axes are in another order than the call's: those with lengths come first."""
+    """The axes were reordered, so that those with lengths come first."""
 
 
-class Tensors(NamedTuple):
+class CallTensors(NamedTuple):
     """What `engine.compute` needs to repeat a call."""
 
     x: Tensor
@@ -51,13 +51,13 @@ class Tensors(NamedTuple):
 
 
 class ObservedCall(NamedTuple):
-    """One call. Nothing that outlives it may hold its tensors."""
+    """One call. It holds the call's tensors, so it must not be kept after the call."""
 
     setup: CallSetup
     inputs: Inputs = Inputs(())
     shape: Shape = ()
     x: Tensor = None
-    tensors: Callable[[], Tensors] | None = None
+    tensors: Callable[[], CallTensors] | None = None
 
 
 def known_sizes(shape: Iterable[Any]) -> Shape:
@@ -67,9 +67,9 @@ def known_sizes(shape: Iterable[Any]) -> Shape:
 
 
 @functools.lru_cache(64)
-def origin_of(behavior: Behavior) -> Origin:
-    """Return the origin of a behavior that was chosen in code."""
-    return Origin(behavior, tuple(behavior.pins.items()))
+def with_own_pins(behavior: Behavior) -> ActiveBehavior:
+    """Pair a behavior that was chosen in code with its own pins."""
+    return ActiveBehavior(behavior, tuple(behavior.pins.items()))
 
 
 def read_rfpad(call: engine.Call) -> ObservedCall:
@@ -81,9 +81,9 @@ def read_rfpad(call: engine.Call) -> ObservedCall:
         columns = ragged_rank(known_sizes(call.out_lengths.shape))
         ragged = layer.rank if columns is None else columns
     return ObservedCall(
-        CallSetup(layer.op, layer, origin_of(call.behavior), is_given=has_own_behavior()),
+        CallSetup(layer.op, layer, with_own_pins(call.behavior), is_given=has_own_behavior()),
         Inputs((None,) * ragged + sizes[ragged:], ragged),
         shape,
         call.x,
-        lambda: Tensors(call.x, call.weight, call.bias, call.lengths, call.channels_last),
+        lambda: CallTensors(call.x, call.weight, call.bias, call.lengths, call.channels_last),
     )

@@ -10,9 +10,9 @@ from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from rfpad.core.hooks import hooked
-from rfpad.core.stack import first_outside, module_of
+from rfpad.core.stack import first_outside, line_of, module_of
 from rfpad.histories.returnn_runtime import is_worker
-from rfpad.upgrade.auditing.call_sites import NOT_THE_USERS
+from rfpad.upgrade.auditing.call_sites import LIBRARY_PACKAGES
 
 _HARMLESS_PROGRAMS = re.compile(
     r"""(?: git | uname | hostname | date | true | echo | sleep | which | file | ldconfig
@@ -23,19 +23,26 @@ _HARMLESS_PROGRAMS = re.compile(
         ) (?:-\d+|\.exe)?""",
     re.VERBOSE,
 )
-"""Programs that run no model. Any other program might."""
+"""Programs that are known to run no model."""
 _MONITORS = (
     "returnn.util.multi_proc_manager_with_watchdog",
     "returnn.util.watch_memory",
     "returnn.util.watch_stall",
     "returnn.torch.util.diagnose_gpu",
 )
-"""The modules of RETURNN whose processes only keep watch, or hold a shared number."""
+"""The modules of RETURNN whose processes only monitor the run, or hold a shared counter."""
 _SHELLS = ("sh", "bash", "dash", "zsh")
-_STARTERS = (*NOT_THE_USERS, "subprocess", "multiprocessing", "concurrent", "asyncio", "os")
+_PROCESS_LIBRARIES = (
+    *LIBRARY_PACKAGES,
+    "subprocess",
+    "multiprocessing",
+    "concurrent",
+    "asyncio",
+    "os",
+)
 
 
-class Child(NamedTuple):
+class ChildProcess(NamedTuple):
     """A child process, and the line of the user's code that started it."""
 
     kind: Literal["fork", "returnn worker", "program"]
@@ -45,12 +52,12 @@ class Child(NamedTuple):
     line: int
 
 
-_callbacks: list[Callable[[Child], None]] = []
+_callbacks: list[Callable[[ChildProcess], None]] = []
 _is_listening = False
 
 
 @contextlib.contextmanager
-def watch_children(callback: Callable[[Child], None]) -> Iterator[None]:
+def watch_children(callback: Callable[[ChildProcess], None]) -> Iterator[None]:
     """Call back whenever any thread starts a process that could run a model."""
     global _is_listening
     if not _is_listening:  # Python cannot remove such a hook, so there is only ever one
@@ -59,7 +66,7 @@ def watch_children(callback: Callable[[Child], None]) -> Iterator[None]:
     hooks = {"multiprocessing.process": {"BaseProcess.start": _on_process_start}}
     _callbacks.append(callback)
     try:
-        with hooked(hooks, lambda name: _tell("program", name)):
+        with hooked(hooks, lambda name: _report_child("program", name)):
             yield
     finally:
         _callbacks.remove(callback)
@@ -69,7 +76,7 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
     if not _callbacks or not event.startswith(("os.", "subprocess.")):
         return
     if event in ("os.fork", "os.forkpty"):
-        _tell("fork", "a fork")
+        _report_child("fork", "a fork")
     elif event == "os.system":
         _on_program(["sh", "-c", args[0]])
     elif event in ("subprocess.Popen", "os.posix_spawn", "os.exec", "os.spawn"):
@@ -82,11 +89,11 @@ def _on_program(command: list[Any]) -> None:
     words = [os.fsdecode(word) for word in command]
     names = (os.path.basename(program) for program in _programs(words))
     if name := next((each for each in names if not _HARMLESS_PROGRAMS.fullmatch(each)), None):
-        _tell("program", name)
+        _report_child("program", name)
 
 
 def _programs(words: list[str]) -> list[str]:
-    """The programs that a command runs. For a shell with a plain script, those of the script."""
+    """List the programs that a command runs, looking inside a simple `sh -c` script."""
     if os.path.basename(words[0]) not in _SHELLS or words[1:2] != ["-c"] or len(words) < 3:
         return words[:1]
     if re.search(r"[`\n(]", words[2]):
@@ -105,12 +112,12 @@ def _on_process_start(original: FunctionType, process: Any) -> None:
     original(process)
     if module_of(first_outside(sys._getframe(), ["rfpad", "multiprocessing"])) in _MONITORS:
         return
-    # Python raises an event for a fork, and none for multiprocessing's other ways to start.
+    # Python has an audit event for a fork, but none for multiprocessing's other start methods.
     if getattr(process._popen, "method", None) != "fork":
-        _tell("returnn worker" if is_worker(process) else "program", "multiprocessing")
+        _report_child("returnn worker" if is_worker(process) else "program", "multiprocessing")
 
 
-def _tell(kind: Any, name: str) -> None:
-    frame = first_outside(sys._getframe(), _STARTERS)
+def _report_child(kind: Any, name: str) -> None:
+    frame = first_outside(sys._getframe(), _PROCESS_LIBRARIES)
     for callback in tuple(_callbacks):
-        callback(Child(kind, name, frame.f_code.co_filename, frame.f_lineno))
+        callback(ChildProcess(kind, name, *line_of(frame)))

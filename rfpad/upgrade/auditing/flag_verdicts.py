@@ -29,8 +29,8 @@ def has_key(behavior: Behavior, flag: str) -> bool:
     return behavior.flags[flag].keep is None
 
 
-def can_be_pinned_unseen(behavior: Behavior, flag: str) -> bool:
-    """A nested key of RETURNN has no place in a config unless the run has shown its dict."""
+def can_be_pinned_unread(behavior: Behavior, flag: str) -> bool:
+    """Whether a flag that was not read can be pinned. A nested key's dict may not exist."""
     is_nested = behavior.history.startswith("returnn") and flag in _NESTED
     return has_key(behavior, flag) and not is_nested
 
@@ -54,8 +54,8 @@ def from_reads(old: Behavior, flag: str, reads: Sequence[FlagRead], directory: s
 
 
 def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> FlagReport | None:
-    """Report a flag that the prover has blamed for some conv or pool call."""
-    changed = [layer for layer in layers if _is_blamed(old, flag, layer)]
+    """Report a flag that is proved to change some conv or pool call, if it does."""
+    changed = [layer for layer in layers if _is_cause(old, flag, layer)]
     if not changed:
         return None
     effect = f"{len(changed)} layer{'s' * (len(changed) != 1)}"
@@ -65,14 +65,14 @@ def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> Flag
     elif (
         0 < (largest := max((float(each["values"]["relative"]) for each in moves), default=0)) < 1e3
     ):
-        effect += f", moved by up to {100 * largest:.3g}% in the upgrade"
+        effect += f", which the upgrade moves by up to {100 * largest:.3g}%"
     return _report(old, flag, "changes", effect, layers=tuple(layer.name for layer in changed))
 
 
-def unseen(old: Behavior, flag: str, cause: str) -> FlagReport:
+def unwatched(old: Behavior, flag: str, cause: str) -> FlagReport:
     """Report a flag that could have been read where the audit cannot see."""
     keep = old.flags[flag].keep
-    if keep is None and not can_be_pinned_unseen(old, flag):
+    if keep is None and not can_be_pinned_unread(old, flag):
         keep = step_for_nested_key(flag, old.flag_values[flag])
     return _report(old, flag, "unknown", cause, keep=keep)
 
@@ -90,23 +90,23 @@ def doubts_about(flags: Iterable[FlagReport]) -> Iterator[str]:
 
 
 def merged(reports: Iterable[FlagReport]) -> tuple[FlagReport, ...]:
-    """Keep one report for each flag: the gravest, with the places of all."""
+    """Merge the reports on each flag into the most severe one, with the places of all."""
     found: dict[tuple[str, str], FlagReport] = {}
     for each in reports:
         known = found.setdefault((each.history, each.name), each)
-        gravest = max(known, each, key=lambda it: (_GRAVITY[it.verdict], bool(it.places)))
+        worst = max(known, each, key=lambda it: (_SEVERITY[it.verdict], bool(it.places)))
         found[each.history, each.name] = dataclasses.replace(
-            gravest,
+            worst,
             places=tuple(dict.fromkeys(known.places + each.places)),
             keep=known.keep or each.keep,
         )
     return tuple(found.values())
 
 
-_GRAVITY: Mapping[str, int] = {"unchanged": 0, "unknown": 1, "changes": 2}
+_SEVERITY: Mapping[str, int] = {"unchanged": 0, "unknown": 1, "changes": 2}
 
 
-def _is_blamed(old: Behavior, flag: str, layer: LayerReport) -> bool:
+def _is_cause(old: Behavior, flag: str, layer: LayerReport) -> bool:
     whole = old.flags[flag].part_of
     return flag in layer.flags or (whole in layer.flags and flag in layer.pins)
 

@@ -16,28 +16,28 @@ from rfpad.histories import Behavior
 from rfpad.upgrade.auditing.calls import ObservedCall
 
 
-class Distance(NamedTuple):
-    """How far two outputs lie apart.
+class Deviation(NamedTuple):
+    """The size of the difference between two outputs.
 
     It is infinite if their shapes differ, or if a value is finite in only one of them.
     """
 
     max_abs: float = 0.0
     relative: float = 0.0
-    """The Euclidean norm of the change, over that of the old values."""
+    """The Euclidean norm of the change, divided by the norm of the old output."""
 
-    def widest(self, other: "Distance") -> "Distance":
-        return Distance(*map(max, self, other))
+    def maximum(self, other: "Deviation") -> "Deviation":
+        return Deviation(*map(max, self, other))
 
 
 class Movement(NamedTuple):
-    """The distance on the real cells, and on those past the output lengths."""
+    """The deviation on the real cells, and on the cells past the output lengths."""
 
-    values: Distance = Distance()
-    tail: Distance = Distance()
+    values: Deviation = Deviation()
+    tail: Deviation = Deviation()
 
-    def widest(self, other: "Movement") -> "Movement":
-        return Movement(self.values.widest(other.values), self.tail.widest(other.tail))
+    def maximum(self, other: "Movement") -> "Movement":
+        return Movement(self.values.maximum(other.values), self.tail.maximum(other.tail))
 
 
 def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) -> Movement | None:
@@ -47,7 +47,7 @@ def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) 
         return None
     if old.plan(layer).as_called(ragged) == new.plan(layer).as_called(ragged):
         return Movement()
-    with _unnoticed(backend, observed.x):
+    with _without_side_effects(backend, observed.x):
         x, weight, bias, lengths, last = observed.tensors()
         x = widened(backend, _constant(backend, x, x))
         weight, bias = (
@@ -59,34 +59,34 @@ def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) 
             for behavior in (old, new)
         )
         if backend.shape(before) != backend.shape(after):
-            return Movement(Distance(math.inf, math.inf))
+            return Movement(Deviation(math.inf, math.inf))
         if "float" not in backend.dtype(before):
             before, after = backend.cast(before, "float64"), backend.cast(after, "float64")
         if out_lengths is None:
-            return Movement(_distance(backend, before, after))
+            return Movement(_deviation(backend, before, after))
         real = masking.mask(out_lengths, before, channels_last=last)
         values, tail = (
-            _distance(backend, backend.where(cells, before, 0), backend.where(cells, after, 0))
+            _deviation(backend, backend.where(cells, before, 0), backend.where(cells, after, 0))
             for cells in (real, ~real)
         )
         return Movement(values, tail)
 
 
-def _distance(backend: Backend, before: Tensor, after: Tensor) -> Distance:
+def _deviation(backend: Backend, before: Tensor, after: Tensor) -> Deviation:
     if 0 in backend.shape(before):
-        return Distance()
+        return Deviation()
     differs = (before != after) & ((before == before) | (after == after))  # NaN may stay NaN
     largest, change = _norms(backend, backend.where(differs, after - before, 0))
     if not math.isfinite(largest):
-        return Distance(math.inf, math.inf)
+        return Deviation(math.inf, math.inf)
     if not largest:
-        return Distance()
+        return Deviation()
     _, size = _norms(backend, backend.where(abs(before) < math.inf, before, 0))
-    return Distance(largest, change / size if size else math.inf)
+    return Deviation(largest, change / size if size else math.inf)
 
 
 def _norms(backend: Backend, x: Tensor) -> tuple[float, float]:
-    """The largest magnitude and the Euclidean norm, whose squares are scaled not to overflow."""
+    """Return the largest magnitude and the Euclidean norm. Scaling prevents an overflow."""
     x = backend.reshape(abs(x), [1, -1, 1] if backend.CHANNELS_LAST else [1, 1, -1])
     largest = backend.to_list(backend.global_max(x))[0][0][0]
     if not 0 < largest < math.inf:
@@ -108,7 +108,7 @@ def _has_values(backend: Backend, x: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _unnoticed(backend: Backend, x: Tensor) -> Iterator[None]:
+def _without_side_effects(backend: Backend, x: Tensor) -> Iterator[None]:
     """Keep the work out of autograd, autocast, and the modes that count or replay ops."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
@@ -122,7 +122,7 @@ def _unnoticed(backend: Backend, x: Tensor) -> Iterator[None]:
 
 
 def _constant(backend: Backend, value: Tensor, like: Tensor) -> Tensor:
-    """A tensor that no TensorFlow tape follows."""
+    """Convert a value to a tensor that no TensorFlow gradient tape records."""
     value = backend.as_tensor(value, like)
     is_taped = backend.__name__ == "rfpad_tensorflow"  # type: ignore[attr-defined]
     return sys.modules["tensorflow"].stop_gradient(value) if is_taped else value

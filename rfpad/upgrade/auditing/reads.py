@@ -1,4 +1,4 @@
-"""The reads of flags that the prover does not answer for, from any registry and from RETURNN."""
+"""The flag reads that the prover does not cover, in any registry and in RETURNN."""
 
 import gc
 import sys
@@ -7,13 +7,11 @@ from types import FrameType
 from typing import NamedTuple
 
 import behavior_versions
-from rfpad.core.stack import frames_from, package_of
+from rfpad.core.stack import Line, frames_from, package_of
 from rfpad.histories import Behavior
 from rfpad.histories.returnn_runtime import ReturnnRun
-from rfpad.upgrade.auditing.calls import Origin
-from rfpad.upgrade.auditing.returnn_calls import origin_of_choice
-
-Line = tuple[str, int]
+from rfpad.upgrade.auditing.calls import ActiveBehavior
+from rfpad.upgrade.auditing.returnn_calls import active_behavior_of
 
 _BUILT_WITH = {
     "rf_att_dropout_broadcast": (
@@ -36,24 +34,24 @@ _BUILT_WITH = {
 }
 """The classes of RETURNN that check the version when they are built, and keep the answer."""
 _GRAPHS = ("tf.network:TFNetwork", "tf.engine_rf:Engine")
-"""These keep every answer, in a TensorFlow graph."""
+"""These classes build a TensorFlow graph, which fixes the answer to every version check."""
 
 
 class FlagRead(NamedTuple):
     """One place that read a flag, or the version itself."""
 
-    origin: Origin
+    active: ActiveBehavior
     flag: str
     line: Line
     caller: Line | None = None
     """The line of the user's code that led there, if the read is inside RETURNN."""
     raises: bool = False
     obeys_key: bool = True
-    """The flag's config key, if it has one, reaches this place."""
+    """The flag's config key, if it has one, takes effect at this place."""
 
 
 def is_for_a_plan(behavior: behavior_versions.Behavior, frame: FrameType) -> bool:
-    """Whether rfpad reads a flag to plan a conv or a pool. The prover answers for those reads."""
+    """Whether rfpad reads a flag to plan a conv or a pool. The prover covers those reads."""
     if package_of(frame) == "rfpad":
         return True
     return isinstance(behavior, Behavior) and any(
@@ -67,16 +65,18 @@ def is_for_a_plan(behavior: behavior_versions.Behavior, frame: FrameType) -> boo
 def reads_in_returnn(run: ReturnnRun) -> Iterator[FlagRead]:
     """Yield the version checks of a run that an upgrade can reach, apart from conv and pool."""
     checks = tuple(run.checks)
-    is_ever_set = any(choice.is_set for choice, _ in checks) or (run.choice and run.choice.is_set)
-    for choice, check in checks:
+    is_ever_set = any(configuration.is_set for configuration, _ in checks) or (
+        run.configuration and run.configuration.is_set
+    )
+    for configuration, check in checks:
         # A check that is made before the version is set gets the same answer after an upgrade.
-        if not check.is_conv_or_pool and (choice.is_set or not is_ever_set):
-            origin = origin_of_choice(choice)
-            yield FlagRead(origin, *check[:3], raises=check.raises, obeys_key=check.obeys_key)
+        if not check.is_conv_or_pool and (configuration.is_set or not is_ever_set):
+            active = active_behavior_of(configuration)
+            yield FlagRead(active, *check[:3], raises=check.raises, obeys_key=check.obeys_key)
 
 
 def built_before(flags: list[str]) -> dict[str, str]:
-    """Name, for some of these flags, a class of RETURNN whose live objects have already read it."""
+    """Find the flags that an existing RETURNN object has read, each with the object's class."""
     wanted = {
         flag: [
             found

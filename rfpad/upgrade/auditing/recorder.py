@@ -1,4 +1,4 @@
-"""The calls and reads of a run, with one record for each site. Every collection has a bound."""
+"""Collects a run's calls and flag reads. Its memory does not grow with the length of the run."""
 
 import collections
 import copy
@@ -10,23 +10,24 @@ import threading
 from behavior_versions import Behavior
 from behavior_versions.errors import quote
 from rfpad.core.source import Inputs, Unreadable
+from rfpad.core.stack import Line
 from rfpad.histories.returnn_runtime import ReturnnRun
 from rfpad.upgrade.auditing.call_sites import CallSite
-from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape, origin_of
-from rfpad.upgrade.auditing.children import Child
+from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape, with_own_pins
+from rfpad.upgrade.auditing.children import ChildProcess
 from rfpad.upgrade.auditing.movement import Movement, measure
-from rfpad.upgrade.auditing.reads import FlagRead, Line, reads_in_returnn
+from rfpad.upgrade.auditing.reads import FlagRead, reads_in_returnn
 from rfpad.upgrade.auditing.upgrade import Upgrade
 
 MAX_SHAPES = 4
-"""The input shapes that a record lists."""
+"""How many input shapes a record lists."""
 MAX_SIZES = 32
-"""The sizes of one record that are judged one by one. Past it, an axis that varies has any size."""
+"""How many sizes are judged one by one. With more, an axis that varies is judged at any size."""
 MAX_SETUPS = 128
-"""The different layers at one site."""
+"""How many different layers are kept for one call site."""
 MAX_RECORDS = 4096
 MAX_BEHAVIORS = 32
-"""The different behaviors whose flags one line reads."""
+"""How many different behaviors are kept for one line that reads a flag."""
 MAX_CHILDREN = 32
 
 _TOO_MANY = Unreadable(
@@ -40,7 +41,7 @@ _TOO_MANY_BEHAVIORS = (
 
 
 @dataclasses.dataclass
-class Record:
+class LayerRecord:
     """All the calls of one layer from one site."""
 
     site: CallSite
@@ -67,28 +68,28 @@ class Record:
         if isinstance(outcome, str):
             self.obstacle = outcome
         else:
-            self.movement = self.movement.widest(outcome)
+            self.movement = self.movement.maximum(outcome)
             self.measured += 1
         self.calls += 1
 
 
-class Recorder:
-    """One audit's findings. Any thread may add to it."""
+class AuditRecorder:
+    """What one audit has recorded. Any thread may add to it."""
 
     def __init__(self, upgrade: Upgrade) -> None:
         self.upgrade = upgrade
         self.directory = os.getcwd()
         self.doubts: dict[str, None] = {}
-        """Sentences on code that ran out of sight, and may have read any flag."""
-        self.children: dict[Child, None] = {}
+        """A sentence on each piece of unwatched code. Such code may have read any flag."""
+        self.children: dict[ChildProcess, None] = {}
         self.returnn = ReturnnRun(None)
         self.built_before: dict[str, str] = {}
         """RETURNN's flags that were read before the audit began, each with the class that did."""
         self._reads: dict[tuple[str, Line], list[Behavior]] = {}
         self._fork_called = mmap.mmap(-1, 1)  # a forked child shares this byte
-        self._records: dict[tuple[CallSite, CallSetup], Record] = {}
+        self._records: dict[tuple[CallSite, CallSetup], LayerRecord] = {}
         self._setups_at: collections.Counter[CallSite] = collections.Counter()
-        self._lock = threading.RLock()  # a signal's handler may read while its thread adds
+        self._lock = threading.RLock()  # a signal handler may read while its own thread is adding
 
     def add(self, site: CallSite, observed: ObservedCall) -> None:
         outcome = self._measure(observed)
@@ -101,7 +102,9 @@ class Recorder:
                         CallSetup(observed.setup.op, _TOO_MANY), shape=observed.shape
                     )
                 self._setups_at[site] += 1
-            record = self._records.setdefault((site, observed.setup), Record(site, observed.setup))
+            record = self._records.setdefault(
+                (site, observed.setup), LayerRecord(site, observed.setup)
+            )
             record.add(observed, outcome)
 
     def add_read(self, behavior: Behavior, flag: str, line: Line) -> None:
@@ -113,7 +116,7 @@ class Recorder:
             else:
                 self.doubts[_TOO_MANY_BEHAVIORS] = None
 
-    def add_child(self, child: Child) -> None:
+    def add_child(self, child: ChildProcess) -> None:
         if len(self.children) < MAX_CHILDREN or all(
             each.kind != child.kind for each in tuple(self.children)
         ):
@@ -130,7 +133,7 @@ class Recorder:
         """Return the reads outside conv and pool, in the order in which they were first made."""
         self.returnn.collect_from_workers()
         return [
-            FlagRead(origin_of(behavior), flag, line)
+            FlagRead(with_own_pins(behavior), flag, line)
             for (flag, line), behaviors in self._reads.copy().items()
             for behavior in tuple(behaviors)
         ] + list(reads_in_returnn(self.returnn))
@@ -140,17 +143,17 @@ class Recorder:
         with self._lock:
             return any(at[:2] == site[:2] and known == setup for at, known in self._records)
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[LayerRecord]:
         """Return the records of conv and pool, in the order of their first calls."""
         with self._lock:
             return [copy.copy(record) for record in self._records.values() if record.calls]
 
     def _measure(self, observed: ObservedCall) -> Movement | str:
-        layer, origin = observed.setup.layer, observed.setup.origin
-        if isinstance(layer, Unreadable) or origin is None:
+        layer, active = observed.setup.layer, observed.setup.active
+        if isinstance(layer, Unreadable) or active is None:
             return "the call could not be read"
         try:
-            movement = measure(observed, layer, *self.upgrade.ends(origin, observed.setup.fixed))
+            movement = measure(observed, layer, *self.upgrade.ends(active, observed.setup.fixed))
         except Exception as error:  # the verdict does not rest on it, and the program must go on
             return f"repeating the call raised {type(error).__name__}: {quote(str(error))}"
         return "the call was traced, and had no values" if movement is None else movement

@@ -1,4 +1,4 @@
-"""Reads the calls of RETURNN's frontend. RETURNN is only ever imported by the user's program."""
+"""Describes the conv and pool calls of RETURNN's frontend. This never imports RETURNN."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,13 @@ from rfpad.core.layer import Layer, describe
 from rfpad.core.source import Inputs, Unreadable
 from rfpad.engine import backend_of
 from rfpad.histories import Behavior, NotModelledError
-from rfpad.histories.returnn_state import Choice, current_choice
+from rfpad.histories.returnn_state import Configuration, current_configuration
 from rfpad.upgrade.auditing.calls import (
+    ActiveBehavior,
     CallSetup,
+    CallTensors,
     Flags,
     ObservedCall,
-    Origin,
-    Tensors,
     known_sizes,
 )
 
@@ -26,15 +26,15 @@ FUNCTIONS = ("conv", "transposed_conv", "pool")
 
 _BACKENDS = ("torch", "tf")
 _OPS = {"conv": "conv", "transposed_conv": "conv_transpose"}
-_WAY_OUT = "Run the model under both versions, and compare its outputs."
+_ADVICE = "Run the model under both versions, and compare its outputs."
 
 Arguments = Mapping[str, Any]
 Dim = Any
 
 
-def origin_of_choice(choice: Choice) -> Origin:
-    """Return the version and the pins that a RETURNN program has chosen, as an origin."""
-    return Origin(choice.behavior(), choice.pins)
+def active_behavior_of(configuration: Configuration) -> ActiveBehavior:
+    """Return the version and the pins that a RETURNN program has chosen."""
+    return ActiveBehavior(configuration.behavior(), configuration.pins)
 
 
 def op_of(function: str, given: Arguments) -> str:
@@ -46,10 +46,10 @@ def read_returnn(function: str, given: Arguments, result: Any) -> ObservedCall:
     """Describe a finished call of `rf.conv`, `rf.transposed_conv` or `rf.pool`."""
     source, op = given["source"], op_of(function, given)
     backend = source._raw_backend.name
-    origin = origin_of_choice(current_choice(backend))
+    active = active_behavior_of(current_configuration(backend))
 
     def unreadable(cause: str) -> ObservedCall:
-        setup = CallSetup(op, Unreadable(f"{cause}. {_WAY_OUT}"), origin)
+        setup = CallSetup(op, Unreadable(f"{cause}. {_ADVICE}"), active)
         return ObservedCall(setup, shape=known_sizes(source.batch_shape))
 
     if backend not in _BACKENDS:
@@ -62,14 +62,22 @@ def read_returnn(function: str, given: Arguments, result: Any) -> ObservedCall:
     spatial = [dims[axis] for axis in order]
     ragged = [dim for dim in spatial if dim.need_masking()]
     others = [dim for dim in source.dims if dim not in dims and dim != given.get("in_dim")]
-    if any(dim not in others for dim in _owners(ragged)):
-        return unreadable("Its lengths vary along another axis than a batch axis")
+    if any(dim not in others for dim in _batch_dims(ragged)):
+        return unreadable("Its lengths vary along an axis that is not a batch axis")
 
     layer = _layer(op, given, order)
-    if not _has_planned_sizes(layer, origin, source, spatial, result, order):
-        return unreadable("Its output has another size than rfpad's model of RETURNN gives")
+    if not _has_planned_sizes(layer, active, source, spatial, result, order):
+        return unreadable(
+            "Its output does not have the size that rfpad's model of RETURNN predicts"
+        )
     return ObservedCall(
-        CallSetup(op, layer, origin, _fixed(function, given), is_reordered=order != sorted(order)),
+        CallSetup(
+            op,
+            layer,
+            active,
+            _overridden_flags(function, given),
+            is_reordered=order != sorted(order),
+        ),
         Inputs(
             known_sizes(None if dim in ragged else dim.dimension for dim in spatial), len(ragged)
         ),
@@ -99,17 +107,17 @@ def _layer(op: str, given: Arguments, order: list[int]) -> Layer:
     )
 
 
-def _fixed(function: str, given: Arguments) -> Flags:
+def _overridden_flags(function: str, given: Arguments) -> Flags:
     fixed = []
     if given.get("use_mask") is not None:
         fixed.append((f"rf_use_mask_{function}", bool(given["use_mask"])))
     padding = given["padding"]
     if isinstance(padding, str) and padding != "same" == padding.lower():
-        fixed.append(("rf_use_consistent_same_padding", False))  # it knows lower case only
+        fixed.append(("rf_use_consistent_same_padding", False))  # RETURNN tests for "same"
     return tuple(fixed)
 
 
-def _owners(ragged: list[Dim]) -> list[Dim]:
+def _batch_dims(ragged: list[Dim]) -> list[Dim]:
     """The axes along which the lengths vary."""
     return [
         each for dim in ragged if dim.dyn_size_ext is not None for each in dim.dyn_size_ext.dims
@@ -122,11 +130,16 @@ def _raw_sizes(tensor: Any, dims: Sequence[Dim]) -> tuple[Any, ...]:
 
 
 def _has_planned_sizes(
-    layer: Layer, origin: Origin, source: Any, spatial: list[Dim], result: Any, order: list[int]
+    layer: Layer,
+    active: ActiveBehavior,
+    source: Any,
+    spatial: list[Dim],
+    result: Any,
+    order: list[int],
 ) -> bool:
-    """`out_spatial_dims` can make a backend compute something else than its arguments say."""
+    """Check the output's size, since `out_spatial_dims` can override the other arguments."""
     try:
-        axes = cast(Behavior, origin.behavior).plan(layer).axes
+        axes = cast(Behavior, active.behavior).plan(layer).axes
     except NotModelledError:
         return True  # the checker says why
     y, out_dims = result
@@ -139,11 +152,11 @@ def _has_planned_sizes(
 
 def _tensors(
     layer: Layer, given: Arguments, spatial: list[Dim], others: list[Dim], order: list[int]
-) -> Tensors:
+) -> CallTensors:
     source, ragged = given["source"], [dim for dim in spatial if dim.need_masking()]
     backend, weight, bias = backend_of(source.raw_tensor), None, None
     if layer.op.endswith("pool"):
-        rows = [dim for dim in others if dim in _owners(ragged)]
+        rows = [dim for dim in others if dim in _batch_dims(ragged)]
         channels = [dim for dim in others if dim not in rows]
     else:
         rows, channels, made = others, [given["in_dim"]], given["out_dim"]
@@ -160,4 +173,4 @@ def _tensors(
         np.broadcast_to(backend_of(raw).to_list(raw), row_sizes).reshape(-1)
         for raw in (dim.get_size_tensor().copy_compatible_to_dims_raw(rows) for dim in ragged)
     ]
-    return Tensors(x, weight, bias, np.stack(columns, 1).tolist() if columns else None)
+    return CallTensors(x, weight, bias, np.stack(columns, 1).tolist() if columns else None)

@@ -1,4 +1,4 @@
-"""What `--from` and `--to` mean for a call or a read, whose history is known only then."""
+"""Resolves `--from` and `--to`. Their history may be known only once the program runs."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from behavior_versions.errors import near_miss
 from rfpad import histories
 from rfpad.core.source import Source
 from rfpad.histories import history_in, history_names, parse_any_behavior, registry_named
-from rfpad.upgrade.auditing.calls import Flags, Origin
+from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
 from rfpad.upgrade.checker.targets import is_latest, kept_pins, resolve_new, resolve_old
 
 Target = int | str | Behavior
@@ -16,7 +16,7 @@ Target = int | str | Behavior
 
 @dataclasses.dataclass(frozen=True)
 class Upgrade:
-    """The move that the user asks about. Where possible, a wrong one is refused at once."""
+    """The upgrade that the user asks about. Where possible, a wrong one is refused at once."""
 
     old: Target | None
     new: Target | None
@@ -28,7 +28,7 @@ class Upgrade:
             _check(self.new, may_be_latest=True)
 
     def named_registry(self) -> type[Behavior] | None:
-        """Return the registry that the target, or else the start, names."""
+        """Return the registry that `new` names, or else the one that `old` names."""
         for given in (self.new, self.old):
             if isinstance(given, Behavior):
                 return type(given)
@@ -36,26 +36,26 @@ class Upgrade:
                 return registry_named(name)
         return None
 
-    def ends(self, origin: Origin, fixed: Flags = ()) -> tuple[Any, Any]:
-        """Return the old and new behavior of a call. Its arguments decide the `fixed` flags."""
-        source = _source(origin)
-        old = resolve_old(source, _in_own_history(origin.behavior, self.old))
+    def ends(self, active: ActiveBehavior, fixed: Flags = ()) -> tuple[Any, Any]:
+        """Return the old and new behavior of a call. The `fixed` flags hold in both."""
+        source = _source(active)
+        old = resolve_old(source, _in_own_history(active.behavior, self.old))
         new = resolve_new(source, old, _in_own_history(old, self.new))
         return _with(old, fixed), _with(new, fixed)
 
-    def kept_pins(self, origin: Origin) -> dict[str, Any]:
+    def kept_pins(self, active: ActiveBehavior) -> dict[str, Any]:
         """Return the run's pins that the new behavior keeps."""
         if self.new is not None and not is_latest(self.new):
             return {}
-        return kept_pins(_source(origin), type(self.ends(origin)[1]))
+        return kept_pins(_source(active), type(self.ends(active)[1]))
 
 
-def _source(origin: Origin) -> Source:
-    return Source("", (), "run", origin.behavior, dict(origin.pins))
+def _source(active: ActiveBehavior) -> Source:
+    return Source("", (), "run", active.behavior, dict(active.pins))
 
 
 def _in_own_history(known: Behavior, given: Any) -> Any:
-    """A toolkit with no plan cannot be ported to rfpad's history, so a bare version is its own."""
+    """For a toolkit with no plan, a version without a history's name is the toolkit's own."""
     if histories.has_plan(type(known)) or not isinstance(given, int | str):
         return given
     return given if is_latest(given) or history_in(str(given)) else known.parse(str(given))

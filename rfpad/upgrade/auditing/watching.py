@@ -1,4 +1,4 @@
-"""The hooks that bring a process's calls and reads to the recorders. None of them may raise."""
+"""The hooks that pass a process's calls and reads to the recorders. They must never raise."""
 
 import contextlib
 import functools
@@ -13,27 +13,28 @@ from behavior_versions import Behavior, ConfigError
 from behavior_versions.errors import quote
 from behavior_versions.reads import watch_reads
 from rfpad import engine
-from rfpad.core.hooks import Hook, hooked
+from rfpad.core.hooks import Hook, hooked, is_compiling
 from rfpad.core.source import Unreadable
+from rfpad.core.stack import line_of
 from rfpad.histories.returnn_runtime import running_under
-from rfpad.histories.returnn_state import current_choice
+from rfpad.histories.returnn_state import current_configuration
 from rfpad.upgrade.auditing import returnn_calls as returnn
 from rfpad.upgrade.auditing.call_sites import CallSite, current_call_site
 from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, read_rfpad
-from rfpad.upgrade.auditing.children import Child, watch_children
+from rfpad.upgrade.auditing.children import ChildProcess, watch_children
 from rfpad.upgrade.auditing.flag_verdicts import changed_flags
 from rfpad.upgrade.auditing.reads import built_before, is_for_a_plan
-from rfpad.upgrade.auditing.recorder import Recorder
+from rfpad.upgrade.auditing.recorder import AuditRecorder
 
-_recorders: dict[Recorder, int] = {}
-"""Each running audit, with the id of its process: a forked child records nothing."""
+_recorders: dict[AuditRecorder, int] = {}
+"""Each running audit, with its process id. A forked child inherits this, and records nothing."""
 _hooks = contextlib.ExitStack()
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def watching(recorder: Recorder) -> Iterator[None]:
-    """Record during a block. Audits may overlap; the last one to end takes the hooks away."""
+def watching(recorder: AuditRecorder) -> Iterator[None]:
+    """LayerRecord during a block. Audits may overlap; the last one to end takes the hooks away."""
     _note_what_returnn_has_built(recorder)
     try:
         with _lock:
@@ -53,19 +54,19 @@ def watching(recorder: Recorder) -> Iterator[None]:
                 _hooks.close()
 
 
-def _note_what_returnn_has_built(recorder: Recorder) -> None:
+def _note_what_returnn_has_built(recorder: AuditRecorder) -> None:
     if "returnn.util.basic" in sys.modules:
         with contextlib.suppress(ConfigError):  # then the upgrade is another toolkit's
-            ends = recorder.upgrade.ends(returnn.origin_of_choice(current_choice()))
+            ends = recorder.upgrade.ends(returnn.active_behavior_of(current_configuration()))
             recorder.built_before = built_before(changed_flags(*ends))
 
 
-def _listeners() -> list[Recorder]:
+def _own_recorders() -> list[AuditRecorder]:
     return [recorder for recorder, process in _recorders.copy().items() if process == os.getpid()]
 
 
-def _tell_parents() -> None:
-    """In a forked child, let the audits of the parent know that there was something to see."""
+def _notify_parent_process() -> None:
+    """In a forked child, tell the parent's audits that they have missed something."""
     for recorder, process in _recorders.copy().items():
         if process != os.getpid():
             recorder.add_call_in_fork()
@@ -73,25 +74,25 @@ def _tell_parents() -> None:
 
 def _on_read(behavior: Behavior, flag: str, frame: FrameType) -> None:
     if not is_for_a_plan(behavior, frame):
-        _tell_parents()
-        for recorder in _listeners():
-            recorder.add_read(behavior, flag, (frame.f_code.co_filename, frame.f_lineno))
+        _notify_parent_process()
+        for recorder in _own_recorders():
+            recorder.add_read(behavior, flag, line_of(frame))
 
 
-def _on_child(child: Child) -> None:
+def _on_child(child: ChildProcess) -> None:
     if child.kind != "fork":
-        _tell_parents()
-    for recorder in _listeners():
+        _notify_parent_process()
+    for recorder in _own_recorders():
         recorder.add_child(child)
 
 
 def _record(op: str, read: Callable[[], ObservedCall]) -> None:
-    _tell_parents()
+    _notify_parent_process()
     site = CallSite("", 0, "")
     try:
         site, observed = current_call_site(), read()
         is_repeat = "torch" in sys.modules and _is_in_backward_pass()
-        for recorder in _listeners():
+        for recorder in _own_recorders():
             if not (is_repeat and recorder.knows(site, observed.setup)):
                 recorder.add(site, observed)
     except Exception as error:
@@ -99,13 +100,13 @@ def _record(op: str, read: Callable[[], ObservedCall]) -> None:
             f"The audit could not read this call: {type(error).__name__}: {quote(str(error))}. "
             "Run the model under both behaviors, and compare its outputs."
         )
-        for recorder in _listeners():
+        for recorder in _own_recorders():
             recorder.add(site, ObservedCall(CallSetup(op, failure)))
 
 
 def _doubt(text: str) -> None:
-    _tell_parents()
-    for recorder in _listeners():
+    _notify_parent_process()
+    for recorder in _own_recorders():
         recorder.doubts[text] = None
 
 
@@ -116,21 +117,13 @@ def _is_in_backward_pass() -> bool:
     return rfpad_torch.is_recomputing()
 
 
-def _is_compiling() -> bool:
-    if "torch" not in sys.modules:
-        return False
-    import rfpad_torch
-
-    return rfpad_torch.is_compiling()
-
-
 def _on_rfpad(call: engine.Call) -> None:
     _record(call.layer.op, lambda: read_rfpad(call))
 
 
 def _on_returnn(function: str, original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if not _is_compiling():
+    if not is_compiling():
         given = {**(original.__kwdefaults__ or {}), **kwargs} | (
             {"source": args[0]} if args else {}
         )
@@ -144,8 +137,8 @@ def _on_graph(tool: str, original: FunctionType, /, *args: Any, **kwargs: Any) -
     # torch also comes here to switch its compiler off, with no callback.
     if tool != "torch.compile" or any(args):
         _doubt(
-            f"Code ran under {tool}, where the audit sees nothing. Audit the model without it"
-            + (", as with TORCHDYNAMO_DISABLE=1." if tool == "torch.compile" else ".")
+            f"Code ran under {tool}, which the audit cannot watch. Audit the model without it"
+            + (", for example with TORCHDYNAMO_DISABLE=1." if tool == "torch.compile" else ".")
         )
     return original(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What a RETURNN config says: its behavior, and what an upgrade can do about each change."""
+"""Reads a RETURNN config's behavior, and works out which flags it can pin or rule out."""
 
 import ast
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 from rfpad.histories.version_uses import names_a_key, version_uses
 from rfpad.upgrade.readers.returnn.detection import IGNORED_KEY, is_rfpad_script
 from rfpad.upgrade.readers.returnn.namespace import Namespace
-from rfpad.upgrade.readers.returnn.options import NESTED_FLAGS, find_option
+from rfpad.upgrade.readers.returnn.options import NESTED_FLAGS, SUB_EPOCH_KEY, find_option
 from rfpad.upgrade.readers.returnn.syntax import COMPUTED, Binding, Syntax, is_dict, items
 
 _NET_DICT = "tensorflow-net-dict"
@@ -50,7 +50,7 @@ class ReturnnConfig:
         """The places where the version is written."""
 
     def source(self) -> Source:
-        """Return the config as the checker and the migration take it."""
+        """Describe the config for the checker and the migration."""
         backend = self._value("backend") or _NET_DICT
         source = Source(self.document.name, (), "returnn", notes=tuple(self._notes(backend)))
         if unclear := list(dict.fromkeys(self._unclear(backend)))[:_MOST_LINES_NAMED]:
@@ -81,7 +81,7 @@ class ReturnnConfig:
         )
 
     def _in_recipe(self, key: str) -> list[Binding]:
-        """The assignments `anything.key = value`, and the dicts that give the key a constant."""
+        """Find each `anything.key = value`, and each dict item with this key."""
         found = []
         for node in self.syntax.parents:
             match node:
@@ -93,7 +93,7 @@ class ReturnnConfig:
         return [each for each in found if getattr(each.value, "attr", None) != key]
 
     def _value(self, key: str) -> object:
-        """A key's value, `None` if it is not set, or `COMPUTED`."""
+        """Return a key's value, `None` if it is not set, or `COMPUTED`."""
         if self.is_recipe and not self.namespace.lines(key):
             values = {self.syntax.constant(each.value) for each in self._in_recipe(key)} or {None}
             return values.pop() if len(values) == 1 else COMPUTED
@@ -111,11 +111,11 @@ class ReturnnConfig:
             is_twice = len(lines) > 1 and (self.is_recipe or key in self.namespace.plain)
             how = "assigned twice" if is_twice else "computed or set conditionally"
             yield f"{key} is {how} (line {lines[-1]})"
-        for line in () if self.is_recipe else sorted(self.namespace.open_writes):
-            yield f"line {line} may compute any key, or assign it twice"
+        for line in () if self.is_recipe else sorted(self.namespace.writes_of_any_key):
+            yield f"line {line} can change any key, so {VERSION_KEY} may be assigned twice"
         if backend is not COMPUTED and backend not in _HISTORIES:
             yield f"rfpad has no history for the backend {quote(backend)}"
-        if self._value(VERSION_KEY) is None and not self.namespace.open_writes:
+        if self._value(VERSION_KEY) is None and not self.namespace.writes_of_any_key:
             yield f"{VERSION_KEY} is unset, so RETURNN is at 0 (16 with its frontend)"
         elif self._value(VERSION_KEY) is None and self.is_recipe:
             yield f"{VERSION_KEY} is None"
@@ -144,15 +144,15 @@ class ReturnnConfig:
                 raise self._error(self.namespace.plain[key][0], problem)
             elif value is not None:
                 line = self.namespace.lines(key)[-1]
-                unpinnable[flag] = f"See to it that {key} (line {line}) is always True or False."
+                unpinnable[flag] = f"Make sure that {key} (line {line}) is always True or False."
             elif flag in lookups:
                 unpinnable[flag] = (
-                    f"Add {pin_line(flag, _FLAGS[flag].old)} yourself, and see to it that line "
+                    f"Add {pin_line(flag, _FLAGS[flag].old)} yourself, and make sure that line "
                     f"{lookups[flag]}, which reads that key, still does what it does today."
                 )
 
     def _lookups(self) -> dict[object, int]:
-        """The strings and variables by which the config's own code may read a key."""
+        """Map each string and variable that could read a key to its line."""
         found: dict[object, int] = {}
         for node, parent in self.syntax.parents.items():
             if isinstance(node, ast.Constant) and not names_a_key(node, parent):
@@ -171,13 +171,13 @@ class ReturnnConfig:
                 unpinnable[flag] = f"rfpad cannot pin it, because {option.obstacle}. {step}"
             elif option.pin is not None:
                 pins[flag] = option.pin
-            elif not option.slots:
+            elif not option.dicts:
                 ruled_out.add(flag)
 
     def _values_from_version(self) -> Iterator[str]:
         if self.syntax.is_json:
             return
-        lines = {*(() if self.is_recipe else self.namespace.open_reads)}
+        lines = {*(() if self.is_recipe else self.namespace.reads_of_any_key)}
         for use in version_uses(self.syntax.module, [VERSION_KEY]):
             parent = self.syntax.parents[use.node]
             holder = self.syntax.parents[parent] if isinstance(parent, ast.keyword) else parent
@@ -188,14 +188,14 @@ class ReturnnConfig:
             listed = ", ".join(map(str, sorted(lines)[:_MOST_LINES_NAMED]))
             yield (
                 f"The config may compute a value from {VERSION_KEY} (line {listed}). That value "
-                "would change with the version, and no pin keeps it. Write out the value that it "
-                "has today."
+                "would change with the version, and no pin keeps it. Replace it with the value "
+                "that it has today."
             )
 
     def _notes(self, backend: object) -> Iterator[str]:
         yield (
-            "A RETURNN config does not show its model, nor the code that it imports. To see which "
-            "changes they meet, run `rfpad audit` on a script that runs the model."
+            "A RETURNN config does not show its model or the code that it imports. To see which "
+            "changes affect them, run `rfpad audit` on a script that runs the model."
         )
         if self.is_recipe:
             yield (
@@ -209,13 +209,14 @@ class ReturnnConfig:
                 'Without backend = "torch" or "tensorflow", the config is taken to be a TensorFlow '
                 "net-dict one. Versions 23 and 24 change no net-dict layer."
             )
+        if isinstance(version, int) and version < _FLAGS["sharding_fix"].since:
+            yield from self._notes_on_sub_epoch_datasets()
         if self.namespace.lines(IGNORED_KEY):
             yield f"RETURNN ignores {IGNORED_KEY}. It reads only rf_use_consistent_same_padding."
         if self._value("rf_use_mask") is False:
             yield (
-                "rf_use_mask = False is no neutral pin: it also stops rf.BatchNorm from masking, "
-                "which changes training. The keys of single functions, such as rf_use_mask_conv, "
-                "do not."
+                "rf_use_mask = False also stops rf.BatchNorm from masking, which changes training. "
+                "To keep old outputs, pin single functions instead, as in rf_use_mask_conv = False."
             )
         known = (VERSION_KEY, *TOP_LEVEL_KEYS)
         spelt_right = (*known, IGNORED_KEY, *FALLBACK_KEYS.values())
@@ -227,8 +228,15 @@ class ReturnnConfig:
             elif name not in spelt_right and (meant := near_miss(name, known)):
                 yield f'RETURNN ignores {name} (line {line}). Did you mean "{meant}"?'
 
+    def _notes_on_sub_epoch_datasets(self) -> Iterator[str]:
+        if SUB_EPOCH_KEY in (each.name for node in self.syntax.parents for each in items(node)):
+            yield (
+                f"rfpad does not follow {SUB_EPOCH_KEY} into other files. If it returns another "
+                'DistributeFilesDataset, give that one "sharding_fix": False too.'
+            )
+
 
 def _advice_for_recipe(flag: str) -> str:
     if flag in NESTED_FLAGS:
         return step_for_nested_key(flag)
-    return f'Add "{flag}": {_FLAGS[flag].old} to each config that the recipe makes.'
+    return f"Set that key to {_FLAGS[flag].old} in each config that the recipe makes."

@@ -13,19 +13,21 @@ from rfpad.upgrade.readers.returnn.syntax import is_json, without_comments
 
 IGNORED_KEY = "rf_use_same_static_padding"
 
-_ONLY_RETURNNS = {
+_UNIQUE_KEYS = {
     *("use_tensorflow", "extern_data", "num_outputs", "get_model", "torch_distributed"),
     *("learning_rate_control", "log_verbosity", "max_seqs"),
     *(key for key in TOP_LEVEL_KEYS if key not in RfpadBehavior.spellings()),
 }
-_ALSO_RETURNNS = {"backend", "task", "network", "train", "num_epochs", *TOP_LEVEL_KEYS}
+"""Keys that only a RETURNN config has."""
+_COMMON_KEYS = {"backend", "task", "network", "train", "num_epochs", *TOP_LEVEL_KEYS}
+"""Keys of RETURNN that another program's config may have too."""
 _SHEBANG = r"\A\s*#!.*\b(?:rnn\.py|returnn)\s*?$"
 _ASSIGNED = r"[ \t]*+(?::[^=\n]*+)?=(?!=)"
 _IMPORTS = r"^[ \t]*+(?:from[ \t]++|import[ \t]++(?:[\w.]++(?: as \w++)?[ \t]*+,[ \t]*+)*)"
 
 
 def looks_like_config(path: Path) -> bool:
-    """Whether a file, even a broken one, starts as a RETURNN config or sets one's keys."""
+    """Whether a file, even a broken one, has RETURNN's shebang or sets one of its keys."""
     text = peek(path)
     if is_json(path.name, text):
         return f'"{VERSION_KEY}"' in text or is_json_config(path)
@@ -42,7 +44,7 @@ def is_rfpad_script(text: str) -> bool:
         return False
     version = re.search(rf"^{VERSION_KEY}{_ASSIGNED}[ \t]*+(\d{{1,9}})\b", text, re.MULTILINE)
     keys = re.findall(rf"^(\w++){_ASSIGNED}", text, re.MULTILINE)
-    return not (version and _is_past_rfpads(int(version[1])) and _ALSO_RETURNNS & set(keys))
+    return not (version and _is_not_an_rfpad_version(int(version[1])) and _COMMON_KEYS & set(keys))
 
 
 def is_json_config(path: Path) -> bool:
@@ -56,16 +58,16 @@ def is_json_config(path: Path) -> bool:
     version = root.get(VERSION_KEY)
     if isinstance(version, str):  # RETURNN takes only a number
         return False
-    if _is_past_rfpads(version):
-        return _has_any(root, _ONLY_RETURNNS | _ALSO_RETURNNS)
+    if _is_not_an_rfpad_version(version):
+        return _has_any(root, _UNIQUE_KEYS | _COMMON_KEYS)
     network = root.get("network")
     is_net_dict = isinstance(network, dict) and any(
         isinstance(layer, dict) and "class" in layer for layer in network.values()
     )
-    return is_net_dict or _has_any(root, _ONLY_RETURNNS)
+    return is_net_dict or _has_any(root, _UNIQUE_KEYS)
 
 
-def _is_past_rfpads(version: object) -> bool:
+def _is_not_an_rfpad_version(version: object) -> bool:
     return type(version) is int and version not in RfpadBehavior.versions
 
 

@@ -37,8 +37,8 @@ def rewrite(name: str, content: str, version: object, entries: Sequence[Entry]) 
     for entry in entries:
         places: list[tuple[ast.AST, Binding | None]]
         if entry.key in NESTED_FLAGS:
-            slots = find_option(entry.key, syntax, config.namespace).slots
-            places = [(slot.holder, slot.binding) for slot in slots if slot.value is None]
+            dicts = find_option(entry.key, syntax, config.namespace).dicts
+            places = [(place.holder, place.binding) for place in dicts if place.value is None]
         else:
             places = [(anchor.container, config.namespace.only(entry.key))]
         value = option_value(entry.key, bool(entry.value))

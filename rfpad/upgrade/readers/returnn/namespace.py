@@ -1,4 +1,4 @@
-"""Which keys a config sets. The globals of a Python config are its keys, however they are set."""
+"""Finds the keys that a config sets. Every global variable of a Python config is a key."""
 
 import ast
 import collections
@@ -22,16 +22,16 @@ _TESTS = (ast.Compare, ast.If, ast.While, ast.Assert, ast.UnaryOp, ast.Expr)
 
 
 class Namespace:
-    """All that can be told about a config's keys without running it."""
+    """What is known about a config's keys without running it."""
 
     def __init__(self, syntax: Syntax) -> None:
         self.plain: dict[str, list[Binding]] = collections.defaultdict(list)
         """For each key, the top-level statements that plainly assign it."""
         self.unclear: dict[str, list[int]] = collections.defaultdict(list)
         """For each key, the other lines that may set it."""
-        self.open_writes: list[int] = []
+        self.writes_of_any_key: list[int] = []
         """The lines that may set any key."""
-        self.open_reads: list[int] = []
+        self.reads_of_any_key: list[int] = []
         """The lines that may read any key."""
         self._syntax = syntax
         self._understood: set[ast.AST] = set()
@@ -111,14 +111,16 @@ class Namespace:
             for key in _names_bound(node, is_top_level):
                 self.unclear[key].append(line)
             if _loads_other_code(node, is_top_level):
-                self.open_writes.append(line)
+                self.writes_of_any_key.append(line)
+            if isinstance(node, ast.Name) and node.id == "eval":
+                self.reads_of_any_key.append(line)
             if _is_namespace(node, is_top_level, aliases):
                 self._read_use(node, line)
         for binding in self.plain.get("include", []):
-            self.open_writes.append(binding.start.lineno)
+            self.writes_of_any_key.append(binding.start.lineno)
 
     def _read_use(self, node: ast.AST, line: int) -> None:
-        """Note what is done with the namespace here. What is not known to be harmless is open."""
+        """Record a use of the config's globals. Any unfamiliar use may set any key."""
         parent = self._syntax.parents[node]
         call = self._syntax.parents.get(parent)
         written: list[str] | None = None
@@ -127,7 +129,7 @@ class Namespace:
                 written = []
             case ast.Attribute(attr=name), ast.Call(args=[key, *_]) if name in _KEY_READERS:
                 written = []
-                self.open_reads += [] if isinstance(key, ast.Constant) else [line]
+                self.reads_of_any_key += [] if isinstance(key, ast.Constant) else [line]
             case ast.Attribute(attr=name), ast.Call(args=[ast.Constant(str(key)), *_]):
                 written = [key] if name in _KEY_WRITERS else None
             case ast.Attribute(attr="update"), ast.Call(args=args, keywords=keywords):
@@ -135,7 +137,7 @@ class Namespace:
                     written = [each.name for given in (*args, call) for each in items(given)]
             case ast.Subscript(slice=key, ctx=ast.Load()), _ if key is not node:
                 written = []
-                self.open_reads += [] if isinstance(key, ast.Constant) else [line]
+                self.reads_of_any_key += [] if isinstance(key, ast.Constant) else [line]
             case ast.Subscript(slice=ast.Constant(str(key))), _:
                 written = [key]
             case ast.Assign(targets=[ast.Name()]) | ast.AnnAssign(target=ast.Name()), _:
@@ -147,7 +149,7 @@ class Namespace:
             case _ if isinstance(parent, _TESTS):
                 written = []
         if written is None:
-            self.open_writes.append(line)
+            self.writes_of_any_key.append(line)
         for name in written or ():
             self.unclear[name].append(line)
 

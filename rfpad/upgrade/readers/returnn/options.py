@@ -13,15 +13,17 @@ from rfpad.upgrade.readers.returnn.syntax import Binding, Syntax, is_dict, items
 
 NESTED_FLAGS = (*OPTION_DICTS, *OPTION_CLASSES)
 
+SUB_EPOCH_KEY = "get_sub_epoch_dataset"
+
 _KEYS_WITH_CLASS = {
     "sharding_fix": ("train", "dev", "eval", "eval_datasets", "forward_data", "search_data"),
     "monotonic_data_keys": ("torch_batching",),
 }
-_NEED_ITEMS = ("torch_cuda_graph", "tf_static_shapes", "jax_static_shapes")
-"""An empty one of these is off, and adding a key would turn it on."""
+_OFF_WHEN_EMPTY = ("torch_cuda_graph", "tf_static_shapes", "jax_static_shapes")
+"""An empty dict turns these features off, so adding a pin to it would turn them on."""
 
 
-class Slot(NamedTuple):
+class OptionDict(NamedTuple):
     """One dict that takes a flag's key, and the key's binding if the dict has it."""
 
     holder: ast.expr
@@ -29,61 +31,69 @@ class Slot(NamedTuple):
     value: bool | None
 
 
-class Option(NamedTuple):
-    """Where a config does, or could, set one nested flag."""
+class NestedOption(NamedTuple):
+    """The places where a config sets one nested flag, or could set it."""
 
-    slots: list[Slot]
+    dicts: list[OptionDict]
     obstacle: str | None = None
-    """Why there may be more places than `slots`, as the end of a sentence."""
+    """Why the flag cannot be pinned. It completes "rfpad cannot pin it, because ..."."""
 
     @property
     def pin(self) -> bool | None:
-        """The flag's value if every slot sets it. One slot at the old value holds it back."""
-        values = {slot.value for slot in self.slots}
+        """The flag's value if every dict sets it. It is false if any dict sets it to false."""
+        values = {place.value for place in self.dicts}
         return None if self.obstacle or not values or None in values else values == {True}
 
 
-def find_option(flag: str, syntax: Syntax, namespace: Namespace) -> Option:
+def find_option(flag: str, syntax: Syntax, namespace: Namespace) -> NestedOption:
     """Find each dict of a config that takes this flag's key."""
     find = _in_named_dicts if flag in OPTION_DICTS else _in_class_dicts
     option = find(flag, syntax, namespace)
-    known = {node for slot in option.slots if slot.binding for node in ast.walk(slot.binding.start)}
-    for node in syntax.parents if option.slots and not option.obstacle else ():
+    known = {
+        node for place in option.dicts if place.binding for node in ast.walk(place.binding.start)
+    }
+    for node in syntax.parents if option.dicts and not option.obstacle else ():
         name = node.arg if isinstance(node, ast.keyword) else syntax.constant(node)
         if name == flag and node not in known:
             return option._replace(obstacle=f"line {getattr(node, 'lineno', 0)} uses that key")
-    for slot in option.slots:
-        if slot.binding and slot.value is None and syntax.constant(slot.binding.value) is not None:
-            return option._replace(obstacle=f"line {slot.binding.start.lineno} computes its value")
+    for place in option.dicts:
+        if (
+            place.binding
+            and place.value is None
+            and syntax.constant(place.binding.value) is not None
+        ):
+            return option._replace(obstacle=f"line {place.binding.start.lineno} computes its value")
     return option
 
 
-def _slot(flag: str, holder: ast.expr, syntax: Syntax, binding: Binding | None = None) -> Slot:
+def _option_dict(
+    flag: str, holder: ast.expr, syntax: Syntax, binding: Binding | None = None
+) -> OptionDict:
     for each in items(holder) if binding is None else ():
         binding = each if each.name == flag else binding
     value = None if binding is None else syntax.constant(binding.value)
     if binding and isinstance(option_value(flag, False), list):
         is_list = isinstance(binding.value, ast.List | ast.Tuple)
         value = bool(getattr(binding.value, "elts", None)) if is_list else None
-    return Slot(holder, binding, value if isinstance(value, bool) else None)
+    return OptionDict(holder, binding, value if isinstance(value, bool) else None)
 
 
-def _in_named_dicts(flag: str, syntax: Syntax, namespace: Namespace) -> Option:
-    slots = []
+def _in_named_dicts(flag: str, syntax: Syntax, namespace: Namespace) -> NestedOption:
+    dicts = []
     for name in OPTION_DICTS[flag]:
         if not (lines := namespace.lines(name)):
             continue
         binding = namespace.only(name)
         if later := _assignment_of_item(name, flag, syntax, after=lines[-1]):
-            slots.append(_slot(flag, later.value, syntax, later))
+            dicts.append(_option_dict(flag, later.value, syntax, later))
         elif binding is not None and is_dict(binding.value):
-            if name not in _NEED_ITEMS or _has_items(binding.value):
-                slots.append(_slot(flag, binding.value, syntax))
+            if name not in _OFF_WHEN_EMPTY or _has_items(binding.value):
+                dicts.append(_option_dict(flag, binding.value, syntax))
             elif any(getattr(node, "id", None) == name for node in _loads(syntax)):
-                return Option(slots, f"{name} is filled in after line {lines[-1]}")
+                return NestedOption(dicts, f"{name} is filled in after line {lines[-1]}")
         elif binding is None or syntax.constant(binding.value) is not None:
-            return Option(slots, f"{name} is computed (line {lines[-1]})")
-    return Option(slots)
+            return NestedOption(dicts, f"{name} is computed (line {lines[-1]})")
+    return NestedOption(dicts)
 
 
 def _has_items(node: ast.AST) -> bool:
@@ -105,38 +115,40 @@ def _assignment_of_item(name: str, flag: str, syntax: Syntax, after: int) -> Bin
     return None
 
 
-def _in_class_dicts(flag: str, syntax: Syntax, namespace: Namespace) -> Option:
-    class_name, slots = OPTION_CLASSES[flag], []
+def _in_class_dicts(flag: str, syntax: Syntax, namespace: Namespace) -> NestedOption:
+    class_name, dicts = OPTION_CLASSES[flag], []
     for node, parent in syntax.parents.items():
         words = (getattr(node, field, None) for field in ("value", "id", "attr", "name"))
         if not any(isinstance(word, str) and class_name in word for word in words):
             continue
         if isinstance(parent, ast.Dict) and _class_item(parent) is node:
-            slots.append(_slot(flag, parent, syntax))
+            dicts.append(_option_dict(flag, parent, syntax))
         elif not isinstance(parent, ast.Expr):  # a docstring
             line = getattr(node, "lineno", 0)
-            return Option(slots, f"line {line} uses {class_name} outside a dict")
-    origins = _Origins(syntax)
+            return NestedOption(dicts, f"line {line} uses {class_name} outside a dict")
+    tracer = _ValueTracer(syntax)
     for key in _KEYS_WITH_CLASS[flag]:
         values = [binding.value for binding in namespace.plain.get(key, [])]
         if lines := namespace.lines(key):
-            is_named = key in origins.values or key in namespace.unclear
-            if not origins.are_in_sight([*values, *[ast.Name(key)] * is_named]):
-                return Option(slots, f"{key} (line {lines[-1]}) is made by code out of sight")
-    return Option(slots)
+            is_named = key in tracer.values or key in namespace.unclear
+            if not tracer.are_in_this_file([*values, *[ast.Name(key)] * is_named]):
+                return NestedOption(
+                    dicts, f"{key} (line {lines[-1]}) comes from code outside this file"
+                )
+    return NestedOption(dicts)
 
 
 def _class_item(node: ast.AST) -> ast.expr | None:
     return next((each.value for each in items(node) if each.name == "class"), None)
 
 
-class _Origins:
+class _ValueTracer:
     """Follows values back through a config's own variables and functions, ignoring scopes."""
 
     def __init__(self, syntax: Syntax) -> None:
         self._syntax = syntax
         self.values: dict[str, list[ast.AST]] = collections.defaultdict(list)
-        """For each name, all that it may stand for or hold."""
+        """For each name, every expression that it may stand for or contain."""
         for node, parent in syntax.parents.items():
             match node:
                 case ast.Name(id=name, ctx=ast.Store()):
@@ -165,7 +177,7 @@ class _Origins:
                             if not each.arg or _may_hold_class(each.arg + name)
                         ]
 
-    def are_in_sight(self, nodes: list[ast.expr]) -> bool:
+    def are_in_this_file(self, nodes: list[ast.expr]) -> bool:
         """Whether each class that these values name is written in this file."""
         pending: list[ast.AST] = list(nodes)
         followed = set()
@@ -205,8 +217,8 @@ class _Origins:
 
 
 def _may_hold_class(key: str) -> bool:
-    """RETURNN's datasets take other datasets only under keys with this word."""
-    return "dataset" in key or key.startswith("class")
+    """Whether a key may hold a class or a nested dataset. A note covers `SUB_EPOCH_KEY`."""
+    return ("dataset" in key and key != SUB_EPOCH_KEY) or key.startswith("class")
 
 
 def _root_name(node: ast.AST) -> str | None:

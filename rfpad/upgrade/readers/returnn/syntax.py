@@ -68,7 +68,7 @@ class Syntax:
         except json.JSONDecodeError as error:
             raise self.document.error(f"not valid JSON: {error.msg}.", error.pos) from None
         except (RecursionError, ValueError):
-            raise self.document.error("its nesting or a number is past the limit.") from None
+            raise self.document.error("it is nested too deeply, or a number is too long.") from None
         # Python allows no indentation in front, so the opening brace moves to the very start.
         brace = text.index("{")
         return "{" + text[1 : brace + 1].replace("{", " ") + text[brace + 1 :].rstrip()
@@ -77,7 +77,7 @@ class Syntax:
         document = self.document
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the config's style is its owner's affair
+                warnings.simplefilter("ignore")  # such as those about invalid escapes in strings
                 return ast.parse(self._text)
         except SyntaxError as error:
             line = min(error.lineno or 1, len(document.line_starts))

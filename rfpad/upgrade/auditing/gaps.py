@@ -1,4 +1,4 @@
-"""What a run may have done out of the audit's sight, and what no pin can reach."""
+"""Gaps in an audit: code that it could not watch, and code that no pin reaches."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,64 +7,70 @@ from behavior_versions import Behavior
 from rfpad.histories.returnn import ReturnnBehavior
 from rfpad.histories.version_uses import is_only_printed
 from rfpad.upgrade.auditing.call_sites import shown_line
-from rfpad.upgrade.auditing.calls import Origin
+from rfpad.upgrade.auditing.calls import ActiveBehavior
 from rfpad.upgrade.auditing.flag_verdicts import changed_flags
 from rfpad.upgrade.auditing.reads import FlagRead
-from rfpad.upgrade.auditing.recorder import Recorder
+from rfpad.upgrade.auditing.recorder import AuditRecorder
 from rfpad.upgrade.prover.coverage import covered_flags, unmodelled_versions
 
 _MOST_NAMED = 3
 
 
 @dataclasses.dataclass
-class BlindSpots:
-    """The gaps in what the audit knows about one move."""
+class Gaps:
+    """The reasons why the audit cannot vouch for one upgrade."""
 
     doubts: list[str] = dataclasses.field(default_factory=list)
     flags: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The flags that the run may have read unseen, each with a few words on where."""
+    """The flags that the run may have read unnoticed, each with a short reason."""
 
     def add(self, doubt: str, flags: Sequence[str], where: str) -> None:
         self.doubts.append(doubt)
         self.flags = dict.fromkeys(flags, where) | self.flags
 
 
-def find_blind_spots(
-    recorder: Recorder, origin: Origin, reads: Sequence[FlagRead], old: Behavior, new: Behavior
-) -> BlindSpots:
-    """Find all that keeps the audit from clearing a flag, for the calls and reads at `origin`."""
-    found, flags = BlindSpots(), changed_flags(old, new)
+def find_gaps(
+    recorder: AuditRecorder,
+    active: ActiveBehavior,
+    reads: Sequence[FlagRead],
+    old: Behavior,
+    new: Behavior,
+) -> Gaps:
+    """Find the gaps for the calls and reads that ran at `active`."""
+    found, flags = Gaps(), changed_flags(old, new)
     for doubt in tuple(recorder.doubts):
-        found.add(doubt, flags, "may be read out of sight")
+        found.add(doubt, flags, "unwatched code may read it")
     if old != new:
-        _add_children(found, recorder, origin, flags)
-    _add_other_paths(found, origin, reads, old, flags)
+        _add_children(found, recorder, active, flags)
+    _add_other_paths(found, active, reads, old, flags)
     if (old.history, old.version) != (new.history, new.version):
         lines = (read.line for read in reads if read.flag == "version")
         found.doubts += [
-            f"{shown_line(*line, recorder.directory)} reads the version itself. No pin reaches "
-            "that code, so give it a flag, or write out the value that it has today."
+            f"{shown_line(*line, recorder.directory)} reads the version number. No pin affects "
+            "that code, so make it read a flag, or replace it with the value that it has today."
             for line in lines
             if not is_only_printed(*line, attribute="version")
         ]
     if not recorder.records() and (crossed := unmodelled_versions(old, new)):
         found.doubts.append(
-            f"The history {old.history} does not say all that these versions change: "
+            f"The history {old.history} does not list every change of these versions: "
             f"{', '.join(map(str, crossed))}. Read the toolkit's notes on them."
         )
-    if isinstance(origin.behavior, ReturnnBehavior):
-        _add_returnn(found, recorder, origin, old, new)
+    if isinstance(active.behavior, ReturnnBehavior):
+        _add_returnn(found, recorder, active, old, new)
     return found
 
 
-def _add_children(found: BlindSpots, recorder: Recorder, origin: Origin, flags: list[str]) -> None:
-    is_returnn = isinstance(origin.behavior, ReturnnBehavior)
+def _add_children(
+    found: Gaps, recorder: AuditRecorder, active: ActiveBehavior, flags: list[str]
+) -> None:
+    is_returnn = isinstance(active.behavior, ReturnnBehavior)
     children = [
         each for each in tuple(recorder.children) if each.kind != "returnn worker" or not is_returnn
     ]
     # A fork inherits the hooks, and says if it has called a conv or a pool.
     if all(each.kind == "fork" for each in children) and not recorder.has_fork_called():
-        flags = [name for name in flags if name not in covered_flags(type(origin.behavior))]
+        flags = [name for name in flags if name not in covered_flags(type(active.behavior))]
         children = children if flags else []
     if children:
         named = dict.fromkeys(
@@ -72,18 +78,18 @@ def _add_children(found: BlindSpots, recorder: Recorder, origin: Origin, flags: 
             for each in children
         )
         found.add(
-            f"The run started a child process ({'; '.join(list(named)[:_MOST_NAMED])}), where "
-            "the audit sees nothing. Audit it without child processes, as with num_workers=0.",
+            f"The run started a child process ({'; '.join(list(named)[:_MOST_NAMED])}), which "
+            "the audit cannot watch. Run without child processes, for example with num_workers=0.",
             flags,
             "a child process may read it",
         )
 
 
 def _add_other_paths(
-    found: BlindSpots, origin: Origin, reads: Sequence[FlagRead], old: Behavior, flags: list[str]
+    found: Gaps, active: ActiveBehavior, reads: Sequence[FlagRead], old: Behavior, flags: list[str]
 ) -> None:
-    """A run shows which flags `old` reads only if it took the path that `old` takes."""
-    actual, assumed = origin.behavior.flag_values, old.flag_values
+    """A run at other flag values than `old` may take other branches, and read other flags."""
+    actual, assumed = active.behavior.flag_values, old.flag_values
     names = dict.fromkeys(
         read.flag
         for read in reads
@@ -91,26 +97,28 @@ def _add_other_paths(
     )
     if names and flags:
         found.add(
-            f"The run used {origin.behavior}, and read {', '.join(names)}, which {old} sets "
-            "otherwise. There it may take another path, and read other flags. Run the script at "
-            "the behavior that --from names.",
+            f"The run used {active.behavior}, and read {', '.join(names)}, which {old} sets "
+            "differently. At that behavior it may take other branches and read other flags. Run "
+            "the script at the behavior that --from names.",
             flags,
-            "may be read on another path",
+            "another branch may read it",
         )
 
 
 def _add_returnn(
-    found: BlindSpots, recorder: Recorder, origin: Origin, old: Behavior, new: Behavior
+    found: Gaps, recorder: AuditRecorder, active: ActiveBehavior, old: Behavior, new: Behavior
 ) -> None:
     run, flags = recorder.returnn, changed_flags(old, new)
-    is_off_now = (old.pins | dict(origin.pins)).get("rf_use_mask") is False
-    if is_off_now != ((new.pins | recorder.upgrade.kept_pins(origin)).get("rf_use_mask") is False):
-        why = origin.behavior.flags["rf_use_mask"].why
-        found.doubts.append(f"rf_use_mask is set to false on one side only. {why}")
+    is_off_now = (old.pins | dict(active.pins)).get("rf_use_mask") is False
+    if is_off_now != ((new.pins | recorder.upgrade.kept_pins(active)).get("rf_use_mask") is False):
+        why = active.behavior.flags["rf_use_mask"].why
+        found.doubts.append(
+            f"rf_use_mask is set to false either before or after the upgrade, but not both. {why}"
+        )
     if old == new:
         return
     for doubt in run.doubts_about_release():
-        found.add(doubt, flags, "may be read out of sight")
+        found.add(doubt, flags, "unwatched code may read it")
     versions = [each.version for each in (old, new) if isinstance(each, ReturnnBehavior)]
     low, high = (min(map(int, versions), default=0), max(map(int, versions), default=0))
     for use in tuple(run.uses):
@@ -122,14 +130,14 @@ def _add_returnn(
             "Version 16 changes when two Dims are equal, and every run compares Dims. Measure it "
             "with `rfpad bisect`.",
             ["dims_equal_by_identity"],
-            "every run meets it",
+            "every run depends on it",
         )
-    pins = dict(origin.pins)
+    pins = dict(active.pins)
     uncovered = (name for name in flags if name not in covered_flags(type(old)))
     if keyed := [name for name in uncovered if {name, old.flags[name].part_of} & pins.keys()]:
         found.add(
-            f"The run's config sets {', '.join(keyed)}, so RETURNN never showed whether it "
-            "matters. Keep that key, or leave --to out, which keeps all of them.",
+            f"The run's config sets {', '.join(keyed)}, so the audit cannot tell whether it "
+            "matters. Keep that key in the config. Without --to, the audit keeps all such keys.",
             keyed,
             "the run's config sets it",
         )
