@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -57,6 +58,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=NAMES, scope="session")
 def backend(request):
     return Backend(request.param)
+
+
+@pytest.fixture
+def tensorflow_hidden(monkeypatch):
+    """On any backend, RETURNN turns off the eager mode of a TensorFlow that it finds imported."""
+    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
+    yield
+    # Loading a config leaves this proxy behind. Any look at it makes RETURNN look for TensorFlow.
+    sys.modules.pop("__returnn_config__", None)
+    assert "returnn.tf.compat" not in sys.modules
 
 
 @pytest.fixture(autouse=True)

@@ -4,15 +4,14 @@ import ast
 import functools
 import importlib.util
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
 
 from rfpad.histories import history_named
-from rfpad.histories.returnn import FALLBACK_KEYS
-from rfpad.histories.returnn_flags import CHECKS, OPTION_CLASSES, OPTION_DICTS
-from rfpad.histories.returnn_runtime import running_under
+from rfpad.histories.returnn.flags import CHECKS, OPTION_CLASSES, OPTION_DICTS
+from rfpad.histories.returnn.keys import FALLBACK_KEYS
+from rfpad.histories.returnn.runtime import running_under
 from tests.support.returnn_frontend import returnn_at
 from tests.support.shared import shared
 
@@ -82,8 +81,7 @@ def test_each_key_is_one_that_returnn_reads(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_running_under_a_mixture_gives_what_returnn_gives_with_those_keys(monkeypatch):
-    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)  # or RETURNN ends eager mode
+def test_running_under_a_mixture_gives_what_returnn_gives_with_those_keys(tensorflow_hidden):
     conformer = runpy.run_path(str(shared("samples/returnn_conformer.py")))["run"]
 
     def output(version, **keys):

@@ -43,7 +43,7 @@ if __name__ == "__main__":
 
 TRAINING_CONFIG = """\
 #!rnn.py
-import os
+import os, tempfile
 import returnn.frontend as rf
 from returnn.frontend.encoder.conformer import ConformerConvSubsample, ConformerEncoder
 from returnn.tensor import Dim, batch_dim
@@ -52,7 +52,7 @@ backend = "torch"
 behavior_version = 21
 task = "train"
 device = "cpu"
-model = os.environ.get("MODEL", f"models-{os.getpid()}") + "/epoch"
+model = (os.environ.get("MODEL") or tempfile.mkdtemp(dir=".")) + "/epoch"
 num_epochs = 1
 batch_size = 200
 max_seqs = 3

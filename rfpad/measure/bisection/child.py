@@ -15,11 +15,11 @@ from rfpad.core.script import read_script, run_script
 from rfpad.core.settings import SETTING
 from rfpad.core.stack import frames_from, module_of
 from rfpad.histories import parse_behavior
-from rfpad.histories.returnn_runtime import ReturnnRun, running_under
+from rfpad.histories.returnn.runtime import ReturnnRun, running_under
 from rfpad.measure.bisection.messages import HistoryUse, Request, Response, RunFiles
 from rfpad.measure.snapshots.recorder import recording
 
-_TOOLS = ("rfpad.measure.", "rfpad.histories.returnn_runtime", "rfpad.histories.returnn_state")
+_TOOLS = ("rfpad.measure.", "rfpad.histories.returnn.runtime", "rfpad.histories.returnn.state")
 """These read flags on behalf of the search, not of the script."""
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import first_outside, line_of, module_of
-from rfpad.histories.returnn_runtime import is_worker
+from rfpad.histories.returnn.runtime import is_worker
 from rfpad.upgrade.auditing.call_sites import LIBRARY_PACKAGES
 
 _HARMLESS_PROGRAMS = re.compile(

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from behavior_versions import Behavior
-from rfpad.histories.returnn import step_for_nested_key
-from rfpad.histories.returnn_flags import OPTION_CLASSES, OPTION_DICTS
+from rfpad.histories.returnn.keys import NESTED_FLAGS, step_for_nested_key
 from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.reads import FlagRead
 from rfpad.upgrade.reports.report import FlagReport, LayerReport
 
 _MOST_PLACES = 8
-_NESTED = (*OPTION_DICTS, *OPTION_CLASSES)
 
 
 def changed_flags(old: Behavior, new: Behavior) -> list[str]:
@@ -31,7 +29,7 @@ def has_key(behavior: Behavior, flag: str) -> bool:
 
 def can_be_pinned_unread(behavior: Behavior, flag: str) -> bool:
     """Whether a flag that was not read can be pinned. A nested key's dict may not exist."""
-    is_nested = behavior.history.startswith("returnn") and flag in _NESTED
+    is_nested = behavior.history.startswith("returnn") and flag in NESTED_FLAGS
     return has_key(behavior, flag) and not is_nested
 
 

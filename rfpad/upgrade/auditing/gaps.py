@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from behavior_versions import Behavior
 from rfpad.histories.returnn import ReturnnBehavior
-from rfpad.histories.version_uses import is_only_printed
+from rfpad.histories.returnn.version_uses import is_only_printed
 from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.calls import ActiveBehavior
 from rfpad.upgrade.auditing.flag_verdicts import changed_flags

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import behavior_versions
 from rfpad.core.stack import Line, frames_from, package_of
 from rfpad.histories import Behavior
-from rfpad.histories.returnn_runtime import ReturnnRun
+from rfpad.histories.returnn.runtime import ReturnnRun
 from rfpad.upgrade.auditing.calls import ActiveBehavior
 from rfpad.upgrade.auditing.returnn_calls import active_behavior_of
 

@@ -11,7 +11,7 @@ from behavior_versions import Behavior
 from behavior_versions.errors import quote
 from rfpad.core.source import Inputs, Unreadable
 from rfpad.core.stack import Line
-from rfpad.histories.returnn_runtime import ReturnnRun
+from rfpad.histories.returnn.runtime import ReturnnRun
 from rfpad.upgrade.auditing.call_sites import CallSite
 from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape, with_own_pins
 from rfpad.upgrade.auditing.children import ChildProcess

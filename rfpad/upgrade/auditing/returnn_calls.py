@@ -11,7 +11,7 @@ from rfpad.core.layer import Layer, describe
 from rfpad.core.source import Inputs, Unreadable
 from rfpad.engine import backend_of
 from rfpad.histories import Behavior, NotModelledError
-from rfpad.histories.returnn_state import Configuration, current_configuration
+from rfpad.histories.returnn.state import Configuration, current_configuration
 from rfpad.upgrade.auditing.calls import (
     ActiveBehavior,
     CallSetup,

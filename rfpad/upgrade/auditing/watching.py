@@ -16,8 +16,8 @@ from rfpad import engine
 from rfpad.core.hooks import Hook, hooked, is_compiling
 from rfpad.core.source import Unreadable
 from rfpad.core.stack import line_of
-from rfpad.histories.returnn_runtime import running_under
-from rfpad.histories.returnn_state import current_configuration
+from rfpad.histories.returnn.runtime import running_under
+from rfpad.histories.returnn.state import current_configuration
 from rfpad.upgrade.auditing import returnn_calls as returnn
 from rfpad.upgrade.auditing.call_sites import CallSite, current_call_site
 from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, read_rfpad

@@ -12,7 +12,10 @@ import rfpad
 from tests.support.returnn_frontend import batch_of, call, random_call, returnn_at
 from tests.support.shared import ROOT, shared
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+    pytest.mark.usefixtures("tensorflow_hidden"),
+]
 
 TORCH = "returnn-torch"
 RAMPS = np.tile(np.arange(1, 5, dtype=np.float32), (2, 1, 1))
@@ -23,14 +26,6 @@ from returnn.tensor import Dim
 from returnn.util.basic import BehaviorVersion
 from returnn.util.multi_proc_non_daemonic_spawn import NonDaemonicSpawnContext
 """
-
-
-@pytest.fixture(autouse=True)
-def _tensorflow_is_out_of_sight(monkeypatch):
-    """On any backend, RETURNN turns off the eager mode of a TensorFlow that it finds imported."""
-    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
-    yield
-    assert "returnn.tf.compat" not in sys.modules
 
 
 def pool(**own):

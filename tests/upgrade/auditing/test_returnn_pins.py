@@ -14,7 +14,10 @@ from tests.support import returnn_programs
 from tests.support.returnn_frontend import returnn_at
 from tests.support.shared import ROOT, shared
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+    pytest.mark.usefixtures("tensorflow_hidden"),
+]
 
 TORCH = "returnn-torch"
 FRONTS = ["none", "batch_norm", "stft", "window"]
@@ -22,9 +25,7 @@ OLD_DECODER = {"share_embedding": False, "input_embedding_scale": 1.0, "input_dr
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder_without_tensorflow(monkeypatch, tmp_path):
-    """On any backend, RETURNN turns off the eager mode of a TensorFlow that it finds imported."""
-    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
+def _in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "backends")]))
     monkeypatch.chdir(tmp_path)
 

@@ -8,6 +8,8 @@ import rfpad
 from rfpad import ConfigError
 from tests.support.cli import rfpad_cli
 
+pytestmark = pytest.mark.usefixtures("tensorflow_hidden")
+
 HEAD = '#!rnn.py\nbackend = "torch"\n'
 SISYPHUS_ENDING = "config = {}\n\nlocals().update(**config)\n"
 RECIPE = """\

@@ -7,14 +7,20 @@ from behavior_versions.config import VERSION_KEY, Document
 from behavior_versions.errors import ConfigError, near_miss, quote
 from rfpad.core.source import Source
 from rfpad.histories import Behavior
-from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS, pin_line, step_for_nested_key
-from rfpad.histories.returnn_flags import CHECKS, RAISES_ONLY
+from rfpad.histories.returnn.flags import CHECKS, RAISES_ONLY
+from rfpad.histories.returnn.keys import (
+    FALLBACK_KEYS,
+    NESTED_FLAGS,
+    TOP_LEVEL_KEYS,
+    pin_line,
+    step_for_nested_key,
+)
+from rfpad.histories.returnn.version_uses import names_a_key, version_uses
 from rfpad.histories.returnn_tf import ReturnnTfBehavior
 from rfpad.histories.returnn_torch import ReturnnTorchBehavior
-from rfpad.histories.version_uses import names_a_key, version_uses
 from rfpad.upgrade.readers.returnn.detection import IGNORED_KEY, is_rfpad_script
 from rfpad.upgrade.readers.returnn.namespace import Namespace
-from rfpad.upgrade.readers.returnn.options import NESTED_FLAGS, SUB_EPOCH_KEY, find_option
+from rfpad.upgrade.readers.returnn.options import SUB_EPOCH_KEY, find_option
 from rfpad.upgrade.readers.returnn.syntax import COMPUTED, Binding, Syntax, is_dict, items
 
 _NET_DICT = "tensorflow-net-dict"

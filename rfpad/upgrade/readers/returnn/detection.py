@@ -7,7 +7,7 @@ from pathlib import Path
 
 from behavior_versions.config import VERSION_KEY
 from rfpad.histories.default import RfpadBehavior
-from rfpad.histories.returnn import TOP_LEVEL_KEYS
+from rfpad.histories.returnn.keys import TOP_LEVEL_KEYS
 from rfpad.upgrade.readers.config import peek
 from rfpad.upgrade.readers.returnn.syntax import is_json, without_comments
 

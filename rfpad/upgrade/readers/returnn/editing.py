@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from behavior_versions.config import Document, Entry
 from behavior_versions.errors import ConfigError, printable
-from rfpad.histories.returnn import option_value
+from rfpad.histories.returnn.keys import NESTED_FLAGS, option_value
 from rfpad.upgrade.readers.returnn.config import ReturnnConfig
-from rfpad.upgrade.readers.returnn.options import NESTED_FLAGS, find_option
+from rfpad.upgrade.readers.returnn.options import find_option
 from rfpad.upgrade.readers.returnn.syntax import Binding, Syntax, items
 
 _LINE_END = re.compile(r"\r\n?|\n|\Z")

@@ -6,7 +6,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 
-from rfpad.histories.version_uses import VERSION_KEY, called_name
+from rfpad.histories.returnn.version_uses import VERSION_KEY, called_name
 from rfpad.upgrade.readers.returnn.syntax import Binding, Syntax, has_only_plain_keys, items
 
 _LOADERS = ("exec", "execfile", "custom_exec", "include", "load_file", "set_global_config")

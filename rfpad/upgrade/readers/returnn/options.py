@@ -5,13 +5,11 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rfpad.histories.returnn import option_value
-from rfpad.histories.returnn_flags import OPTION_CLASSES, OPTION_DICTS
-from rfpad.histories.version_uses import called_name
+from rfpad.histories.returnn.flags import OPTION_CLASSES, OPTION_DICTS
+from rfpad.histories.returnn.keys import option_value
+from rfpad.histories.returnn.version_uses import called_name
 from rfpad.upgrade.readers.returnn.namespace import Namespace
 from rfpad.upgrade.readers.returnn.syntax import Binding, Syntax, is_dict, items
-
-NESTED_FLAGS = (*OPTION_DICTS, *OPTION_CLASSES)
 
 SUB_EPOCH_KEY = "get_sub_epoch_dataset"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from behavior_versions.config import Document
 from behavior_versions.errors import printable
-from rfpad.histories.version_uses import parents_in
+from rfpad.histories.returnn.version_uses import parents_in
 
 COMPUTED = object()
 """Stands for a value that cannot be known without running the config."""

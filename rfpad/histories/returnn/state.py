@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rfpad.histories.base import Behavior
-from rfpad.histories.returnn import FALLBACK_KEYS, TOP_LEVEL_KEYS
-from rfpad.histories.returnn_flags import OPTION_DICTS
+from rfpad.histories.returnn.flags import OPTION_DICTS
+from rfpad.histories.returnn.keys import FALLBACK_KEYS, TOP_LEVEL_KEYS
 from rfpad.histories.returnn_tf import ReturnnTfBehavior
 from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 

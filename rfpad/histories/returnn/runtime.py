@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 from rfpad.core.hooks import Hook, caller_of_hooked, hooked, is_compiling
 from rfpad.core.stack import Line, first_outside, line_of, module_of, package_of
 from rfpad.histories import Behavior, parse_behavior
-from rfpad.histories import returnn_state as state
-from rfpad.histories.returnn_flags import CHECKS
-from rfpad.histories.returnn_torch import ReturnnTorchBehavior
-from rfpad.histories.version_uses import (
+from rfpad.histories.returnn import state
+from rfpad.histories.returnn.flags import CHECKS
+from rfpad.histories.returnn.version_uses import (
     VERSION_KEY,
     UseInFile,
     comparisons_of_argument,
@@ -32,6 +31,7 @@ from rfpad.histories.version_uses import (
     uses_in_config,
     uses_of_raw_config,
 )
+from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 
 __all__ = ["ReturnnRun", "VersionCheck", "is_worker", "running_under"]
 
