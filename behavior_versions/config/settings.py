@@ -128,9 +128,7 @@ def _version(
     except ConfigError as error:
         problem = str(error)
         if isinstance(value, Tagged) or (isinstance(value, str) and "${" in value):
-            problem = (
-                f"{quote(value)} is no behavior version until it is run. Write in the version."
-            )
+            problem = f"{quote(value)} is no behavior version but a formula. Write in its value."
         elif isinstance(value, float):
             problem += " A version with a dot is text, in quotes."
         raise document.error_at(section, VERSION_KEY, f"{VERSION_KEY}: {problem}") from None

@@ -163,7 +163,7 @@ def test_an_inherited_version_is_raised_in_the_file_and_not_in_its_base(write, t
 
 
 def test_a_computed_version_is_refused_with_advice_that_works(write):
-    with pytest.raises(rfpad.ConfigError, match="Write in the version"):
+    with pytest.raises(rfpad.ConfigError, match="Write in its value"):
         rfpad.check(write("v: 3\nbehavior_version: ${v}"))
 
 
