@@ -30,7 +30,7 @@ def test_the_examples_of_a_released_manual_still_run(page, tmp_path, monkeypatch
     run_page(page, page.parent / "examples", tmp_path, monkeypatch, matches_in_any_order)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_id)
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES[1:]], ids=page_id)
 def test_the_links_of_a_page_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
