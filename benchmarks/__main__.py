@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", default=4, type=int, help="the least number of rounds (default: 4)")
     add("--cpu-time", action="store_true", help="for one thread on a busy machine")
     add("--keep-memory", action="store_true", help="make glibc reuse memory: no page faults")
-    add("--ways", action="store_true", help="also time each way of computing, forced")
+    add("--strategies", action="store_true", help="also time each strategy, forced")
     add("--save", type=Path, metavar="FILE.json")
     add("--load", type=Path, metavar="FILE.json", help="report a saved run")
     add("--chart", type=Path, metavar="FILE.svg")
@@ -60,7 +60,7 @@ def _measure(given: argparse.Namespace, names: list[str]) -> list[Record]:
         return records
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.update(_KEEP_MEMORY if given.keep_memory else {})
-    options = Options(names, rounds, seconds, given.quick, given.cpu_time, given.ways)
+    options = Options(names, rounds, seconds, given.quick, given.cpu_time, given.strategies)
     for threads in given.threads:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         for framework in given.frameworks:

@@ -29,7 +29,7 @@ class Options(NamedTuple):
     """Quick workloads get more rounds, until this time is used up."""
     small: bool
     cpu_time: bool
-    ways: bool
+    strategies: bool
 
     def in_turns(self, steps: dict[str, Step]) -> dict[str, list[float]]:
         clock = time.process_time if self.cpu_time else time.perf_counter
@@ -76,8 +76,8 @@ def _compare(contest: Contest, backward: bool, options: Options, profile: bool) 
     steps[f"{RFPAD} {NEW_LENGTHS}"] = _on_new_lengths(contest, backward)
     if profile and not backward:
         steps |= contest.passes()
-    if options.ways:
-        steps |= _forced_ways(steps)
+    if options.strategies:
+        steps |= _forced_strategies(steps)
     times = options.in_turns(steps)
     native = times.pop(NATIVE)
     record: Record = {
@@ -104,13 +104,13 @@ def _on_new_lengths(contest: Contest, backward: bool) -> Step:
     return lambda: next(steps)()
 
 
-def _forced_ways(steps: dict[str, Step]) -> dict[str, Step]:
-    from tests.support.ways import WAY_NAMES, forced
+def _forced_strategies(steps: dict[str, Step]) -> dict[str, Step]:
+    from tests.support.strategies import STRATEGY_NAMES, forced
 
     found = {
-        f"{way} {label}": forced(way)(steps[f"{RFPAD} {label}"])
+        f"{strategy} {label}": forced(strategy)(steps[f"{RFPAD} {label}"])
         for label, fill in FILLS.items()
-        for way in (WAY_NAMES if fill else ())
+        for strategy in (STRATEGY_NAMES if fill else ())
     }
     for step in found.values():
         step()

@@ -1,6 +1,6 @@
 """Compare the backends with the loop reference, and with each other, on seeded random calls.
 
-python -m tests.sweep [COUNT [FIRST_SEED]] [--way NAME]
+python -m tests.sweep [COUNT [FIRST_SEED]] [--strategy NAME]
 """
 
 import argparse
@@ -13,7 +13,7 @@ import numpy as np
 from tests.support.backends import NAMES, Backend
 from tests.support.cases import channels_last, random_case
 from tests.support.reference import reference
-from tests.support.ways import WAY_NAMES, forced
+from tests.support.strategies import STRATEGY_NAMES, forced
 
 # A few units in the last place of each dtype, at the size of these sums.
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -108,7 +108,9 @@ def main(count=20_000, first=0):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", nargs="*", type=int, metavar="COUNT [FIRST_SEED]")
-    parser.add_argument("--way", choices=WAY_NAMES, help="take this way wherever it suits")
+    parser.add_argument(
+        "--strategy", choices=STRATEGY_NAMES, help="use this strategy wherever it applies"
+    )
     options = parser.parse_args()
-    with forced(options.way) if options.way else contextlib.nullcontext():
+    with forced(options.strategy) if options.strategy else contextlib.nullcontext():
         sys.exit(main(*options.numbers))

@@ -27,10 +27,12 @@ from rfpad_numpy.convs import conv, conv_transpose
 from rfpad_numpy.modes import (
     autocasts,
     conv_dtype,
-    cutter,
+    host_ops,
+    is_checked_on_device,
     is_compiling,
     is_recomputing,
     is_tracing,
+    signature,
 )
 from rfpad_numpy.pools import global_max, max_pool, native_mean_pool, sum_pool
 
@@ -48,10 +50,11 @@ __all__ = [
     "conv_dtype",
     "conv_transpose",
     "crop",
-    "cutter",
     "dtype",
     "excess",
     "global_max",
+    "host_ops",
+    "is_checked_on_device",
     "is_compiling",
     "is_recomputing",
     "is_tracing",
@@ -63,6 +66,7 @@ __all__ = [
     "reshape",
     "round",
     "shape",
+    "signature",
     "sum_pool",
     "take",
     "to_list",

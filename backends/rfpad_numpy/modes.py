@@ -19,8 +19,16 @@ def autocasts(x: Array) -> bool:
     return False
 
 
-def cutter(x: Array) -> None:
-    return None  # the reference has one way
+def is_checked_on_device(lengths: Array) -> bool:
+    return False
+
+
+def host_ops(x: Array) -> None:
+    return None  # the reference always masks the padded batch
+
+
+def signature(x: Array, weight: Array | None, bias: Array | None, lengths: Array) -> None:
+    return None
 
 
 def conv_dtype(x: Array) -> str:

@@ -23,6 +23,14 @@ def may_differentiate() -> bool:
     return is_tracing() or bool(record.could_possibly_record())
 
 
+def is_on_host(x: Any) -> bool:
+    return ":CPU:" in x.device
+
+
+def is_checked_on_device(lengths: Any) -> bool:
+    return False  # a GPU's gather returns 0 for an index that is out of range
+
+
 def autocasts(x: Any) -> bool:
     return False
 

@@ -23,9 +23,16 @@ from rfpad_torch.arrays import (
     total,
     where,
 )
-from rfpad_torch.boxes import cutter
 from rfpad_torch.convs import conv, conv_transpose
-from rfpad_torch.modes import autocasts, conv_dtype, is_compiling, is_recomputing, is_tracing
+from rfpad_torch.host import host_ops, signature
+from rfpad_torch.modes import (
+    autocasts,
+    conv_dtype,
+    is_checked_on_device,
+    is_compiling,
+    is_recomputing,
+    is_tracing,
+)
 from rfpad_torch.pools import global_max, max_pool, native_mean_pool, sum_pool
 
 __all__ = [
@@ -42,10 +49,11 @@ __all__ = [
     "conv_dtype",
     "conv_transpose",
     "crop",
-    "cutter",
     "dtype",
     "excess",
     "global_max",
+    "host_ops",
+    "is_checked_on_device",
     "is_compiling",
     "is_recomputing",
     "is_tracing",
@@ -57,6 +65,7 @@ __all__ = [
     "reshape",
     "round",
     "shape",
+    "signature",
     "sum_pool",
     "take",
     "to_list",

@@ -37,7 +37,8 @@ def is_transformed() -> bool:
 def unwrapped_values(x: Tensor) -> Any:
     """Return `x.tolist()`, even inside a `torch.func` transform. Under `vmap`, return None."""
     if not torch._C._are_functorch_transforms_active():
-        return x.tolist()
+        # A fake tensor names a real device, but like a meta tensor it holds no values.
+        return None if x.untyped_storage().device.type == "meta" else x.tolist()
     while torch._C._functorch.is_functorch_wrapped_tensor(x):
         if torch._C._functorch.is_batchedtensor(x):
             return None

@@ -27,6 +27,10 @@ def conv_dtype(x: torch.Tensor) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_checked_on_device(lengths: torch.Tensor) -> bool:
+    return not lengths.is_cpu
+
+
 def is_plain_cpu_tensor(x: torch.Tensor) -> bool:
     """Whether eager code may read `x` and write into results, at no cost and unobserved."""
     # Transforms, subclasses and dispatch modes expect plain ops, and none of them in place.

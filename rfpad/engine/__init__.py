@@ -1,17 +1,17 @@
 """Runs a layer under a behavior: plans it, checks the tensors, and calls the backend."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from rfpad.core.layer import Layer
 from rfpad.core.plan import NotModelledError, Plan
+from rfpad.engine import strategies
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
-from rfpad.engine.batch import Lengths, Rows, read_lengths
+from rfpad.engine.batch import CheckedLengths, HostLengths, read_lengths
 from rfpad.engine.dense import run_dense
+from rfpad.engine.padded import BoundPlan
 from rfpad.engine.validation import check_input, check_weights, spatial_sizes
-from rfpad.engine.ways import run_with_lengths
-from rfpad.engine.whole import Job
 from rfpad.histories import Behavior
 
 __all__ = [
@@ -41,13 +41,15 @@ class Call(NamedTuple):
 
 
 observers: list[Callable[[Call], None]] = []
+"""Each of these is told of every eager call."""
+
 interceptors: list[Callable[..., tuple[Tensor, Tensor]]] = []
-"""The last one stands in for `run_observed`. While there is one, layers take no short cut."""
+"""The last of these runs in place of `run_observed`. Layers then send every call to the engine."""
 
 
 @unconverted
 def run(*args: Any, channels_last: bool = False) -> tuple[Tensor, Tensor]:
-    """What ops and layers call, with the arguments of `compute`."""
+    """Run a call of an op or a layer. It takes the arguments of `compute`."""
     return (interceptors[-1] if interceptors else run_observed)(*args, channels_last=channels_last)
 
 
@@ -61,9 +63,9 @@ def run_observed(
     *,
     channels_last: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`compute`, and tell the observers."""
+    """Run `compute`, and tell the observers."""
     result = compute(layer, behavior, x, weight, bias, lengths, channels_last=channels_last)
-    if not backend_of(x).is_compiling():
+    if observers and not backend_of(x).is_compiling():
         for observer in observers:
             observer(Call(layer, behavior, x, weight, bias, lengths, channels_last, *result))
     return result
@@ -79,8 +81,15 @@ def compute(
     *,
     channels_last: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and its lengths or `None`."""
-    backend = backend_of(x)
+    """Return the output and its lengths, which are `None` if the input has none."""
+    backend, key = backend_of(x), None
+    is_native = lengths is not None and channels_last == backend.CHANNELS_LAST
+    if is_native and (signature := backend.signature(x, weight, bias, lengths)) is not None:
+        key = layer, behavior, signature
+        small = strategies.small_calls.get(key)
+        if small is not None and (result := small.run(x, weight, bias, lengths)) is not None:
+            return result
+
     plan = behavior.plan(layer) if backend.is_compiling() else cached_plan(behavior, layer)
     x = backend.as_tensor(x, x)
     check_input(backend, layer, x, channels_last)
@@ -101,7 +110,7 @@ def compute(
             # Laid out afresh: torch's backward pass raises on some permuted views.
             weight = backend.reshape(backend.reshape(weight, [-1]), backend.shape(weight))
     out_rows = None if known is None else known.out_rows(plan)
-    y = _run(backend, Job(plan, weight, bias, layer.groups), x, known, out_rows)
+    y = _run(backend, BoundPlan(plan, weight, bias, layer.groups), x, known, out_rows, key)
     out_lengths = None if known is None else _out_lengths(backend, plan, x, known, out_rows)
     if channels_last != native_last:
         y = _move_channels(backend, y, last=channels_last)
@@ -110,18 +119,24 @@ def compute(
 
 @functools.lru_cache(maxsize=4096)
 def cached_plan(behavior: Behavior, layer: Layer) -> Plan:
+    """Return `behavior.plan(layer)`, worked out only once. It is for eager code."""
     return behavior.plan(layer)
 
 
 def _run(
-    backend: Backend, job: Job, x: Tensor, lengths: Lengths | None, out_rows: Rows | None
+    backend: Backend,
+    bound: BoundPlan,
+    x: Tensor,
+    lengths: CheckedLengths | None,
+    out_rows: HostLengths | None,
+    key: Hashable | None,
 ) -> Tensor:
     if (dtype := backend.dtype(x)) in ("uint16", "uint32"):  # frameworks lack kernels for these
-        y = _run(backend, job, backend.cast(x, "int64"), lengths, out_rows)
+        y = _run(backend, bound, backend.cast(x, "int64"), lengths, out_rows, None)
         return backend.cast(backend.clip(y, 0), dtype)
     if lengths is None:
-        return run_dense(backend, job, x)
-    return run_with_lengths(backend, job, x, lengths, out_rows)
+        return run_dense(backend, bound, x)
+    return strategies.run_with_lengths(backend, bound, x, lengths, out_rows, key)
 
 
 def _move_channels(backend: Backend, x: Tensor, *, last: bool) -> Tensor:
@@ -131,9 +146,9 @@ def _move_channels(backend: Backend, x: Tensor, *, last: bool) -> Tensor:
 
 
 def _out_lengths(
-    backend: Backend, plan: Plan, x: Tensor, lengths: Lengths, out_rows: Rows | None
+    backend: Backend, plan: Plan, x: Tensor, lengths: CheckedLengths, out_rows: HostLengths | None
 ) -> Tensor:
-    """Shaped like the given lengths, and on their device."""
+    """Return the output's lengths, in the shape and on the device of the given ones."""
     given, shape = lengths.given, backend.shape(lengths.given)
     if out_rows is None:
         columns = lengths.columns(backend, x, backend.CHANNELS_LAST)

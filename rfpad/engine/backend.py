@@ -8,53 +8,70 @@ F = TypeVar("F", bound=Callable[..., Any])
 Tensor = Any
 Counts = Sequence[int]
 Pads = Sequence[tuple[Any, Any]]
-Box = tuple[int, int, tuple[int, ...]]
-"""A sequence's cells: its row, its start on the first spatial axis, and its lengths."""
+Region = tuple[int, int, tuple[int, ...]]
+"""The cells of one sequence: its row, its start on the first spatial axis, and its lengths."""
 
 
-class Cutter(Hashable, Protocol):
-    """Moves boxes of cells in eager code. Boxes come in order, and each row holds one or more."""
+class HostOps(Hashable, Protocol):
+    """Eager operations on tensors in the host's memory, which let a strategy skip padding.
+
+    Regions come in the order of their cells, and each row of a tensor holds at least one. Costs
+    are rough estimates in nanoseconds on one core.
+    """
 
     CALL_COST: float
-    """Starting a kernel once more. Costs are rough nanoseconds on one core."""
-    TAP_COST: float
-    """Each cell that a pool's window reads."""
-    BLANK_COST: float
-    """Each cell of a tensor that is given to `blank`."""
+    """The cost of starting one more kernel."""
+    WINDOW_CELL_COST: float
+    """The cost of each cell that a pool's window reads."""
+    ZERO_TAILS_COST: float
+    """The cost of `zero_tails` for each cell of its tensor."""
 
-    def move_cost(self, boxes: int, axes: int) -> float:
-        """The part of moving boxes that does not grow with their size."""
+    def move_cost(self, regions: int, axes: int) -> float:
+        """Estimate the part of the cost of moving regions that does not grow with their size."""
 
-    def rearrange(
+    def copy_regions(
         self,
         x: Tensor,
-        sources: Sequence[Box],
-        targets: Sequence[Box],
+        sources: Sequence[Region],
+        targets: Sequence[Region],
         extent: Counts,
         value: Any,
         through: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """A new tensor with each source at its target, and `value` elsewhere.
+        """Return a new tensor that holds each source region at its target, and `value` elsewhere.
 
-        `extent` is its number of rows, and the sizes of the ragged axes. On the way, each source
-        may go `through` a function, as a batch of one.
+        `extent` is the new tensor's number of rows, followed by the sizes of its ragged axes. If
+        `through` is given, it is applied to each source as a batch of one.
         """
 
-    def blank(self, y: Tensor, boxes: Sequence[Box]) -> Tensor:
-        """Zeros outside the boxes. `y` may be overwritten."""
+    def zero_tails(self, y: Tensor, regions: Sequence[Region]) -> Tensor:
+        """Return `y` with zeros outside the regions. This may overwrite `y`."""
 
-    def replace(self, x: Tensor, mask: Any, value: Any) -> Tensor:
-        """`value` where a NumPy array is true."""
+    def masked_fill(self, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+        """Return a copy of `x` with `value` where the mask is true."""
 
-    def clear(self, y: Tensor, mask: Any) -> Tensor:
-        """Zeros where a NumPy array is true. `y` may be overwritten."""
+    def masked_zero(self, y: Tensor, mask: Tensor) -> Tensor:
+        """Return `y` with zeros where the mask is true. This may overwrite `y`."""
 
-    def is_recorded(self, x: Tensor) -> bool:
-        """Whether someone may ask for this tensor's gradient."""
+    def needs_gradient(self, x: Tensor) -> bool:
+        """Return whether the gradient of this tensor may be asked for."""
+
+    def from_numpy(self, array: Any) -> Tensor: ...
+
+    def as_table(self, array: Any) -> Any:
+        """Convert a NumPy array to the form in which `look_up` is fastest."""
+
+    def look_up(self, table: Any, index: Tensor) -> Tensor | None:
+        """Return the rows of a table at these indices, or `None` if one is out of range."""
+
+    def bind_conv(
+        self, x: Tensor, weight: Tensor, stride: Counts, dilation: Counts, groups: int, pads: Pads
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Return `conv` as a function of `(x, weight, bias)`, for tensors shaped like these."""
 
 
 class Backend(Protocol):
-    """A package of plain functions, which know no version, flag or length.
+    """A package of plain functions that know nothing of versions, flags or lengths.
 
     Kernels take tensors in the backend's own layout. Their `pads` are never negative, and leave
     room for at least one window. Sizes and pads may be symbolic while code is traced.
@@ -64,41 +81,47 @@ class Backend(Protocol):
     def CHANNELS_LAST(self) -> bool: ...
 
     def is_tracing(self) -> bool:
-        """Whether a graph is being recorded, so that no value can be read."""
+        """Return whether a graph is being recorded, so that no value can be read."""
 
     def is_compiling(self) -> bool:
-        """Whether the Python code itself is being compiled, so that it may have no side effects."""
+        """Return whether the Python code is being compiled, so that it may have no side effects."""
 
     def is_recomputing(self) -> bool:
-        """Whether this call is part of a backward pass."""
+        """Return whether this call is part of a backward pass."""
+
+    def is_checked_on_device(self, lengths: Tensor) -> bool:
+        """Return whether lengths are on an accelerator that itself refuses a bad index."""
 
     def autocasts(self, x: Tensor) -> bool:
-        """Whether the framework picks a conv's dtype, so that its inputs' dtypes may differ."""
+        """Return whether the framework picks a conv's dtype, so that its inputs may differ."""
 
     def conv_dtype(self, x: Tensor) -> str:
-        """The dtype in which a conv of `x` runs: its own, or the one that autocast picks."""
+        """Return the dtype in which a conv of `x` runs: its own, or the one that autocast picks."""
 
-    def cutter(self, x: Tensor) -> Cutter | None:
-        """`None` unless `x` is a plain tensor in the host's memory."""
+    def host_ops(self, x: Tensor) -> HostOps | None:
+        """Return the operations for `x`, if it is a plain eager tensor in the host's memory."""
+
+    def signature(self, x: Tensor, weight: Any, bias: Any, lengths: Any) -> Hashable | None:
+        """Return the shapes and dtypes of a call's tensors, if `host_ops` can work on them."""
 
     def as_tensor(self, value: Any, like: Tensor) -> Tensor:
-        """A list takes the dtype of `like`; an array keeps its own."""
+        """Convert a value. A list takes the dtype of `like`, and an array keeps its own."""
 
     def as_lengths(self, value: Any) -> Tensor:
-        """A tensor of whatever dtype the values have, on the device where they are."""
+        """Convert lengths, keeping their dtype and their device."""
 
     def as_index(self, value: Any, like: Tensor) -> Tensor:
-        """Integers in the dtype of `arange`, on the device of `like`."""
+        """Convert integers to the dtype of `arange`, on the device of `like`."""
 
     def to_list(self, x: Tensor) -> Any:
-        """The values, or `None` where there are none to read."""
+        """Return the values as nested lists, or `None` if the tensor holds none."""
 
     def shape(self, x: Tensor) -> tuple[Any, ...]: ...
     def dtype(self, x: Tensor) -> str: ...
     def lowest(self, x: Tensor) -> float: ...
 
     def excess(self, n: Any) -> Any:
-        """`max(n, 0)` for a size; a plain 0 wherever the framework can tell."""
+        """Return `max(n, 0)` for a size, as a plain 0 if the framework can tell that it is."""
 
     def arange(self, n: Any, like: Tensor) -> Tensor: ...
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
@@ -110,7 +133,7 @@ class Backend(Protocol):
     def round(self, x: Tensor) -> Tensor: ...
 
     def total(self, x: Tensor, axes: Counts) -> Tensor:
-        """The sum over some axes, which stay."""
+        """Sum over some axes, and keep them with size 1."""
 
     def pad(self, x: Tensor, pads: Pads, value: float) -> Tensor:
         """Pad the spatial axes."""
@@ -134,12 +157,12 @@ class Backend(Protocol):
     def conv_transpose(
         self, x: Tensor, weight: Tensor, stride: Counts, dilation: Counts, groups: int
     ) -> Tensor:
-        """The full result, uncropped."""
+        """Return the full result, with nothing cropped."""
 
     def max_pool(
         self, x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
     ) -> Tensor:
-        """Padding never wins."""
+        """Take the maximum of each window, ignoring the padding."""
 
     def sum_pool(
         self, x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
@@ -148,10 +171,10 @@ class Backend(Protocol):
     def native_mean_pool(
         self, x: Tensor, kernel: Counts, stride: Counts, pads: Pads, count_padding: bool
     ) -> Tensor | None:
-        """The mean in one kernel, or `None` where the framework has no such kernel."""
+        """Take the means with one kernel, or return `None` if the framework has no such kernel."""
 
     def global_max(self, x: Tensor) -> Tensor:
-        """The max over the spatial axes, which stay and are not empty."""
+        """Take the maximum over the spatial axes, which are not empty, and keep them."""
 
 
 def unconverted(function: F) -> F:

@@ -9,32 +9,41 @@ from rfpad.core.plan import Plan
 from rfpad.engine.backend import Backend, Tensor
 from rfpad.engine.validation import check_length_values, check_lengths, spatial_sizes
 
-Rows = list[tuple[int, ...]]
+HostLengths = list[tuple[int, ...]]
+"""For each sequence, its length on each ragged axis."""
 
 
-class Lengths(NamedTuple):
-    """Validated lengths."""
+class CheckedLengths(NamedTuple):
+    """Lengths that fit their batch."""
 
     given: Tensor
-    """As the caller shaped them, and where they put them."""
-    rows: Rows | None
-    """Each sequence's lengths, where they can be read."""
+    """The lengths in the shape and on the device that the caller chose."""
+    rows: HostLengths | None
+    """Their values. `None` in traced code, and for lengths on an accelerator."""
 
-    def out_rows(self, plan: Plan) -> Rows | None:
-        """The output's lengths, where they can be read."""
+    def out_rows(self, plan: Plan) -> HostLengths | None:
+        """Return the values of the output's lengths, if those of the input's are known."""
         if self.rows is None:
             return None
         pairs = zip(plan.axes, zip(*self.rows, strict=True), strict=False)
         return list(zip(*[map(_output_size(axis), column) for axis, column in pairs], strict=True))
 
     def columns(self, backend: Backend, x: Tensor, channels_last: bool) -> tuple[Tensor, ...]:
-        """For each ragged axis, the lengths in a shape that broadcasts against `x`."""
+        """Return the lengths of each ragged axis, in a shape that broadcasts against `x`."""
         index, sizes = backend.as_index(self.given, x), spatial_sizes(backend, x, channels_last)
         shape = backend.shape(index)
         columns = [index] if len(shape) == 1 else [index[:, axis] for axis in range(shape[1])]
         if self.rows is None:
-            columns = [backend.clip(column, 0, sizes[i]) for i, column in enumerate(columns)]
+            columns = [_in_range(backend, column, sizes[i]) for i, column in enumerate(columns)]
         return tuple(backend.reshape(each, [-1] + [1] * (len(sizes) + 1)) for each in columns)
+
+
+def _in_range(backend: Backend, lengths: Tensor, size: Any) -> Tensor:
+    """Keep lengths that the host has not seen between 0 and the size."""
+    if not backend.is_tracing() and backend.is_checked_on_device(lengths):
+        # The device checks the indices of a lookup itself, so the host need not wait for it.
+        lengths = backend.take(backend.arange(size + 1, lengths), lengths, 0)
+    return backend.clip(lengths, 0, size)
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,25 +51,25 @@ def _output_size(axis: Axis) -> Callable[[int], int]:
     return functools.lru_cache(maxsize=1024)(axis.output_size)
 
 
-def read_lengths(backend: Backend, lengths: Any, x: Tensor, channels_last: bool) -> Lengths:
-    """Validate lengths against `x`. In traced code their values are clamped instead, when used."""
+def read_lengths(backend: Backend, lengths: Any, x: Tensor, channels_last: bool) -> CheckedLengths:
+    """Check lengths against `x`. Their values are not read in traced code, or from a device."""
     given, sizes = backend.as_lengths(lengths), spatial_sizes(backend, x, channels_last)
     check_lengths(backend, given, backend.shape(x)[0], len(sizes))
-    rows = backend.to_list(given)
+    rows = None if backend.is_checked_on_device(given) else backend.to_list(given)
     if rows is not None:
         rows = list(map(tuple, rows) if len(backend.shape(given)) == 2 else zip(rows))
         check_length_values(rows, sizes)
-    return Lengths(given, rows)
+    return CheckedLengths(given, rows)
 
 
 def positions(backend: Backend, like: Tensor, axis: int, count: Any) -> Tensor:
-    """0, 1, 2, ... along one axis, in a shape that broadcasts against `like`."""
+    """Return 0, 1, 2, ... along one axis, in a shape that broadcasts against `like`."""
     shape = [-1 if each == axis else 1 for each in range(len(backend.shape(like)))]
     return backend.reshape(backend.arange(count, like), shape)
 
 
 def inside(backend: Backend, x: Tensor, limits: Sequence[Any], channels_last: bool) -> Tensor:
-    """Which cells lie before the limit of each spatial axis. An axis may have none."""
+    """Return a mask of the cells before the limit of each spatial axis. A limit may be `None`."""
     first, shape, mask = 1 if channels_last else 2, backend.shape(x), None
     for axis, limit in enumerate(limits, first):
         if limit is not None:
@@ -69,13 +78,13 @@ def inside(backend: Backend, x: Tensor, limits: Sequence[Any], channels_last: bo
     return mask
 
 
-class Batch(NamedTuple):
-    """What a plan runs on."""
+class PaddedBatch(NamedTuple):
+    """A tensor and its lengths, as the masked ops take them."""
 
     backend: Backend
     x: Tensor
     lengths: tuple[Tensor, ...] = ()
-    """One column for each ragged axis; empty where the plan reads every cell."""
+    """The lengths of each ragged axis. It is empty if the plan reads every cell."""
 
     @property
     def first_axis(self) -> int:
@@ -87,7 +96,7 @@ class Batch(NamedTuple):
         return spatial_sizes(self.backend, self.x, self.backend.CHANNELS_LAST)
 
     def ends(self, own: bool) -> tuple[Any, ...]:
-        """Where each axis ends: at each sequence's `own` length, or at the tensor's size."""
+        """Return where each axis ends: at each sequence's `own` length, or else at its size."""
         return (*self.lengths, *self.sizes[len(self.lengths) :]) if own else self.sizes
 
     def fill(self, x: Tensor, limits: Sequence[Any], value: float) -> Tensor:
@@ -97,5 +106,5 @@ class Batch(NamedTuple):
 
 
 def widened(backend: Backend, x: Tensor) -> Tensor:
-    """Half floats as float32, in which a sum neither overflows nor stalls."""
+    """Cast half floats to float32, in which a sum does not overflow or lose small terms."""
     return backend.cast(x, "float32") if backend.dtype(x) in ("float16", "bfloat16") else x

@@ -1,37 +1,39 @@
-"""Conv, max pool and mean pool on a whole batch, in a way that never reads lengths on the host."""
+"""Conv, max pool and mean pool on a padded batch. They never read lengths on the host."""
 
 from typing import Any, NamedTuple, cast
 
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Pads, Tensor
-from rfpad.engine.batch import Batch, positions, widened
+from rfpad.engine.batch import PaddedBatch, positions, widened
 
 
-class _Laid(NamedTuple):
+class _KernelInput(NamedTuple):
     """An input that a native kernel can slide over."""
 
     x: Tensor
     pads: Pads
-    """What is still to be padded."""
+    """The padding that the kernel still has to add."""
     missing: tuple[Any, ...]
-    """The part of the padding that only makes room for one window, where there is none."""
+    """For each axis, the cells added only because a kernel refuses an input with no window."""
 
 
-def conv(plan: Plan, batch: Batch, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    laid = _lay_out(plan, batch, batch.x, past=0, padding=0)
+def conv(
+    plan: Plan, batch: PaddedBatch, weight: Tensor, bias: Tensor | None, groups: int
+) -> Tensor:
+    prepared = _prepare(plan, batch, batch.x, past=0, padding=0)
     _, stride, dilation = _windows(plan)
-    y = batch.backend.conv(laid.x, weight, bias, stride, dilation, groups, laid.pads)
-    return _drop_spare_window(plan, batch, y, laid)
+    y = batch.backend.conv(prepared.x, weight, bias, stride, dilation, groups, prepared.pads)
+    return _drop_spare_window(plan, batch, y, prepared)
 
 
-def max_pool(plan: Plan, batch: Batch) -> Tensor:
+def max_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
     backend, axes = batch.backend, _axes(plan)
     lowest = backend.lowest(batch.x)
     padding = 0 if plan.zero_padding else lowest
     own = plan.past_length is PastLength.PADDING
-    laid = _lay_out(plan, batch, batch.x, past=padding if own else lowest, padding=padding)
-    x, pads = laid.x, laid.pads
+    prepared = _prepare(plan, batch, batch.x, past=padding if own else lowest, padding=padding)
+    x, pads = prepared.x, prepared.pads
     if plan.zero_padding:
         # Real zeros, so that a tie with padding sends its gradient to the first cell as well.
         zeros = [
@@ -45,12 +47,12 @@ def max_pool(plan: Plan, batch: Batch) -> Tensor:
             for i, length in enumerate(batch.lengths)
         ]
         x = batch.fill(x, overhang_starts, lowest)
-    return _drop_spare_window(plan, batch, backend.max_pool(x, *_windows(plan), pads), laid)
+    return _drop_spare_window(plan, batch, backend.max_pool(x, *_windows(plan), pads), prepared)
 
 
-def avg_pool(plan: Plan, batch: Batch) -> Tensor:
+def avg_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
     backend, axes = batch.backend, _axes(plan)
-    laid = _lay_out(plan, batch, widened(backend, batch.x), past=0, padding=0)
+    prepared = _prepare(plan, batch, widened(backend, batch.x), past=0, padding=0)
     kernel, stride, dilation = _windows(plan)
     if plan.zero_padding:
         is_plain = not any(axis.overhang for axis in axes)
@@ -58,11 +60,11 @@ def avg_pool(plan: Plan, batch: Batch) -> Tensor:
         is_plain = len(batch.lengths) == 0 and not any(_may_crop(axis) for axis in axes)
     y = None
     if is_plain and max(dilation) == 1:
-        y = backend.native_mean_pool(laid.x, kernel, stride, laid.pads, plan.zero_padding)
+        y = backend.native_mean_pool(prepared.x, kernel, stride, prepared.pads, plan.zero_padding)
     if y is None:
-        sums = backend.sum_pool(laid.x, kernel, stride, dilation, laid.pads)
+        sums = backend.sum_pool(prepared.x, kernel, stride, dilation, prepared.pads)
         y = sums / backend.cast(_divisors(plan, batch, sums), backend.dtype(sums))
-    return backend.cast(_drop_spare_window(plan, batch, y, laid), backend.dtype(batch.x))
+    return backend.cast(_drop_spare_window(plan, batch, y, prepared), backend.dtype(batch.x))
 
 
 def _axes(plan: Plan) -> tuple[SlidingAxis, ...]:
@@ -78,8 +80,10 @@ def _may_crop(axis: SlidingAxis) -> bool:
     return isinstance(axis.before, Split) and axis.before.may_crop
 
 
-def _lay_out(plan: Plan, batch: Batch, x: Tensor, *, past: float, padding: float) -> _Laid:
-    """Blank what lies past the lengths, and pad the axes that a native kernel could not."""
+def _prepare(
+    plan: Plan, batch: PaddedBatch, x: Tensor, *, past: float, padding: float
+) -> _KernelInput:
+    """Fill the cells past the lengths, and pad the axes that a native kernel cannot pad."""
     own = plan.past_length is PastLength.PADDING
     x, ends = batch.fill(x, batch.lengths, past), batch.ends(own)
     pads, missing = [], []
@@ -88,19 +92,19 @@ def _lay_out(plan: Plan, batch: Batch, x: Tensor, *, past: float, padding: float
         added = axis.slack + axis.window.span + missing[index]
         front = axis.front(ends[index] if axis.per_sequence else size)
         ragged = own and index < len(batch.lengths)
-        folds = plan.padding_mode != "zeros" and axis.slack + axis.window.span > 0
-        if folds or _may_crop(axis) or (ragged and axis.per_sequence):
+        repeats_cells = plan.padding_mode != "zeros" and axis.slack + axis.window.span > 0
+        if repeats_cells or _may_crop(axis) or (ragged and axis.per_sequence):
             cells = positions(batch.backend, x, batch.first_axis + index, size + added) - front
-            cells = _fold(batch, cells, ends[index], size, plan.padding_mode)
-            x = _pick(batch, x, index, cells, size + added, ragged, padding)
+            cells = _source_cells(batch, cells, ends[index], size, plan.padding_mode)
+            x = _gather_cells(batch, x, index, cells, size + added, ragged, padding)
             pads.append((0, 0))
         else:
             pads.append((front, added - front))
-    return _Laid(x, pads, tuple(missing))
+    return _KernelInput(x, pads, tuple(missing))
 
 
-def _fold(batch: Batch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor:
-    """The input cell that stands at each position, or `size` where plain padding does."""
+def _source_cells(batch: PaddedBatch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor:
+    """Return the index of the input cell at each padded position, or `size` for plain padding."""
     backend = batch.backend
     end = backend.as_index(end, batch.x)
     if mode == "zeros":
@@ -116,8 +120,14 @@ def _fold(batch: Batch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor
     return backend.where(end > 0, cells, size)
 
 
-def _pick(
-    batch: Batch, x: Tensor, index: int, cells: Tensor, count: Any, ragged: bool, padding: float
+def _gather_cells(
+    batch: PaddedBatch,
+    x: Tensor,
+    index: int,
+    cells: Tensor,
+    count: Any,
+    ragged: bool,
+    padding: float,
 ) -> Tensor:
     backend = batch.backend
     one_more = [(0, int(axis == index)) for axis in range(len(batch.sizes))]
@@ -125,8 +135,8 @@ def _pick(
     return backend.take(backend.pad(x, one_more, padding), cells, batch.first_axis + index)
 
 
-def _divisors(plan: Plan, batch: Batch, sums: Tensor) -> Tensor:
-    """How many cells each window counts; at least 1, so that an empty window gives 0."""
+def _divisors(plan: Plan, batch: PaddedBatch, sums: Tensor) -> Tensor:
+    """Count the cells of each window. The least count is 1, so that an empty window gives 0."""
     backend, divisors = batch.backend, 1
     ends = batch.ends(plan.past_length is PastLength.PADDING)
     for index, (axis, size) in enumerate(zip(_axes(plan), batch.sizes, strict=True)):
@@ -145,8 +155,8 @@ def _divisors(plan: Plan, batch: Batch, sums: Tensor) -> Tensor:
     return backend.clip(divisors, 1)
 
 
-def _drop_spare_window(plan: Plan, batch: Batch, y: Tensor, laid: _Laid) -> Tensor:
-    for index, missing in enumerate(laid.missing):
+def _drop_spare_window(plan: Plan, batch: PaddedBatch, y: Tensor, prepared: _KernelInput) -> Tensor:
+    for index, missing in enumerate(prepared.missing):
         if not isinstance(missing, int) or missing:
             count = plan.axes[index].output_size(batch.sizes[index])
             y = batch.backend.crop(y, batch.first_axis + index, 0, count)

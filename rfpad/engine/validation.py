@@ -10,7 +10,7 @@ INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 
 
 def spatial_rank(backend: Backend, x: Tensor) -> int:
-    """The number of spatial axes of `x`."""
+    """Return the number of spatial axes of `x`."""
     axes = len(backend.shape(x))
     if not 3 <= axes <= 5:
         raise ArgumentError(
@@ -25,12 +25,12 @@ def spatial_sizes(backend: Backend, x: Tensor, channels_last: bool) -> tuple[Any
 
 
 def ragged_rank(lengths_shape: tuple[Any, ...]) -> Any:
-    """The number of axes that lengths of this shape, `[batch]` or `[batch, n]`, cover."""
+    """Return how many axes lengths of this shape, `[batch]` or `[batch, n]`, cover."""
     return lengths_shape[1] if len(lengths_shape) == 2 else 1
 
 
 def kernel_of(backend: Backend, weight: Tensor, rank: int, channels_last: bool) -> tuple[int, ...]:
-    """A conv's kernel, from the shape of its weight."""
+    """Return a conv's kernel size, from the shape of its weight."""
     shape = backend.shape(weight)
     if len(shape) != rank + 2:
         raise ArgumentError("weight", f"has {len(shape)} axes. Give it {rank + 2}, as x has.")
@@ -110,5 +110,5 @@ def check_length_values(rows: list[tuple[int, ...]], sizes: tuple[Any, ...]) -> 
 
 
 def _differs(a: Any, b: Any) -> bool | None:
-    """`None` for a size that only the running graph knows."""
+    """Compare two sizes. The result is `None` for a size that only the running graph knows."""
     return a != b if isinstance(a, int) and isinstance(b, int) else None

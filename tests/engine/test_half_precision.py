@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 
 import rfpad
-from tests.support.ways import WAY_NAMES, forced
+from tests.support.strategies import STRATEGY_NAMES, forced
 
 HALVES = ["bfloat16", "float16"]
 
 
-@pytest.fixture(params=WAY_NAMES)
-def _every_way(request):
+@pytest.fixture(params=STRATEGY_NAMES)
+def _every_strategy(request):
     with forced(request.param):
         yield
 
@@ -44,7 +44,7 @@ def precision(name, autocast):
     return half, contextlib.nullcontext()
 
 
-@pytest.mark.usefixtures("_every_way", "_every_kernel")
+@pytest.mark.usefixtures("_every_strategy", "_every_kernel")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", HALVES)
 def test_nan_does_not_reach_a_neighbouring_sequence(name, autocast):
@@ -71,7 +71,7 @@ def test_nan_reaches_only_the_cells_that_a_transposed_conv_sends_it_to(mapped):
     assert y[0].isnan().any(0).nonzero().flatten().tolist() == [3, 5, 7]
 
 
-@pytest.mark.usefixtures("_every_way")
+@pytest.mark.usefixtures("_every_strategy")
 def test_nan_in_the_gradient_of_one_sequence_stays_out_of_the_others():
     x = torch.ones(3, 2, 300, dtype=torch.bfloat16, requires_grad=True)
     weight = torch.ones(1, 2, 3, dtype=torch.bfloat16)
@@ -93,7 +93,7 @@ def test_torch_sums_the_gradients_of_separate_sequences_in_full_precision(name, 
     dtype, context = precision(name, autocast)
     weight = torch.ones(2, 2, 1, dtype=dtype, requires_grad=True)
     bias = torch.ones(2, dtype=dtype, requires_grad=True)
-    with forced("apart") as calls, context:
+    with forced("per_sequence") as calls, context:
         y, _ = op(torch.ones(301, 2, 12, dtype=dtype), weight, bias, lengths=LENGTHS, behavior=5)
     y.float().sum().backward()
     assert calls
@@ -101,12 +101,12 @@ def test_torch_sums_the_gradients_of_separate_sequences_in_full_precision(name, 
         assert gradient.flatten().tolist() == pytest.approx([2712] * gradient.numel(), abs=8)
 
 
-@pytest.mark.parametrize("way", ["apart", "whole"])
+@pytest.mark.parametrize("strategy", ["per_sequence", "padded"])
 @pytest.mark.parametrize("op", [rfpad.conv, rfpad.conv_transpose])
 @pytest.mark.parametrize("name", HALVES)
-def test_tensorflow_sums_the_gradients_of_weights_in_full_precision(name, op, way):
+def test_tensorflow_sums_the_gradients_of_weights_in_full_precision(name, op, strategy):
     x, weights = tf.ones((301, 12, 1), name), [tf.ones((1, 1, 1), name), tf.ones((1,), name)]
-    with forced(way), tf.GradientTape() as tape:
+    with forced(strategy), tf.GradientTape() as tape:
         tape.watch(weights)
         y, _ = op(x, *weights, lengths=LENGTHS, channels_last=True, behavior=5)
     for gradient in tape.gradient(y, weights):

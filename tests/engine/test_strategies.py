@@ -1,4 +1,4 @@
-"""Every way of computing keeps the promises, on torch and on TensorFlow."""
+"""Every strategy keeps the promises, on torch and on TensorFlow."""
 
 import functools
 
@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rfpad
-from rfpad.engine import ways
+from rfpad.engine import strategies
 from tests.support.backends import Backend
 from tests.support.cases import random_case
-from tests.support.ways import WAY_NAMES, forced
+from tests.support.strategies import STRATEGY_NAMES, forced
 from tests.sweep import assert_close, check_case
 
 FRAMEWORKS = ("torch", "tensorflow")
@@ -22,7 +22,7 @@ def backend(request):
     return Backend(request.param)
 
 
-@pytest.fixture(params=WAY_NAMES)
+@pytest.fixture(params=STRATEGY_NAMES)
 def taken(request):
     with forced(request.param) as calls:
         yield calls
@@ -57,7 +57,7 @@ def test_a_sequence_gets_the_same_result_in_a_batch_as_alone(backend, taken):
     assert len(taken) > 10
 
 
-@pytest.mark.parametrize("way", ways.WAYS)
+@pytest.mark.parametrize("strategy", strategies.STRATEGIES)
 @settings(max_examples=60)
 @given(
     lengths=st.lists(st.integers(0, 12), min_size=2, max_size=9),
@@ -66,11 +66,13 @@ def test_a_sequence_gets_the_same_result_in_a_batch_as_alone(backend, taken):
     padding=st.sampled_from(["same", "causal", "same_lower"])
     | st.tuples(st.integers(0, 7), st.integers(0, 7)),
 )
-def test_no_window_reads_a_neighbouring_sequence(backend, way, lengths, kernel, stride, padding):
+def test_no_window_reads_a_neighbouring_sequence(
+    backend, strategy, lengths, kernel, stride, padding
+):
     x = np.arange(1, 13 * len(lengths) + 1, dtype=np.float32).reshape(-1, 1, 13)
     call = {"x": x, "weight": np.ones((1, 1, kernel), np.float32), "bias": [0.5], "behavior": 5}
     call |= {"stride": stride, "padding": [padding], "lengths": lengths}
-    with forced(way):
+    with forced(strategy):
         y, out_lengths = backend.run("conv", **call)
     expected, expected_lengths = Backend("numpy").run("conv", **call)
     assert (y.tolist(), out_lengths) == (expected.tolist(), expected_lengths)
@@ -101,7 +103,7 @@ def test_nan_past_a_length_misses_the_gradient_of_a_pointwise_weight(backend, ta
     assert taken
 
 
-def test_no_way_changes_its_input(backend, taken):
+def test_no_strategy_changes_its_input(backend, taken):
     values = [[[1, 2, 3]], [[4, 5, 6]]]
     x, weight = backend.array(values), backend.array([[[1]]])
     for op, argument in ((rfpad.max_pool, 1), (rfpad.avg_pool, 1), (rfpad.conv, weight)):
@@ -137,18 +139,20 @@ def test_tensorflow_has_second_gradients(taken):
     [
         ((4, 8, 16), (8, 8, 3), 0.5, "masked"),
         ((4, 128, 300), (128, 128, 5), 0.5, "packed"),
-        ((8, 1, 400, 64), (32, 1, 3, 3), 0.5, "apart"),
-        ((4, 64, 56, 56), (64, 64, 1, 1), 0.98, "blanked"),
+        ((8, 1, 400, 64), (32, 1, 3, 3), 0.5, "per_sequence"),
+        ((4, 64, 56, 56), (64, 64, 1, 1), 0.98, "overwritten"),
     ],
 )
-def test_each_way_is_chosen_for_some_shapes(monkeypatch, shape, weight, fill, expected):
+def test_each_strategy_is_chosen_for_some_shapes(monkeypatch, shape, weight, fill, expected):
     import torch
 
-    chosen, choose = [], ways.choose
-    monkeypatch.setattr(ways, "choose", lambda *call: chosen.append(choose(*call)) or chosen[-1])
+    chosen, choose = [], strategies.choose
+    monkeypatch.setattr(
+        strategies, "choose", lambda *call: chosen.append(choose(*call)) or chosen[-1]
+    )
     lengths = [int(fill * shape[2])] * shape[0]
     rfpad.conv(torch.zeros(shape), torch.zeros(weight), lengths=lengths, behavior=5)
-    assert chosen == [ways.WAYS[expected]]
+    assert chosen == [strategies.STRATEGIES[expected]]
 
 
 @pytest.mark.parametrize(("right", "wrong"), [(1, True), ((1,), (True,)), (1, 1.0), ((1,), (1.0,))])

@@ -1,4 +1,4 @@
-"""Every way of computing works with the rest of torch."""
+"""Every strategy works with the rest of torch."""
 
 import pytest
 import torch
@@ -6,12 +6,12 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import rfpad
-from tests.support.ways import WAY_NAMES, forced
+from tests.support.strategies import STRATEGY_NAMES, forced
 
 LENGTHS = [[5, 4], [0, 2], [3, 1]]
 
 
-@pytest.fixture(params=WAY_NAMES, autouse=True)
+@pytest.fixture(params=STRATEGY_NAMES, autouse=True)
 def taken(request):
     torch.manual_seed(0)
     with forced(request.param) as calls:

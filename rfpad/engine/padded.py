@@ -1,14 +1,14 @@
-"""Run a plan on the whole batch at once: the way that works everywhere, compiled code included."""
+"""Runs a plan on the padded batch with masks. This works on any device, and in compiled code."""
 
 from typing import NamedTuple
 
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine import global_pools, sliding, transposed
 from rfpad.engine.backend import Tensor
-from rfpad.engine.batch import Batch
+from rfpad.engine.batch import PaddedBatch
 
 
-class Job(NamedTuple):
+class BoundPlan(NamedTuple):
     """A plan and its weights, in the backend's layout."""
 
     plan: Plan
@@ -17,15 +17,16 @@ class Job(NamedTuple):
     groups: int = 1
 
 
-def run_whole(job: Job, batch: Batch) -> Tensor:
-    plan, backend = job.plan, batch.backend
+def run_padded(bound: BoundPlan, batch: PaddedBatch) -> Tensor:
+    """Run a plan without reading any value on the host."""
+    plan, backend = bound.plan, batch.backend
     lengths = batch.lengths
     if plan.past_length is PastLength.READ:
-        batch = Batch(backend, batch.x)
+        batch = PaddedBatch(backend, batch.x)
     if plan.op == "conv":
-        y = sliding.conv(plan, batch, job.weight, job.bias, job.groups)
+        y = sliding.conv(plan, batch, bound.weight, bound.bias, bound.groups)
     elif plan.op == "conv_transpose":
-        y = transposed.conv_transpose(plan, batch, job.weight, job.bias, job.groups)
+        y = transposed.conv_transpose(plan, batch, bound.weight, bound.bias, bound.groups)
     else:
         y = _POOLS[plan.op](plan, batch)
     if not plan.zero_tail or plan.op.startswith("global"):

@@ -1,11 +1,11 @@
-"""All that follows from a call's shapes, worked out once for calls that differ only in lengths."""
+"""What follows from a call's shapes, worked out once for calls that differ only in lengths."""
 
 import math
 from typing import NamedTuple, cast
 
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import Plan
-from rfpad.engine.backend import Cutter
+from rfpad.engine.backend import HostOps
 
 Shape = tuple[int, ...]
 
@@ -16,17 +16,17 @@ _DEPTHWISE_PRODUCT = 0.2
 _CELLS_IN_CACHE = 1 << 22
 
 
-class Work(NamedTuple):
-    """Estimates for the padded batch, in rough nanoseconds."""
+class Costs(NamedTuple):
+    """Estimated costs for the padded batch, in nanoseconds."""
 
     kernel: float
-    spill: float
-    """What the kernel loses to temporaries too large for the cache, where a sequence's fit."""
+    cache_misses: float
+    """The time lost because the batch's temporaries, unlike a sequence's, overflow the cache."""
     read: float
     """One copy of the input."""
     write: float
     """One copy of the output."""
-    blank: float
+    zero_tails: float
     """Zeroing the output's tails."""
     call: float
     """Starting the kernel once more, which lays the weights out again."""
@@ -34,48 +34,50 @@ class Work(NamedTuple):
     """The fixed cost of moving each sequence once."""
 
 
-class Outline(NamedTuple):
+class ShapeInfo(NamedTuple):
+    """The facts by which a strategy is chosen and run."""
+
     plan: Plan
-    """Its padding follows the size of an axis only where it follows each sequence's length."""
+    """The plan, with plain numbers for any padding that depends only on the tensor's size."""
     extent: Shape
     """The number of rows, and the sizes of the ragged axes."""
     out_extent: Shape
     neutral: float | None
-    """The value that, written around a sequence, acts as its padding; if there is one."""
+    """A value that acts as padding when it is written around a sequence, if there is one."""
     reads_tails: bool
-    """A real output may depend on a cell past a length."""
-    work: Work
+    """Whether a real output may depend on a cell past a length."""
+    costs: Costs
 
     @property
     def ragged_axes(self) -> tuple[SlidingAxis, ...]:
-        """Of a plan that has a `neutral` value."""
+        """The axes that have lengths. Use it only if there is a `neutral` value."""
         return cast("tuple[SlidingAxis, ...]", self.plan.axes[: len(self.extent) - 1])
 
     @property
-    def pads_rows_alike(self) -> bool:
-        """With the tails made neutral, the kernel gives each row of the batch its result."""
+    def has_uniform_padding(self) -> bool:
+        """Whether one kernel call is right for all rows, once their tails are neutral."""
         return self.neutral is not None and not any(a.per_sequence for a in self.ragged_axes)
 
 
-def outline(
-    plan: Plan, shape: Shape, weight: Shape, groups: int, ragged: int, lowest: float, cutter: Cutter
-) -> Outline:
-    """Shapes are channels first; a pool's `weight` is `()`."""
+def analyze(
+    plan: Plan, shape: Shape, weight: Shape, groups: int, ragged: int, lowest: float, host: HostOps
+) -> ShapeInfo:
+    """Analyze a call. The shapes are channels first, and a pool's `weight` is `()`."""
     rows, _, *sizes = shape
-    plan = _anchored(plan, sizes)
+    plan = _with_fixed_fronts(plan, sizes)
     out_sizes = [axis.output_size(size) for axis, size in zip(plan.axes, sizes, strict=True)]
     neutral = _neutral(plan, lowest)
-    return Outline(
+    return ShapeInfo(
         plan,
         (rows, *sizes[:ragged]),
         (rows, *out_sizes[:ragged]),
         neutral,
         neutral is None or _reads_tails(plan, ragged),
-        _work(plan, shape, weight, groups, rows * math.prod(out_sizes), ragged, cutter),
+        _costs(plan, shape, weight, groups, rows * math.prod(out_sizes), ragged, host),
     )
 
 
-def _anchored(plan: Plan, sizes: list[int]) -> Plan:
+def _with_fixed_fronts(plan: Plan, sizes: list[int]) -> Plan:
     axes = list(plan.axes)
     for index, axis in enumerate(axes):
         follows_size = isinstance(axis, SlidingAxis) and isinstance(axis.before, Split)
@@ -99,20 +101,22 @@ def _reads_tails(plan: Plan, ragged: int) -> bool:
     return any(axis.slack + axis.window.span > axis.front(1) for axis in axes[:ragged])
 
 
-def _work(
-    plan: Plan, shape: Shape, weight: Shape, groups: int, windows: int, ragged: int, cutter: Cutter
-) -> Work:
+def _costs(
+    plan: Plan, shape: Shape, weight: Shape, groups: int, windows: int, ragged: int, host: HostOps
+) -> Costs:
     cells, channels, weights = math.prod(shape), shape[1], math.prod(weight)
     if not weight:
         kernel = [axis.window.kernel for axis in plan.axes if isinstance(axis, SlidingAxis)]
-        arithmetic = cutter.TAP_COST * (windows * channels * math.prod(kernel) if kernel else cells)
+        arithmetic = host.WINDOW_CELL_COST * (
+            windows * channels * math.prod(kernel) if kernel else cells
+        )
     else:
         is_conv = plan.op == "conv"
         arithmetic = weights * (windows if is_conv else cells // channels)
         arithmetic *= _DEPTHWISE_PRODUCT if groups == channels > 1 else _PRODUCT
         channels = weight[0] if is_conv else weight[1] * groups
     read, write = cells * _COPY, windows * channels * _COPY
-    spill = 2 * write if windows * channels > _CELLS_IN_CACHE else 0
-    call, move = cutter.CALL_COST + 2 * weights * _COPY, cutter.move_cost(shape[0], ragged)
-    blank = windows * channels * cutter.BLANK_COST
-    return Work(arithmetic + read + write, spill, read, write, blank, call, move)
+    cache_misses = 2 * write if windows * channels > _CELLS_IN_CACHE else 0
+    call, move = host.CALL_COST + 2 * weights * _COPY, host.move_cost(shape[0], ragged)
+    zero_tails = windows * channels * host.ZERO_TAILS_COST
+    return Costs(arithmetic + read + write, cache_misses, read, write, zero_tails, call, move)

@@ -1,0 +1,63 @@
+"""On an accelerator, an op reads nothing back to the host.
+
+Meta and fake tensors stand in for a device. They hold no values, so any read would raise.
+"""
+
+import contextlib
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import rfpad
+
+WINDOW = {"stride": 2, "padding": "same"}
+OPS = {
+    "conv": (lambda x, w, **o: rfpad.conv(x, w, **WINDOW, **o), (5, 4)),
+    "reflect": (lambda x, w, **o: rfpad.conv(x, w, padding=1, padding_mode="reflect", **o), (9, 7)),
+    "same_upper": (lambda x, w, **o: rfpad.conv(x, w, stride=2, padding="same_upper", **o), (5, 4)),
+    "conv_transpose": (lambda x, w, **o: rfpad.conv_transpose(x, w, **WINDOW, **o), (18, 14)),
+    "max_pool": (lambda x, w, **o: rfpad.max_pool(x, 3, **WINDOW, **o), (5, 4)),
+    "avg_pool": (lambda x, w, **o: rfpad.avg_pool(x, 2, ceil_mode=True, **o), (5, 4)),
+    "global_max_pool": (lambda x, w, **o: rfpad.global_max_pool(x, **o), (1, 1)),
+    "global_avg_pool": (lambda x, w, **o: rfpad.global_avg_pool(x, **o), (1, 1)),
+}
+
+
+@pytest.fixture(params=["meta", "fake"])
+def device(request):
+    is_fake = request.param == "fake"
+    with FakeTensorMode() if is_fake else contextlib.nullcontext():
+        yield "cpu" if is_fake else "meta"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lengths_at", ["host", "device"])
+@pytest.mark.parametrize("op", OPS)
+def test_an_op_with_lengths_reads_no_value(device, op, lengths_at, dtype):
+    run, sizes = OPS[op]
+    x = torch.empty(3, 2, 9, 7, device=device, dtype=dtype, requires_grad=True)
+    weight = torch.empty(2, 2, 3, 3, device=device, dtype=dtype, requires_grad=True)
+    lengths = torch.tensor(
+        [[9, 7], [4, 1], [0, 5]], device=device if lengths_at == "device" else "cpu"
+    )
+    for behavior in (1, 5):
+        y, out_lengths = run(x, weight, lengths=lengths, behavior=behavior)
+        assert (y.shape, out_lengths.shape) == ((3, 2, *sizes), (3, 2))
+        assert out_lengths.device == lengths.device
+        assert torch.autograd.grad(y.sum(), x)[0].shape == x.shape
+
+
+def test_masks_and_moments_read_no_value(device):
+    x, lengths = torch.empty(3, 2, 9, device=device), torch.tensor([9, 4, 0], device=device)
+    assert rfpad.masking.mask(lengths, x).shape == (3, 1, 9)
+    assert rfpad.masking.moments(x, lengths)[1].shape == (3, 2, 1)
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_device_refuses_a_length_that_is_out_of_range(monkeypatch, length):
+    monkeypatch.setattr("rfpad_torch.is_checked_on_device", lambda lengths: True)
+    x = torch.tensor([[[1.0, 2, 3]]])
+    assert rfpad.global_max_pool(x, lengths=torch.tensor([2]), behavior=5)[0].item() == 2
+    with pytest.raises(IndexError):
+        rfpad.global_max_pool(x, lengths=torch.tensor([length]), behavior=5)
