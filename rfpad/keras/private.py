@@ -110,6 +110,13 @@ def scratch_graph() -> Iterator[Any]:
         yield graph
 
 
+def global_random_state() -> Any:
+    """The variable behind `keras.random` calls that are given no seed."""
+    from keras.src.random.seed_generator import global_seed_generator
+
+    return global_seed_generator().state
+
+
 def is_random_state(variable: Any) -> bool:
     """Whether a variable is the state of a seed generator."""
     return bool(variable.name == "seed_generator_state")

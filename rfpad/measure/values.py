@@ -64,12 +64,14 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
 
 
 def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
+    is_array = isinstance(node, np.ndarray)
     if isinstance(node, enum.Enum):
         node = node.name
     if isinstance(node, list | tuple) and node and all(type(n) in (int, float) for n in node):
         node = np.array(node)
     if isinstance(node, np.ndarray | np.generic | numbers.Number):
-        value: Value | None = Value(np.asarray(node), np.asarray(node).dtype.name)
+        array = np.asarray(node)
+        value: Value | None = Value(array, array.dtype.name, is_tensor=is_array)
     elif isinstance(node, str | bytes):
         value = Value(np.array([node], object), TEXT)
     else:
@@ -81,7 +83,7 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
     cells = value.array.ravel().tolist()
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
         raise TypeError("an array of objects")
-    return Value(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT)
+    return Value(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT, is_tensor=False)
 
 
 def _is_cache(node: Any) -> bool:

@@ -1,4 +1,5 @@
 import random
+import re
 
 import keras
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
+import rfpad
 import rfpad.keras as rk
 from tests.support.keras_models import LENGTHS, assert_close, classifier, padded
 
@@ -45,7 +47,7 @@ def test_it_names_the_first_stock_layer_that_differs_and_nothing_after_conversio
     ("stack", "module", "cause", "words"),
     [
         (lambda: [layers.GroupNormalization(1, name="n")], "block/n", "normalization", "convert"),
-        (lambda: [Centred(name="c")], "block/c", "other", "use its mask"),
+        (lambda: [Centred(name="c")], "block/c", "other", "rfpad.keras.convert(model)"),
         (
             lambda: [rk.Conv1D(1, 3, 2, "same", name="c", behavior=4)],
             "block/c",
@@ -60,11 +62,46 @@ def test_it_names_the_first_stock_layer_that_differs_and_nothing_after_conversio
         ),
     ],
 )
-def test_the_report_has_the_path_the_cause_and_the_fix(stack, module, cause, words):
+def test_the_report_has_the_path_the_cause_and_a_fix_that_works(stack, module, cause, words):
     model = sequential(layers.Dense(2), keras.Sequential(stack(), name="block"))
     report = rk.batch_dependence(model, padded(), LENGTHS)
     assert (report.module, report.cause) == (module, cause)
     assert words in str(report)
+    eval(re.search(r"rfpad\S+\(.*?\)", report.fix)[0], {"rfpad": rfpad, "model": model})
+    report = rk.batch_dependence(model, padded(), LENGTHS)
+    assert (report.module, report.skipped) == (None, ())
+
+
+def test_a_bare_layer_is_reported_under_its_name():
+    assert rk.batch_dependence(Centred(name="c"), padded(), LENGTHS).module == "c"
+
+
+def test_attention_is_found_when_the_batch_is_as_large_as_the_time_axis():
+    def attend(x):
+        return tf.nn.softmax(x @ tf.transpose(x, (0, 2, 1))) @ x
+
+    model = sequential(layers.Lambda(attend, name="attention"), shape=(None, 1))
+    x = np.array([[[1], [1]], [[1], [0]]], "float32")
+    report = rk.batch_dependence(model, x, [2, 1])
+    assert (report.module, report.error) == ("attention", pytest.approx(1 / (1 + np.e)))
+
+
+def test_padding_in_front_is_found_and_its_fix_works():
+    model = sequential(layers.Dense(2, bias_initializer="ones"), layers.Conv1D(1, 2, 1, "causal"))
+    x, real = padded(fill=0.0), np.arange(10) < np.array(LENGTHS)[:, None]
+    with pytest.raises(ValueError, match='side="left"'):
+        rk.batch_dependence(model, x[:, ::-1], LENGTHS)
+    for n, side in [(LENGTHS, "left"), (real[:, ::-1], None)]:
+        report = rk.batch_dependence(model, x[:, ::-1], n, side=side)
+        assert report.module == model.layers[1].name
+    assert report.fix.startswith("Pad each sequence at its end")
+    assert rk.batch_dependence(model, x, real).module is None
+
+
+def test_noise_is_not_blamed_on_the_padding():
+    noise = layers.Lambda(lambda x: x + keras.random.normal(tf.shape(x)), lambda s: s, name="noise")
+    report = rk.batch_dependence(sequential(noise), padded(), LENGTHS)
+    assert (report.module, "random" in report.reason) == ("noise", True)
 
 
 def test_recurrent_layers_that_get_the_mask_do_not_differ():

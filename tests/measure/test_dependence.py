@@ -3,14 +3,19 @@ import sys
 import numpy as np
 import pytest
 
-from rfpad.measure.dependence import Cause, Comparison, DependenceReport, rounding, worst
+from rfpad.dependence import Cause, DependenceReport, LayerError
+from rfpad.measure.dependence.layouts import SequenceLocator, errors_by_row
+from rfpad.measure.rounding import rounding
 
 BATCH = np.random.default_rng(0).normal(size=(3, 2, 5, 4))
 ALONE = BATCH[1:2, :, :3, :2]
 
 
-def compare(batched, alone, name="layer"):
-    return Comparison(1, BATCH.shape, ALONE.shape).compare(name, "Kind", batched, alone, 1e-4)
+def compare(batched, alone, name="layer", shape=ALONE.shape, side="right"):
+    if not (fits := SequenceLocator(1, BATCH.shape, shape, side).fits(batched, alone, 1e-4)):
+        return None
+    errors = errors_by_row({1: fits})[1]
+    return LayerError(name, "Kind", errors.max(), 1, tuple(errors), errors.max() > 1e-4)
 
 
 def report():
@@ -35,13 +40,13 @@ def report():
 )
 def test_real_cells_are_found_when_axes_are_moved_or_merged(arrange):
     assert compare(arrange(BATCH), arrange(ALONE)).error == 0
+    assert compare(arrange(BATCH), arrange(BATCH[1:2, :, 2:, 2:]), side="left").error == 0
     assert compare(arrange(BATCH) + 1, arrange(ALONE)).differs
 
 
 @pytest.mark.parametrize("alone", [BATCH[1:2, :, :3], BATCH[1:2, :, :, :3], BATCH[1:2, :, :2, :2]])
 def test_a_flattened_image_is_lined_up_whichever_sides_are_short(alone):
-    comparison = Comparison(1, BATCH.shape, alone.shape)
-    assert comparison.compare("", "", BATCH.reshape(3, -1), alone.reshape(1, -1), 0).error == 0
+    assert compare(BATCH.reshape(3, -1), alone.reshape(1, -1), shape=alone.shape).error == 0
 
 
 def test_the_error_is_a_share_of_the_largest_value_at_each_position():
@@ -75,10 +80,6 @@ def test_a_clean_report_names_no_module_and_lists_what_it_skipped():
     assert clean.module is None
     assert str(clean).startswith("No layer depends on this batch: 1 compared")
     assert str(clean).endswith("do not line up: loss")
-
-
-def test_the_worst_error_is_the_largest():
-    assert worst(report().layers).module == "pool"
 
 
 def test_coarser_floats_are_allowed_more_rounding():

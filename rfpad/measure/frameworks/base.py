@@ -23,6 +23,8 @@ class Value(NamedTuple):
     """True on real cells, if the tensor itself knows them. It broadcasts to the array."""
     revision: object = None
     """See `Framework.revision`."""
+    is_tensor: bool = True
+    """False for plain numbers and for text."""
 
 
 class Weight(NamedTuple):
@@ -45,6 +47,9 @@ class Interceptor(Protocol):
 
 class Framework:
     """One framework's modules and tensors. Each subclass imports its framework."""
+
+    has_masks = False
+    """Whether its tensors can carry a mask."""
 
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         """Route every call of a module through the interceptor, until `undo` is closed."""

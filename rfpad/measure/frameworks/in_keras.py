@@ -29,6 +29,8 @@ _TRACED = (
 
 
 class Keras(Framework):
+    has_masks = True
+
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         def on_call(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             def run() -> Any:

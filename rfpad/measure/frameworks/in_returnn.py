@@ -15,6 +15,8 @@ from rfpad.measure.frameworks.base import Array, Framework, Interceptor, Value, 
 
 
 class Returnn(Framework):
+    has_masks = True
+
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         def on_call(original: Any, module: Any, args: Any, kwargs: Any) -> Any:
             if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():

@@ -51,8 +51,9 @@ class Torch(Framework):
     def is_module(self, candidate: object) -> bool:
         # A module that stands for one of RETURNN or Keras is captured by that framework.
         kind = type(candidate)
-        is_bridge = kind.__name__ == "RFModuleAsPTModule" or hasattr(kind, "compute_mask")
-        return issubclass(kind, nn.Module) and not is_bridge
+        if not issubclass(kind, nn.Module) or kind.__name__ == "RFModuleAsPTModule":
+            return False
+        return not any(base.__module__.startswith("keras.") for base in kind.__mro__)
 
     def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
         # The modules under `parametrizations` compute a weight, and never see the input.
@@ -78,6 +79,8 @@ class Torch(Framework):
         if not isinstance(candidate, torch.Tensor):
             return None
         # Inside `rfpad.torch.lengths`, looking at a tensor must not count as the model's use of it.
+        if hasattr(type(candidate), "as_padded"):
+            candidate = candidate.as_padded()  # type: ignore[attr-defined]
         with torch._C.DisableTorchFunction():
             tensor, dtype = candidate.detach(), str(candidate.dtype).removeprefix("torch.")
             if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask

@@ -16,9 +16,10 @@ from rfpad.measure.snapshots.alignment import (
     model_runs,
 )
 from rfpad.measure.snapshots.padding import is_mask
-from rfpad.measure.snapshots.report import CompareReport, ModuleChange, title
+from rfpad.measure.snapshots.report import CompareReport, ModuleChange
 from rfpad.measure.snapshots.storage import Snapshot, TensorRecord
 from rfpad.measure.snapshots.tolerance import Agreement, Gap, Tolerance
+from rfpad.measure.wording import title
 
 _FAINT = 1e-2
 """A change this small can fade to the size of rounding on its way to the output."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from behavior_versions.errors import printable
-from rfpad.measure.plots import figure_by_layer, share
+from rfpad.measure.wording import figure_by_layer, share, title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -143,10 +143,6 @@ class CompareReport:
         axes.set_xlim(low, high)
         axes.set_xlabel("relative change of the output (red: a change; grey: rounding)")
         return figure
-
-
-def title(module: str, kind: str) -> str:
-    return printable(f"{module or 'the model'} ({kind})")
 
 
 def _moves(error: float) -> str:

@@ -1,8 +1,10 @@
-"""What the reports' plots share."""
+"""What the reports share: how they name a module and an error, and the frame of their plots."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from behavior_versions.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 _MOST_LABELS = 40
 
 
-def figure_by_layer(modules: Sequence[str], title: str) -> "tuple[Figure, Axes]":
+def figure_by_layer(modules: Sequence[str], heading: str) -> "tuple[Figure, Axes]":
     """A figure with one row for each module, from the top down."""
     try:
         from matplotlib import pyplot
@@ -23,8 +25,13 @@ def figure_by_layer(modules: Sequence[str], title: str) -> "tuple[Figure, Axes]"
     names = [modules[row] or "the model" for row in rows]
     axes.set_yticks(rows, names, fontsize="small", parse_math=False)
     axes.set_ylim(max(len(modules), 1) - 0.5, -0.5)
-    figure.suptitle(title, fontsize="medium", parse_math=False)
+    figure.suptitle(heading, fontsize="medium", parse_math=False)
     return figure, axes
+
+
+def title(module: str, kind: str) -> str:
+    """A module's name and class, as a report words them."""
+    return printable(f"{module or 'the model'} ({kind})")
 
 
 def share(error: float) -> str:

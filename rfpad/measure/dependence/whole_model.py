@@ -1,144 +1,18 @@
-"""How far a batch moves each layer's result from that of each sequence alone.
+"""What only `rfpad.torch.whole_model` still uses. It goes when that package does."""
 
-This is the part of `batch_dependence` that knows no framework: it takes NumPy arrays.
-"""
-
-import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from behavior_versions.errors import printable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-__all__ = ["Cause", "DependenceReport", "LayerError"]
-
-Array = NDArray[Any]
-
-_PLOT_COLUMNS = 400
-_PLOT_LABELS = 40
-_PLOT_RANGE = (1e-7, 1.0)
-
-
-class Cause(enum.StrEnum):
-    """Why a layer's result depends on its batch."""
-
-    PADDING = "padding"
-    """A conv or a pool reads cells past a sequence's end."""
-    NORMALIZATION = "normalization"
-    """Statistics are taken over cells past a sequence's end, or over other sequences."""
-    OTHER = "other"
-    """Something that rfpad does not handle, such as attention without a mask."""
-
-
-class LayerError(NamedTuple):
-    """One call of one layer, in the sequence that the batch moves most."""
-
-    module: str
-    kind: str
-    """The layer's class."""
-    error: float
-    """The largest difference on a real cell, as a share of the largest value alone."""
-    sequence: int
-    by_position: tuple[float, ...]
-    """The same, at each real position of the first ragged axis. One value if there is none."""
-    differs: bool
-    """Whether the error is more than rounding."""
-
-
-@dataclass(frozen=True, repr=False)
-class DependenceReport:
-    """What `batch_dependence` found. Print it."""
-
-    layers: tuple[LayerError, ...]
-    """Every layer that was compared, in the order in which they finished."""
-    cause: Cause | None = None
-    reason: str | None = None
-    """The likely cause, in a sentence."""
-    fix: str | None = None
-    skipped: tuple[str, ...] = ()
-    """Layers whose result in the batch could not be lined up with their result alone."""
-
-    @property
-    def first(self) -> LayerError | None:
-        """The first layer that differs."""
-        return first_difference(self.layers)
-
-    @property
-    def module(self) -> str | None:
-        """The name of the first module that differs on real cells, or None."""
-        return self.first.module if self.first else None
-
-    @property
-    def error(self) -> float:
-        """How much that module differs, or else the largest rounding error."""
-        if self.first:
-            return self.first.error
-        return max((layer.error for layer in self.layers), default=0.0)
-
-    def __str__(self) -> str:
-        if first := self.first:
-            last = self.layers[-1]
-            lines = [
-                f"{_title(first)} is the first to depend on the batch",
-                f"  sequence {first.sequence} differs from its result alone by "
-                f"{_share(first.error)}; at the end, {_title(last)} differs by "
-                f"{_share(last.error)}",
-                f"  Likely cause ({self.cause}): {self.reason}",
-                f"  Fix: {self.fix}",
-            ]
-        else:
-            lines = [
-                f"No layer depends on this batch: {len(self.layers)} compared, "
-                f"and the largest relative error is {self.error:.1e}"
-            ]
-        if self.skipped:
-            names = ", ".join(printable(name) or "the model" for name in self.skipped)
-            lines.append(f"  Not compared, as batched and alone do not line up: {names}")
-        return "\n".join(lines)
-
-    __repr__ = __str__
-
-    def plot(self) -> "Figure":
-        """Draw the error by layer and position. Keep the figure with its `savefig`."""
-        try:
-            from matplotlib import pyplot
-            from matplotlib.colors import LogNorm
-        except ImportError as error:
-            raise ImportError('Plots need matplotlib: pip install "rfpad[plot]"') from error
-
-        rows = np.array([_resampled(layer.by_position) for layer in self.layers])
-        labels = range(0, len(rows), math.ceil(len(rows) / _PLOT_LABELS))
-        figure, axes = pyplot.subplots(figsize=(10, 2 + 0.2 * len(labels)), layout="constrained")
-        image = axes.imshow(
-            rows.clip(*_PLOT_RANGE),
-            norm=LogNorm(*_PLOT_RANGE),
-            aspect="auto",
-            interpolation="nearest",
-            extent=(0, 100, len(rows) - 0.5, -0.5),
-        )
-        names = [self.layers[row].module or "the model" for row in labels]
-        axes.set_yticks(labels, names, fontsize="small", parse_math=False)
-        axes.set_xlabel("position in the sequence (% of its length)")
-        axes.set_title(str(self).splitlines()[0], fontsize="medium", parse_math=False)
-        figure.colorbar(image, label="relative error, batched against alone")
-        return figure
+from rfpad.measure.dependence.report import LayerError
+from rfpad.measure.frameworks.base import Array
 
 
 def first_difference(layers: Sequence[LayerError]) -> LayerError | None:
     return next((layer for layer in layers if layer.differs), None)
-
-
-def rounding(eps: float) -> float:
-    """The relative error that rounding explains, in a float type with this machine epsilon."""
-    return max(1e-9, 1e-4 if eps > 1e-10 else 0.0, 8 * eps)
 
 
 class _Extent(NamedTuple):
@@ -261,19 +135,3 @@ def _errors(batched: Array, alone: Array, axis: int | None) -> Array:
         values = np.where(np.isfinite(values), values, 0)
     others = tuple(each for each in range(gap.ndim) if each != axis)
     return np.array(gap.max(axis=others) / (float(values.max()) or 1.0), float, ndmin=1)
-
-
-def _resampled(errors: Sequence[float]) -> Array:
-    # The largest of each stretch, so that one bad cell at the end stays in sight.
-    starts = np.arange(_PLOT_COLUMNS) * len(errors) // _PLOT_COLUMNS
-    return np.asarray(np.maximum.reduceat(np.array(errors), starts))
-
-
-def _title(layer: LayerError) -> str:
-    return printable(f"{layer.module or 'the model'} ({layer.kind})")
-
-
-def _share(error: float) -> str:
-    if math.isinf(error):
-        return "a value that is not finite"
-    return f"{error:.1%}" if error >= 1e-3 else f"{error:.1e}"
