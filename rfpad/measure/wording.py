@@ -21,7 +21,7 @@ def figure_by_layer(modules: Sequence[str], heading: str) -> "tuple[Figure, Axes
         raise ImportError('Plots need matplotlib: pip install "rfpad[plot]"') from error
 
     rows = range(0, len(modules), math.ceil(len(modules) / _MOST_LABELS) or 1)
-    figure, axes = pyplot.subplots(figsize=(10, 2 + 0.2 * len(rows)), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(10, max(4, 2 + 0.2 * len(rows))), layout="constrained")
     names = [modules[row] or "the model" for row in rows]
     axes.set_yticks(rows, names, fontsize="small", parse_math=False)
     axes.set_ylim(max(len(modules), 1) - 0.5, -0.5)

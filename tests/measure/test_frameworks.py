@@ -81,6 +81,7 @@ def test_the_outputs_of_an_onnx_runtime_session_are_compared(tmp_path, use):
     assert (report.verdict, report.module, report.weights) == ("changes", "", ("model file",))
 
 
+@pytest.mark.usefixtures("tensorflow_hidden")
 @pytest.mark.parametrize(("position", "verdict"), [(3, "changes"), (4, "same")])
 def test_returnn_modules_are_compared_on_the_cells_that_their_dims_call_real(
     tmp_path, position, verdict

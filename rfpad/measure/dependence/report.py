@@ -50,8 +50,8 @@ class LayerError(NamedTuple):
     Example:
         >>> import torch, rfpad.torch
         >>> pool = torch.nn.AvgPool1d(2, ceil_mode=True)
-        >>> x = torch.tensor([[[1.0, 1, 1, 1]], [[1, 1, 1, 0]]])
-        >>> layer = rfpad.torch.batch_dependence(pool, x, [4, 3]).first
+        >>> x = torch.tensor([[[1.0, 1, 1, 1, 1]], [[1, 1, 1, 0, 0]]])
+        >>> layer = rfpad.torch.batch_dependence(pool, x, [5, 3]).first
         >>> layer.sequence, layer.by_position
         (1, (0.0, 0.5))
     """

@@ -47,7 +47,7 @@ class Keras(Framework):
 
         vars(on_call)["autograph_info__"] = None
         wrap_method(undo, keras.layers.Layer, "__call__", on_call)
-        if keras.backend.backend() == "tensorflow":
+        if keras.backend.backend() == "tensorflow" and "tensorflow" in sys.modules:
             config = sys.modules["tensorflow"].config
             undo.callback(config.run_functions_eagerly, config.functions_run_eagerly())
             config.run_functions_eagerly(True)  # `predict` and `fit` would hide every layer.
