@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ def migrate(
     before = after = document.bom + document.text
     if result != old or not file.pinned:
         after = _checked_content(file, baseline, result, values | chosen, reasons)
-    notes = [*file.notes, *(f"Accepted {_in_words(each)}" for each in crossed)]
+    notes = [*file.notes, *(f"Accepted {each}" for each in _in_words(crossed))]
     if blocking:
         notes += _stop_notes(blocking, target.version)
     path = Path(document.name)
@@ -118,9 +118,15 @@ def _target(file: ConfigFile, new: object) -> tuple[Behavior, dict[str, Any]]:
     return old.at(target.version, **{**asked, **file.pins}), asked
 
 
-def _in_words(obstacle: Obstacle) -> str:
-    name = f" ({obstacle.flag})" if obstacle.flag else ""
-    return f"version {obstacle.version}{name}: {obstacle.advice}"
+def _in_words(obstacles: Sequence[Obstacle]) -> Iterator[str]:
+    """Give each piece of advice once, after the versions and flags that it is for."""
+    for advice in dict.fromkeys(each.advice for each in obstacles):
+        names = [
+            f"version {each.version}" + (f" ({each.flag})" if each.flag else "")
+            for each in obstacles
+            if each.advice == advice
+        ]
+        yield f"{'each of ' * (len(names) > 1)}{', '.join(names)}: {advice}"
 
 
 def _versions_of(obstacles: Sequence[Obstacle]) -> list[str]:
@@ -129,7 +135,7 @@ def _versions_of(obstacles: Sequence[Obstacle]) -> list[str]:
 
 def _refusal(blocking: Sequence[Obstacle], reachable: Version) -> str:
     versions = _versions_of(blocking)
-    steps = " ".join(f"For {_in_words(each)}" for each in blocking)
+    steps = " ".join(f"For {each}" for each in _in_words(blocking))
     return (
         "no pin holds back the changes of "
         f"version{'s' * (len(versions) > 1)} {', '.join(versions)}. {steps} Once you have done "
@@ -140,7 +146,8 @@ def _refusal(blocking: Sequence[Obstacle], reachable: Version) -> str:
 def _stop_notes(blocking: Sequence[Obstacle], reached: Version) -> list[str]:
     first, *later = _versions_of(blocking)
     notes = [f"The migration stops at version {reached}: no pin holds back what {first} changes."]
-    notes += [f"For {_in_words(each)}" for each in blocking if str(each.version) == first]
+    nearest = [each for each in blocking if str(each.version) == first]
+    notes += [f"For {each}" for each in _in_words(nearest)]
     notes.append(f"Once you have done that, migrate again with --accept {first}.")
     if later:
         notes.append(f"Later versions that need a step of yours: {', '.join(later)}.")

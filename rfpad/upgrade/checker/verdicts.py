@@ -42,10 +42,10 @@ def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -
     provable = [name for name in open_flags(source, old, new) if name not in unproved]
     if not is_same and not source.layers and (provable or not unproved):
         names = dict.fromkeys(old.flags[name].part_of or name for name in provable)
+        other_way = "" if source.origin == "returnn" else ", or list its layers in a config"
         yield (
             f"No conv or pool is in sight, so the effect of {', '.join(names) or 'this move'} is "
-            "not known. Run `rfpad audit` on a program that calls the model, or list its layers "
-            "in a config."
+            f"not known. Run `rfpad audit` on a program that calls the model{other_way}."
         )
     if crossed := unmodelled_versions(old, new):
         yield (
@@ -68,8 +68,13 @@ def _flag_doubts(old: Behavior, unproved: list[str], steps: Mapping[str, str]) -
             f"A file does not show what {', '.join(names)} {changes} in a model. Run `rfpad audit` "
             "on a script to see which flags it reads, or `rfpad bisect` to measure their effect."
         )
-    for name, step in steps.items():
-        yield f"No pin holds back {name}, from version {old.flags[name].since}. {step}"
+    for step in dict.fromkeys(steps.values()):
+        flags = [old.flags[name] for name in steps if steps[name] == step]
+        if len(flags) == 1:
+            yield f"No pin holds back {flags[0].name}, from version {flags[0].since}. {step}"
+        else:
+            listed = ", ".join(f"{each.name} ({each.since})" for each in flags)
+            yield f"No pin holds back {listed}. For each of them: {step}"
 
 
 def _judge(found: FoundLayer, source: Source, old: Behavior, new: Behavior) -> LayerReport:
