@@ -33,7 +33,7 @@ def annotated(
     if layer.verdict != "unchanged" and layer.move is not None:
         sentences += _movement(record)
     sentences += _circumstances(layer, record, recorder.upgrade, main)
-    return dataclasses.replace(layer, observed=observed, remarks=tuple(sentences))
+    return dataclasses.replace(layer, observed=observed, notes=tuple(sentences))
 
 
 def notes(

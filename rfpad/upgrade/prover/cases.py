@@ -1,12 +1,12 @@
-"""The finitely many sizes, lengths and outputs of an axis that stand for all of them.
+"""Choosing a few sizes, lengths and outputs of an axis that represent all possible ones.
 
-Three facts keep them few:
+The prover cannot try every input. It does not have to, for three reasons:
 
 - Plans repeat with the stride: once a sequence is longer than a window, adding a stride to its
   length only adds a window that is like those before it.
 - While the windows stay where they are, a longer tensor only turns padding into cells past the
   length. So the tensor that ends with the sequence and one that ends far behind it cover the rest.
-- From one output to the next, nothing changes until a tap crosses an edge.
+- One output is like the next until a cell of its window crosses an edge of the input.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, Split, TransposedAxis
 from rfpad.core.plan import PastLength
-from rfpad.upgrade.prover.reach import Side
+from rfpad.upgrade.prover.receptive_field import AxisPlan
 
 Case = tuple[int, int]
 """A tensor's size, and the length of a sequence in it."""
@@ -23,7 +23,7 @@ _DRAWABLE_SPAN = 8
 
 
 def settled_length(*axes: Axis) -> int:
-    """A length past which these axes only repeat themselves."""
+    """Return a length from which on a longer sequence shows nothing new on these axes."""
     lengths = []
     for axis in axes:
         if isinstance(axis, GlobalAxis):
@@ -38,20 +38,20 @@ def settled_length(*axes: Axis) -> int:
 
 
 def short_length(axis: Axis) -> int:
-    """The length of the shortest input that shows what the axis does."""
+    """Return the length of the shortest input that fills one window of the axis."""
     if isinstance(axis, SlidingAxis):
         return axis.window.span
     return axis.before + 2 if isinstance(axis, GlobalAxis) else 2
 
 
-def first_cases(old: Side, new: Side, size: int | None, ragged: bool) -> Iterator[Case]:
-    """One small size, at which most differences show."""
+def first_cases(old: AxisPlan, new: AxisPlan, size: int | None, ragged: bool) -> Iterator[Case]:
+    """Yield cases of one small size, at which most differences already show."""
     size = size or _likely_sizes(old.axis)[0]
     return iter([(size, size), (size, size - 1)] if ragged and size > 1 else [(size, size)])
 
 
-def likely_cases(old: Side, new: Side, size: int | None, ragged: bool) -> Iterator[Case]:
-    """A few small cases, which are easy to draw."""
+def likely_cases(old: AxisPlan, new: AxisPlan, size: int | None, ragged: bool) -> Iterator[Case]:
+    """Yield a few more small cases, which are still easy to draw in a report."""
     gaps = sorted({0, 1, 2, _stride(old.axis)}) if ragged else [0]
     for each in _likely_sizes(old.axis) if size is None else [size]:
         yield from ((each, each - gap) for gap in gaps if gap < each)
@@ -61,7 +61,7 @@ def _likely_sizes(axis: Axis) -> list[int]:
     short, stride = short_length(axis), _stride(axis)
     even = short + -short % stride
     sizes = [short + more for more in (0, 1, 2, stride)] + [even, even + 1, even + stride - 1]
-    if short > _DRAWABLE_SPAN:  # a witness costs outputs times taps
+    if short > _DRAWABLE_SPAN:  # a witness costs outputs times kernel cells
         sizes += [2, 3]
     return sorted(set(sizes))
 
@@ -70,8 +70,8 @@ def _stride(axis: Axis) -> int:
     return axis.window.stride if isinstance(axis, SlidingAxis) else 1
 
 
-def all_cases(old: Side, new: Side, size: int | None, ragged: bool) -> Iterator[Case]:
-    """Cases that cover every size and length. A tensor has at least one cell; a length may be 0."""
+def all_cases(old: AxisPlan, new: AxisPlan, size: int | None, ragged: bool) -> Iterator[Case]:
+    """Yield cases that represent every size from 1 on, and every length from 0 on."""
     settled = settled_length(old.axis, new.axis)
     if size is not None:
         near_the_ends = {*range(min(size, settled)), *range(max(0, size - settled), size + 1)}
@@ -90,8 +90,8 @@ def all_cases(old: Side, new: Side, size: int | None, ragged: bool) -> Iterator[
             yield length + gap, length
 
 
-def outputs(old: Side, new: Side, size: int, length: int) -> list[int]:
-    """The outputs at which something changes, with their neighbours."""
+def outputs(old: AxisPlan, new: AxisPlan, size: int, length: int) -> list[int]:
+    """List the outputs whose windows cross an edge, and their neighbours."""
     count, tail = old.axis.output_size(size), old.axis.output_size(length)
     found = {0, tail - 1, tail, count - 1}
     if count <= 8:
@@ -101,8 +101,8 @@ def outputs(old: Side, new: Side, size: int, length: int) -> list[int]:
     return sorted(output for output in found if 0 <= output < count)
 
 
-def period(side: Side) -> int:
-    """The stride, if the tensor's size moves the windows; otherwise 0."""
+def period(side: AxisPlan) -> int:
+    """Return the stride if the tensor's size moves the windows, and otherwise 0."""
     axis = side.axis
     if isinstance(axis, SlidingAxis) and isinstance(axis.before, Split) and not side.alone:
         own = axis.per_sequence and side.plan.past_length is PastLength.PADDING
@@ -110,7 +110,7 @@ def period(side: Side) -> int:
     return 0
 
 
-def _at_edges(side: Side, size: int, length: int) -> Iterator[int]:
+def _at_edges(side: AxisPlan, size: int, length: int) -> Iterator[int]:
     axis = side.axis
     if isinstance(axis, GlobalAxis):
         return
@@ -123,9 +123,9 @@ def _at_edges(side: Side, size: int, length: int) -> Iterator[int]:
         return
     end = length if side.plan.past_length is PastLength.PADDING else size
     front = axis.front(end if axis.per_sequence else size)
-    taps: Iterable[int] = range(0, span, dilation) if dilation > 1 else (0, span - 1)
+    offsets: Iterable[int] = range(0, span, dilation) if dilation > 1 else (0, span - 1)
     if side.plan.padding_mode != "zeros":
-        taps = (*range(0, span, stride), span - 1)
-    for edge, tap in itertools.product({0, length, size, end + axis.back(end)}, taps):
-        crossing = (edge + front - tap) // stride
+        offsets = (*range(0, span, stride), span - 1)
+    for edge, offset in itertools.product({0, length, size, end + axis.back(end)}, offsets):
+        crossing = (edge + front - offset) // stride
         yield from (crossing - 1, crossing, crossing + 1)

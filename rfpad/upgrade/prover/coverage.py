@@ -8,7 +8,7 @@ planner on sample layers. A flag that it misses is only called unknown, never un
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from behavior_versions import Behavior, Version
@@ -55,9 +55,8 @@ def _covered(history: type[Behavior], reads: frozenset[str]) -> frozenset[str]:
     return frozenset(n for n, each in history.flags.items() if n in reads and each.plan_only)
 
 
-@functools.lru_cache(maxsize=256)
-def _planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozenset[str]:
-    """The flags, and `"version"`, that a planner reads for these layers or for the samples."""
+def _find_planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozenset[str]:
+    """Return the flags, and `"version"`, that a planner reads for these layers or the samples."""
     if not histories.has_plan(history):
         return frozenset()
     assert issubclass(history, histories.Behavior)
@@ -80,6 +79,10 @@ def _planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozenset[str
             if probe is not probes[0] and reads >= set(history.flags):
                 break
     return frozenset(reads)
+
+
+# The annotation is for mypy, which does not take a class to be hashable.
+_planner_reads: Callable[..., frozenset[str]] = functools.lru_cache(256)(_find_planner_reads)
 
 
 def _run_planner(behavior: histories.Behavior, layer: Layer) -> None:

@@ -12,8 +12,8 @@ from rfpad.engine import cached_plan
 from rfpad.histories import Behavior
 from rfpad.upgrade.prover.cases import short_length
 from rfpad.upgrade.prover.coverage import plans_may_differ
-from rfpad.upgrade.prover.proof import Difference, Proof, compare, depends_on_batch
-from rfpad.upgrade.prover.reach import OutputPosition
+from rfpad.upgrade.prover.proof import PlanDifference, Proof, compare, depends_on_batch
+from rfpad.upgrade.prover.receptive_field import OutputPosition
 
 B = TypeVar("B", bound=behavior_versions.Behavior)
 
@@ -67,17 +67,17 @@ class Move(NamedTuple):
             pairs = zip(self.inputs.sizes, old.axes, strict=True)
             sizes = [size or short_length(axis) for size, axis in pairs]
             return Proof(
-                Difference("values", tuple(OutputPosition(n, n, 0) for n in sizes), 0, None)
+                PlanDifference("values", tuple(OutputPosition(n, n, 0) for n in sizes), 0, None)
             )
         found = compare(old, new, self.inputs)
         return found._replace(doubt=found.doubt or doubt)
 
     def refusals(self) -> tuple[str | None, str | None]:
-        """Why the old and the new behavior raise for the layer, where they do."""
+        """Return why the old and the new behavior raise an error for the layer, or `None`."""
         return self.old.refusal(self.layer), self.new.refusal(self.layer)
 
     def worst_variant(self) -> tuple["Move", str]:
-        """The variant of the layer that decides its verdict, and when that variant applies."""
+        """Return the variant of the layer that decides its verdict, and when it applies."""
         sides = {type(each): each for each in (self.old, self.new)}.values()
         found = [
             (self._replace(layer=layer, inputs=self.inputs._replace(sizes=sizes)), caveat)
@@ -98,9 +98,9 @@ class Move(NamedTuple):
             return None
 
     def steps(self) -> list[tuple[str, "Move"]]:
-        """The move one flag at a time, in version order. A flag takes its parts along."""
+        """Split the move into one for each flag, in version order. A flag includes its parts."""
         steps, stage = [], self.old
-        for name in differing_flags(self.old, self.new):
+        for name in _differing_flags(self.old, self.new):
             if stage.flag_values[name] != self.new.flag_values[name]:
                 after = borrow(stage, self.new, [name, *parts_of(stage, name)])
                 steps.append((name, self._replace(old=stage, new=after)))
@@ -108,7 +108,7 @@ class Move(NamedTuple):
         return steps
 
 
-def differing_flags(old: Behavior, new: Behavior) -> list[str]:
+def _differing_flags(old: Behavior, new: Behavior) -> list[str]:
     """List the flags that differ, umbrellas too, in version order. Two histories share none."""
     if type(old) is not type(new):
         return []
@@ -122,6 +122,6 @@ def parts_of(behavior: behavior_versions.Behavior, name: str) -> list[str]:
 
 
 def borrow(behavior: B, lender: behavior_versions.Behavior, names: Iterable[str]) -> B:
-    """Return `behavior` with some flags as `lender` has them."""
+    """Return `behavior` with the named flags set to their values in `lender`."""
     lent = lender.flag_values
     return dataclasses.replace(behavior, **behavior.flag_values | {n: lent[n] for n in names})

@@ -25,7 +25,7 @@ def pins_to_keep(source: Source, old: Behavior, new: Behavior) -> dict[str, Pin]
     for name in open_flags(source, old, new):
         trial = borrow(stage, new, [name])
         at_risk = _at_risk(source, old, trial)
-        if at_risk or _is_blind(source) or name in unproved:
+        if at_risk or _may_hide_layers(source) or name in unproved:
             proved = any(proof.difference for _, proof in at_risk)
             pins[name] = Pin(values[name], tuple(layer for layer, _ in at_risk), proved)
         else:
@@ -38,17 +38,14 @@ def keeps_outputs(source: Source, old: Behavior, new: Behavior) -> bool:
     """Whether it is proved that no output of the source changes."""
     if is_same_behavior(old, new, source):
         return True
-    return not (_is_blind(source) or unproved_flags(source, old, new) or _at_risk(source, old, new))
-
-
-def deciding_flags(old: Behavior, new: Behavior) -> list[str]:
-    """List the flags that differ, less those that only stand for their parts."""
-    return old.differing(new)
+    return not (
+        _may_hide_layers(source) or unproved_flags(source, old, new) or _at_risk(source, old, new)
+    )
 
 
 def open_flags(source: Source, old: Behavior, new: Behavior) -> list[str]:
     """List the flags that differ and that the source's reader has not ruled out."""
-    return [name for name in deciding_flags(old, new) if name not in source.ruled_out]
+    return [name for name in old.differing(new) if name not in source.ruled_out]
 
 
 def unproved_flags(source: Source, old: Behavior, new: Behavior) -> list[str]:
@@ -66,12 +63,13 @@ def is_same_behavior(old: Behavior, new: Behavior, source: Source | None = None)
     # A config that lists no layers only selects a behavior for rfpad's own ops.
     is_selection = source is not None and source.origin == "config" and not source.layers
     if isinstance(old, histories.Behavior) and not old.has_complete_flags and not is_selection:
-        return old.version == new.version and not deciding_flags(old, new)
-    differing = deciding_flags(old, new) if source is None else open_flags(source, old, new)
+        return old.version == new.version and not old.differing(new)
+    differing = old.differing(new) if source is None else open_flags(source, old, new)
     return not differing and not plans_may_differ(old, borrow(new, old, old.flags))
 
 
-def _is_blind(source: Source) -> bool:
+def _may_hide_layers(source: Source) -> bool:
+    """Whether the model may have layers that the source does not show."""
     return bool(source.doubts) or not source.layers
 
 
@@ -89,7 +87,7 @@ def _compare(found: FoundLayer, origin: str, old: Behavior, new: Behavior) -> Pr
 def _pins_for_a_port(source: Source, old: Behavior, new: Behavior) -> dict[str, Pin]:
     """Find the fewest flags of the other history that restore the outputs, if a few do."""
     layers = tuple(name for name, _ in _at_risk(source, old, new))
-    if not layers or _is_blind(source):
+    if not layers or _may_hide_layers(source):
         return {}
     covered, values = covered_flags(type(new)), new.flag_values
     others = {

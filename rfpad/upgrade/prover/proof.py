@@ -1,7 +1,8 @@
 """Deciding whether two plans compute the same, on every input that a layer can get.
 
-A window is a box, so each axis is surveyed by itself. Its outputs fall into a few kinds by how
-their old and new reach compare, and the kinds of the axes are then multiplied out.
+A window is the product of one range on each axis, so each axis is examined by itself. On one axis,
+the outputs fall into a few kinds, by how their old and new receptive fields compare. Combining one
+kind from each axis then gives every kind of output that the whole layer can have.
 """
 
 import functools
@@ -13,25 +14,25 @@ from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import PastLength, Plan
 from rfpad.core.source import Inputs
 from rfpad.upgrade.prover import cases
-from rfpad.upgrade.prover.reach import OutputPosition, Reach, Side, side_of
+from rfpad.upgrade.prover.receptive_field import AxisPlan, OutputPosition, ReceptiveField, axis_plan
 
 MAX_STEPS = 1_000_000
-"""The windows looked at on one axis before the proof is given up."""
+"""How many windows the prover looks at on one axis before it gives up."""
 
 _TOO_LARGE = (
     "The window is too large to try every size. State the input's size, or run `rfpad audit`."
 )
-_NONSENSE = (
+_EMPTY_WINDOW = (
     "At some size a window holds no cell of the input, and the toolkit returns nonsense for that. "
     "Compare the two releases on your own data, or list the layer with its size in a config."
 )
 
 Extent = Literal["values", "tail"]
-_Cases = Callable[[Side, Side, int | None, bool], Iterable[cases.Case]]
+_Cases = Callable[[AxisPlan, AxisPlan, int | None, bool], Iterable[cases.Case]]
 
 
-class Kind(NamedTuple):
-    """How the old and the new reach of an output compare. Pairs are `(old, new)`."""
+class OutputKind(NamedTuple):
+    """How the old and the new receptive field of an output compare. Pairs are `(old, new)`."""
 
     same_cells: bool = True
     in_tail: bool = False
@@ -40,9 +41,9 @@ class Kind(NamedTuple):
     is_read: tuple[bool, bool] = (True, True)
     divisors: tuple[int, int] = (1, 1)
 
-    def times(self, other: "Kind") -> "Kind":
-        """The kind of a box with these two sides."""
-        return Kind(
+    def times(self, other: "OutputKind") -> "OutputKind":
+        """Combine the kinds of two axes into that of their two-dimensional window."""
+        return OutputKind(
             self.same_cells and other.same_cells,
             self.in_tail or other.in_tail,
             (self.empty[0] or other.empty[0], self.empty[1] or other.empty[1]),
@@ -55,19 +56,21 @@ class Kind(NamedTuple):
         return self.reads_zero[side] and self.is_read[side]
 
 
-class Difference(NamedTuple):
+class PlanDifference(NamedTuple):
     """An output that two plans compute differently."""
 
     extent: Extent
     positions: tuple[OutputPosition, ...]
     ragged: int
     """How many axes need lengths to show it."""
-    kind: Kind | None
+    kind: OutputKind | None
     """`None` where the number of outputs differs."""
 
 
 class Proof(NamedTuple):
-    difference: Difference | None = None
+    """The result of comparing two plans. With no difference and no doubt, they are equal."""
+
+    difference: PlanDifference | None = None
     doubt: str | None = None
     """Why the search was not complete."""
 
@@ -77,7 +80,7 @@ class Proof(NamedTuple):
 
 
 class _Survey(NamedTuple):
-    kinds: dict[Kind, tuple[OutputPosition, ...]]
+    kinds: dict[OutputKind, tuple[OutputPosition, ...]]
     resized: OutputPosition | None
     any_case: OutputPosition | None
     doubt: str | None
@@ -85,7 +88,11 @@ class _Survey(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def compare(old: Plan, new: Plan, inputs: Inputs) -> Proof:
-    """Find the plainest difference: one in values before one in the tail, with fewest lengths."""
+    """Find an output that two plans compute differently, or prove that there is none.
+
+    A difference in real outputs is preferred to one in the tail, and one that needs lengths on few
+    axes to one that needs them on many.
+    """
     same_values = _differ_at_most_in_tail(old, new)  # then the first difference ends the search
     tail = doubt = None
     for ragged in sorted({0, min(1, inputs.ragged), inputs.ragged}):
@@ -103,7 +110,7 @@ def compare(old: Plan, new: Plan, inputs: Inputs) -> Proof:
 @functools.lru_cache(maxsize=4096)
 def depends_on_batch(plan: Plan, inputs: Inputs) -> bool | None:
     """Whether a sequence can get another result in a batch than alone; `None` if unproved."""
-    sides = [side_of(plan, axis) for axis in range(inputs.ragged)]
+    sides = [axis_plan(plan, axis) for axis in range(inputs.ragged)]
     ends_itself = plan.past_length is PastLength.PADDING and not any(map(cases.period, sides))
     if not sides or ends_itself or _stays_inside(plan):
         return False
@@ -116,7 +123,9 @@ def _sliding(plan: Plan) -> list[SlidingAxis]:
 
 
 def _differ_at_most_in_tail(old: Plan, new: Plan) -> bool:
-    """The windows lie alike, and meet neither the sequence's end nor padding of another worth."""
+    """Whether both plans have the same windows, and these read nothing that the plans value
+    differently, such as padding or the cells past a sequence's end.
+    """
     meets_padding = any(axis.before for axis in _sliding(old))
     return (
         old.axes == new.axes
@@ -141,7 +150,7 @@ def _search(
     old: Plan, new: Plan, inputs: Inputs, *, alone: bool = False, until_tail: bool = False
 ) -> Proof:
     tail = None
-    sides = [(side_of(old, i), side_of(new, i, alone)) for i in range(len(old.axes))]
+    sides = [(axis_plan(old, i), axis_plan(new, i, alone)) for i in range(len(old.axes))]
     for pick_cases in (cases.first_cases, cases.likely_cases, cases.all_cases):
         surveys = [
             _survey(*sides[i], size, i < inputs.ragged, pick_cases)
@@ -152,8 +161,8 @@ def _search(
         if any(survey.resized for survey in surveys):
             if not all(chosen) or not (is_last or _shows_outputs(old, new, chosen)):
                 continue
-            return Proof(Difference("values", tuple(filter(None, chosen)), inputs.ragged, None))
-        boxes: dict[Kind, tuple[OutputPosition, ...]] = {Kind(): ()}
+            return Proof(PlanDifference("values", tuple(filter(None, chosen)), inputs.ragged, None))
+        boxes: dict[OutputKind, tuple[OutputPosition, ...]] = {OutputKind(): ()}
         for survey in surveys:
             boxes = _first_of_each(
                 (box.times(kind), where + position)
@@ -164,8 +173,8 @@ def _search(
         for kind in sorted(boxes, key=lambda kind: all(kind.empty)):
             if _differs(kind, old, new, inputs.nonnegative):
                 if not kind.in_tail:
-                    return Proof(Difference("values", boxes[kind], inputs.ragged, kind))
-                tail = tail or Difference("tail", boxes[kind], inputs.ragged, kind)
+                    return Proof(PlanDifference("values", boxes[kind], inputs.ragged, kind))
+                tail = tail or PlanDifference("tail", boxes[kind], inputs.ragged, kind)
         if tail and until_tail:
             return Proof(tail)
     return Proof(tail, next((each.doubt for each in surveys if each.doubt), None))
@@ -181,7 +190,7 @@ def _shows_outputs(old: Plan, new: Plan, where: list[OutputPosition | None]) -> 
     )
 
 
-def _differs(kind: Kind, old: Plan, new: Plan, nonnegative: bool) -> bool:
+def _differs(kind: OutputKind, old: Plan, new: Plan, nonnegative: bool) -> bool:
     if kind.in_tail and (old.zero_tail or new.zero_tail):
         if old.zero_tail and new.zero_tail:
             return False
@@ -198,9 +207,11 @@ def _differs(kind: Kind, old: Plan, new: Plan, nonnegative: bool) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _survey(old: Side, new: Side, fixed: int | None, ragged: bool, pick_cases: _Cases) -> _Survey:
-    """The kinds of output on one axis, each with the first position that has it."""
-    kinds: dict[Kind, tuple[OutputPosition, ...]] = {}
+def _survey(
+    old: AxisPlan, new: AxisPlan, fixed: int | None, ragged: bool, pick_cases: _Cases
+) -> _Survey:
+    """Find the kinds of output on one axis, each with the first position that has it."""
+    kinds: dict[OutputKind, tuple[OutputPosition, ...]] = {}
     any_case = doubt = None
     steps, cost = (
         0,
@@ -208,7 +219,7 @@ def _survey(old: Side, new: Side, fixed: int | None, ragged: bool, pick_cases: _
     )
     for size, length in pick_cases(old, new, fixed, ragged):
         if any(s.plan.needs_real_cells and s.axis.has_empty_window(size) for s in (old, new)):
-            doubt = _NONSENSE
+            doubt = _EMPTY_WINDOW
             continue
         if any_case is None or not old.axis.output_size(any_case.size):
             any_case = OutputPosition(size, length, 0)
@@ -222,23 +233,26 @@ def _survey(old: Side, new: Side, fixed: int | None, ragged: bool, pick_cases: _
             if (steps := steps + cost) > MAX_STEPS:
                 return _Survey(_first_of_each(kinds.items()), None, any_case, _TOO_LARGE)
             if output < tail or not new.alone:
-                reaches = old.reach(size, length, output), new.reach(size, length, output)
-                kind = _kind(old.plan.op, *reaches, output >= tail)
+                fields = (
+                    old.receptive_field(size, length, output),
+                    new.receptive_field(size, length, output),
+                )
+                kind = _kind(old.plan.op, *fields, output >= tail)
                 if kind not in kinds:
                     kinds[kind] = (OutputPosition(size, length, output),)
     return _Survey(_first_of_each(kinds.items()), None, any_case, doubt)
 
 
-def _kind(op: str, old: Reach, new: Reach, in_tail: bool) -> Kind:
+def _kind(op: str, old: ReceptiveField, new: ReceptiveField, in_tail: bool) -> OutputKind:
     same_cells, empty = old.cells == new.cells, (not old.cells, not new.cells)
     if op.startswith("conv"):
-        return Kind(same_cells and old.start == new.start, in_tail, empty)
+        return OutputKind(same_cells and old.start == new.start, in_tail, empty)
     if op.endswith("max_pool"):
         zeros, read = (old.reads_zero, new.reads_zero), (old.is_read, new.is_read)
-        return Kind(same_cells, in_tail, empty, zeros, read)
+        return OutputKind(same_cells, in_tail, empty, zeros, read)
     if any(empty) or not same_cells:
-        return Kind(same_cells, in_tail, empty)
-    return Kind(True, in_tail, empty, divisors=_reduced(old.counted, new.counted))
+        return OutputKind(same_cells, in_tail, empty)
+    return OutputKind(True, in_tail, empty, divisors=_reduced(old.counted, new.counted))
 
 
 def _reduced(old: int, new: int) -> tuple[int, int]:
@@ -247,11 +261,14 @@ def _reduced(old: int, new: int) -> tuple[int, int]:
 
 
 def _first_of_each(
-    found: Iterable[tuple[Kind, tuple[OutputPosition, ...]]],
-) -> dict[Kind, tuple[OutputPosition, ...]]:
-    """Keep two ratios of divisors for each kind: no other axis can cancel both."""
-    kept: dict[Kind, tuple[OutputPosition, ...]] = {}
-    ratios: dict[Kind, int] = {}
+    found: Iterable[tuple[OutputKind, tuple[OutputPosition, ...]]],
+) -> dict[OutputKind, tuple[OutputPosition, ...]]:
+    """Keep the first position of each kind, and at most two ratios of divisors.
+
+    Another axis can cancel one ratio, but never two different ones.
+    """
+    kept: dict[OutputKind, tuple[OutputPosition, ...]] = {}
+    ratios: dict[OutputKind, int] = {}
     for kind, where in found:
         if kind not in kept:
             base = kind if kind.divisors == (1, 1) else kind._replace(divisors=(1, 1))

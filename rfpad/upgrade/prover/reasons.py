@@ -4,13 +4,13 @@ from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import Plan
 from rfpad.upgrade.prover.coverage import plans_may_differ
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import Difference, compare
+from rfpad.upgrade.prover.proof import PlanDifference, compare
 
 _SHORTER = "when a sequence is shorter than the longest in its batch"
 _RESIDUES_NAMED = 4
 
 
-def condition(move: Move, difference: Difference) -> str:
+def condition(move: Move, difference: PlanDifference) -> str:
     """Complete the sentence "It changes ..."."""
     kind, (old, new) = difference.kind, move.plans()
     old_refusal, new_refusal = move.refusals()
@@ -37,8 +37,8 @@ def condition(move: Move, difference: Difference) -> str:
     return "when a window that reaches the padding holds only negative values"
 
 
-def assumptions(move: Move, differences: list[Difference]) -> list[str]:
-    """What a config leaves unsaid and a change rests on, with the key that would settle it."""
+def assumptions(move: Move, differences: list[PlanDifference]) -> list[str]:
+    """List what a change assumes about the input, with the config key that would settle it."""
     inputs, sentences = move.inputs, []
     if "lengths" in inputs.unsaid and any(each.ragged for each in differences):
         sentences.append(
@@ -66,7 +66,7 @@ def assumptions(move: Move, differences: list[Difference]) -> list[str]:
     return sentences
 
 
-def _has_empty_window(move: Move, difference: Difference) -> bool:
+def _has_empty_window(move: Move, difference: PlanDifference) -> bool:
     return not any(move.refusals()) and any(
         axis.has_empty_window(position.size)
         for plan in move.plans()
@@ -75,7 +75,7 @@ def _has_empty_window(move: Move, difference: Difference) -> bool:
 
 
 def why_unchanged(move: Move, stated: Move) -> str:
-    """What an `unchanged` rests on. `move` is one variant of what the source `stated`."""
+    """Say why a layer is unchanged. `move` is one variant of the layer as it is `stated`."""
     if move.inputs != stated.inputs:
         return "Every window gives the same result."
     if all(move.refusals()):
@@ -103,7 +103,7 @@ def _sizes(move: Move) -> str:
 
 
 def _shifted_residues(old: Plan, new: Plan, index: int) -> tuple[list[int], int]:
-    """The sizes, modulo the stride, at which the padding in front differs."""
+    """List the sizes, modulo the stride, at which the padding in front differs."""
     before, after = old.axes[index], new.axes[index]
     if before == after:
         return [], 1
@@ -130,13 +130,12 @@ def _moved_windows(move: Move, old: Plan, new: Plan) -> str:
             is_sequence = index == 0 and move.inputs.ragged
             whole = "the input" if move.layer.rank == 1 else f"spatial axis {index}"
             subject = "the longest sequence" if is_sequence else whole
-            clauses.append(
-                f"{subject} has {_such(residues, stride, 'length' if is_sequence else 'size')}"
-            )
+            noun = "length" if is_sequence else "size"
+            clauses.append(f"{subject} has {_residues_in_words(residues, stride, noun)}")
     return "when " + " or ".join(clauses) if clauses else ""
 
 
-def _such(residues: list[int], stride: int, noun: str) -> str:
+def _residues_in_words(residues: list[int], stride: int, noun: str) -> str:
     if stride == 2:
         return f"an {'odd' if residues[0] else 'even'} {noun}"
     others = sorted(set(range(stride)) - set(residues))

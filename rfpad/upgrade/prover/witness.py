@@ -14,8 +14,8 @@ from rfpad.core.limits import MAX_WITNESS_CELLS
 from rfpad.histories import Behavior
 from rfpad.upgrade.prover import cases
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import Difference
-from rfpad.upgrade.prover.reach import side_of
+from rfpad.upgrade.prover.proof import PlanDifference
+from rfpad.upgrade.prover.receptive_field import axis_plan
 
 _MAX_PADDED_CELLS = 2**24
 _MAX_PRODUCTS = 2**29
@@ -24,17 +24,19 @@ Array = NDArray[np.float32]
 
 
 class Witness(NamedTuple):
+    """An input, and the different outputs that the old and the new behavior give for it."""
+
     move: Move
-    """Its inputs have the sizes of the witness."""
-    difference: Difference
+    """The layer and the behaviors, with the input sizes of this witness."""
+    difference: PlanDifference
     arrays: dict[str, Array]
     lengths: list[Any] | None
     old: Array
     new: Array
 
     @property
-    def place(self) -> tuple[int, ...]:
-        """Where the two outputs differ."""
+    def output_index(self) -> tuple[int, ...]:
+        """The index at which the two outputs differ."""
         return (len(self.old) - 1, 0, *(position.output for position in self.difference.positions))
 
     def to_json(self) -> dict[str, Any]:
@@ -57,7 +59,7 @@ class Witness(NamedTuple):
 
 
 def plain(array: Array) -> Any:
-    """Nested lists, with strings for the numbers that JSON lacks."""
+    """Convert an array to nested lists, with strings for the numbers that JSON lacks."""
     if np.isfinite(array).all():
         return array.tolist()
     cells = array.astype(object)
@@ -67,7 +69,7 @@ def plain(array: Array) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def find_witness(move: Move, max_cells: int = MAX_WITNESS_CELLS) -> Witness | None:
-    """Prove that a layer changes; `None` if even the smallest proof is too large to run."""
+    """Find a witness for a layer that changes. Return `None` if it is too large to run."""
     move = _shrunk(move, max_cells)
     difference = move.compare().difference
     assert difference is not None
@@ -78,11 +80,11 @@ def find_witness(move: Move, max_cells: int = MAX_WITNESS_CELLS) -> Witness | No
         old, new = (_run(move, each, arrays, lengths) for each in (move.old, move.new))
         witness = Witness(move, difference, arrays, lengths, old, new)
         if difference.kind is None or not math.isclose(
-            old[witness.place], new[witness.place], rel_tol=1e-3
+            old[witness.output_index], new[witness.output_index], rel_tol=1e-3
         ):
             return witness
     # Means over very many cells differ by little.
-    if old[witness.place] == new[witness.place]:
+    if old[witness.output_index] == new[witness.output_index]:
         raise AssertionError(f"the checker and the ops disagree on {move}")
     return witness
 
@@ -95,7 +97,7 @@ def _run(move: Move, behavior: Behavior, arrays: dict[str, Array], lengths: Any)
 
 
 def _shrunk(move: Move, max_cells: int) -> Move:
-    """The move with large fixed sizes cut by whole strides, which leaves the edges alone."""
+    """Shorten large fixed sizes by whole strides, which keeps what happens at the edges."""
     sizes, full = move.inputs.sizes, move.compare().difference
     if math.prod(size or 1 for size in sizes) <= max_cells or full is None:
         return move
@@ -116,7 +118,7 @@ def _shrunk(move: Move, max_cells: int) -> Move:
     return move
 
 
-def _is_too_large(move: Move, difference: Difference) -> bool:
+def _is_too_large(move: Move, difference: PlanDifference) -> bool:
     plan, sizes = move.plan_at(move.old), [position.size for position in difference.positions]
     counts = [axis.output_size(size) for axis, size in zip(plan.axes, sizes, strict=True)]
     windows = move.layer.windows
@@ -128,8 +130,8 @@ def _is_too_large(move: Move, difference: Difference) -> bool:
     )
 
 
-def _lengths(move: Move, difference: Difference) -> list[Any] | None:
-    """The last sequence shows the difference; a full one goes before it, as in a real batch."""
+def _lengths(move: Move, difference: PlanDifference) -> list[Any] | None:
+    """Choose the lengths: a full sequence, and then the one that shows the difference."""
     always = move.inputs.ragged and "lengths" not in move.inputs.unsaid
     ragged = difference.positions[: difference.ragged or bool(always)]
     if not ragged:
@@ -139,8 +141,8 @@ def _lengths(move: Move, difference: Difference) -> list[Any] | None:
     return [row[0] for row in rows] if len(ragged) == 1 else rows
 
 
-def _candidates(move: Move, difference: Difference, rows: int) -> Iterator[dict[str, Array]]:
-    """Inputs from the most readable to the most pointed."""
+def _candidates(move: Move, difference: PlanDifference, rows: int) -> Iterator[dict[str, Array]]:
+    """Yield inputs to try: first those that are easy to read, then single spikes."""
     shape = (rows, 1, *(position.size for position in difference.positions))
     weights: dict[str, Array] = {}
     if move.layer.op.startswith("conv"):
@@ -151,11 +153,11 @@ def _candidates(move: Move, difference: Difference, rows: int) -> Iterator[dict[
     yield {"x": -ramp if needs_negatives and not move.inputs.nonnegative else ramp, **weights}
     if not move.inputs.nonnegative:
         yield {"x": -ramp, **weights}
-    for cell in _telling_cells(move, difference):
+    for cell in _distinguishing_cells(move, difference):
         spike = np.zeros(shape, np.float32)
         spike[(-1, 0, *cell)] = 1 if weights else math.prod(move.layer.kernel or shape)
         yield {"x": spike, **weights}
-        if weights:  # distinct weights tell the taps apart, and random ones their sums
+        if weights:  # distinct weights tell the kernel cells apart, and random ones their sums
             kernel = weights["weight"].shape
             drawn = np.random.default_rng(0).integers(1, 1000, kernel).astype(np.float32)
             yield {"x": spike, "weight": drawn}
@@ -164,20 +166,20 @@ def _candidates(move: Move, difference: Difference, rows: int) -> Iterator[dict[
 
 
 def _counting(shape: tuple[int, ...]) -> Array:
-    """1, 2, 3, ... starting over, so that sums stay exact."""
+    """Fill an array with 1, 2, 3 and so on. It starts over early, so that sums stay exact."""
     return (np.arange(math.prod(shape)) % 23 + 1).reshape(shape).astype(np.float32)
 
 
-def _telling_cells(move: Move, difference: Difference) -> Iterator[list[int]]:
-    """For each plan, a cell that it reads, and that the other does not where there is one."""
-    reaches = [
+def _distinguishing_cells(move: Move, difference: PlanDifference) -> Iterator[list[int]]:
+    """Yield cells that one plan reads and, where possible, the other does not."""
+    fields = [
         [
-            side_of(plan, axis).reach(*position).cells
+            axis_plan(plan, axis).receptive_field(*position).cells
             for axis, position in enumerate(difference.positions)
         ]
         for plan in move.plans()
     ]
-    for mine, theirs in (reaches, reaches[::-1]):
+    for mine, theirs in (fields, fields[::-1]):
         if all(mine):
             yield [min(set(a) - set(b) or a) for a, b in zip(mine, theirs, strict=True)]
             yield [cells[-1] for cells in mine]

@@ -11,7 +11,7 @@ _RETURNN = (".py", ".config")
 
 
 def kind_of(path: Path) -> str:
-    """`"config"`, `"onnx"`, `"mxnet"` or `"returnn"`, by the file's name and, for JSON, content."""
+    """Tell a file's kind: `"config"`, `"onnx"`, `"mxnet"` or `"returnn"`."""
     suffix = path.suffix.lower()
     if suffix == ".json":
         from rfpad.upgrade.readers.mxnet import is_symbol_file
@@ -42,7 +42,7 @@ def read(path: Path, history: str = "") -> Source:
 
 
 def is_of_interest(path: Path) -> bool:
-    """Whether a file that was come upon, rather than named, is one to check."""
+    """Whether a file that a directory search has found should be checked."""
     try:
         kind = kind_of(path)
     except ConfigError:

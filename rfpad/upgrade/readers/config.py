@@ -43,7 +43,7 @@ class ConfigReading(NamedTuple):
     source: Source
     config: Config[Behavior]
     version_doubts: tuple[str, ...]
-    """Those doubts of the source that no pin can settle."""
+    """The doubts about the version itself, which stop a migration."""
 
 
 def read(path: Path, history: str = "") -> Source:
@@ -105,7 +105,7 @@ def mentions_rfpad(path: Path) -> bool:
 
 
 def peek(path: Path) -> str:
-    """The start of a file without its comment lines, as far as it is text; else nothing."""
+    """Return the start of a file as text, without comment lines. It is empty if unreadable."""
     try:
         if not path.is_file():
             return ""

@@ -9,7 +9,7 @@ FORMATS = ("text", "json", "sarif")
 
 
 def render(reports: Sequence[Report], format: str, errors: Sequence[str] = ()) -> str:
-    """Write reports out. `errors`, of files that could not be read, go into JSON and SARIF."""
+    """Format reports. JSON and SARIF also get the `errors` of files that could not be read."""
     if format == "text":
         from rfpad.upgrade.reports.text import as_text
 

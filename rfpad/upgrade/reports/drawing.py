@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rfpad.core.axes import GlobalAxis, SlidingAxis
 from rfpad.core.plan import PastLength, Plan
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import Difference
-from rfpad.upgrade.prover.reach import OutputPosition, fold, side_of
+from rfpad.upgrade.prover.proof import PlanDifference
+from rfpad.upgrade.prover.receptive_field import OutputPosition, axis_plan, fold
 
 _WIDEST = 26
 _MOST_WINDOWS = 4
@@ -18,13 +18,13 @@ _LEGEND = {
 }
 
 _Row = tuple[int, list[str], str]
-"""A window: where it starts, what it holds, and a remark."""
+"""A window: where it starts, what it holds, and a note."""
 
 
-def draw(move: Move, difference: Difference, labels: tuple[str, str]) -> list[str]:
-    """Lines that show the axis that differs; none if it is too wide to take in."""
+def draw(move: Move, difference: PlanDifference, labels: tuple[str, str]) -> list[str]:
+    """Draw the windows of the axis that differs. Return no lines if they would be too wide."""
     plans = move.plans()
-    index = _telling_axis(plans, difference)
+    index = _axis_to_draw(plans, difference)
     position = difference.positions[index]
     if position.size > _WIDEST or any(window.span > _WIDEST for window in move.layer.windows):
         return []
@@ -57,11 +57,11 @@ def draw(move: Move, difference: Difference, labels: tuple[str, str]) -> list[st
     return lines
 
 
-def _telling_axis(plans: tuple[Plan, Plan], difference: Difference) -> int:
+def _axis_to_draw(plans: tuple[Plan, Plan], difference: PlanDifference) -> int:
     def interest(index: int) -> tuple[bool, ...]:
         position = difference.positions[index]
-        old, new = (side_of(plan, index) for plan in plans)
-        before, after = old.reach(*position), new.reach(*position)
+        old, new = (axis_plan(plan, index) for plan in plans)
+        before, after = old.receptive_field(*position), new.receptive_field(*position)
         return (
             old.axis.output_size(position.size) != new.axis.output_size(position.size),
             position.output >= old.axis.output_size(position.length),
@@ -118,9 +118,11 @@ def _draw_transposed(
     width = max(map(len, labels)) + 3
     lines = [f"{'input':{width}}{' '.join(_cell(at, position) for at in range(position.size))}"]
     for plan, label in zip(plans, labels, strict=True):
-        side, outputs = side_of(plan, index), []
+        side, outputs = axis_plan(plan, index), []
         for output in _shown(side.axis.output_size(position.size), position):
-            cells = " ".join(_cell(at, position) for at in side.reach(*position[:2], output).cells)
+            cells = " ".join(
+                _cell(at, position) for at in side.receptive_field(*position[:2], output).cells
+            )
             is_zero = plan.zero_tail and output >= side.axis.output_size(position.length)
             outputs.append(f"y{output} = {0 if is_zero else f'[{cells}]'}")
         lines.append(f"{label:{width}}{'   '.join(outputs)}")

@@ -39,7 +39,7 @@ class LayerReport:
     """For a change, the parts of `reason` that say when it happens."""
     caveats: tuple[str, ...] = ()
     """For a change, the parts of `reason` that say what it assumes."""
-    remarks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     """Anything else worth knowing about this layer, in whole sentences."""
     move: Move | None = field(default=None, repr=False)
     advice: str | None = None

@@ -71,7 +71,7 @@ def _blocks(report: Report) -> list[list[str]]:
     first_with: dict[str, str] = {}
     unchanged = collections.defaultdict(list)
     for layer in report.layers:
-        if layer.verdict == "unchanged" and not layer.remarks:
+        if layer.verdict == "unchanged" and not layer.notes:
             unchanged[layer.reason].append(layer.name)
         else:
             blocks += layer_blocks(report, layer, first_with)
@@ -105,7 +105,10 @@ def answer(report: Report) -> str:
 
 
 def layer_blocks(report: Report, layer: LayerReport, first_with: dict[str, str]) -> list[list[str]]:
-    """`first_with` holds the proofs shown so far, each with its layer, so that none is repeated."""
+    """Return the paragraphs on one layer.
+
+    `first_with` maps each proof that was already shown to its layer, so that none is repeated.
+    """
     place = f"{layer.file}:{layer.line}" if layer.file else f"line {layer.line}"
     title = f"{layer.name} ({place})" if layer.line else layer.name
     lines = [f"{title}: {_describe(layer.move.layer) if layer.move else layer.op}"]
@@ -116,7 +119,7 @@ def layer_blocks(report: Report, layer: LayerReport, first_with: dict[str, str])
         lines += wrap(f"{layer.verdict}: {layer.reason}")
     if layer.flags:
         lines += wrap(f"Because of: {', '.join(layer.flags)}")
-    lines += [line for remark in layer.remarks for line in wrap(remark)]
+    lines += [line for note in layer.notes for line in wrap(note)]
     if layer.verdict != "changes" or layer.move is None:
         return [lines]
     if layer.batch_dependent["to"]:
@@ -172,7 +175,7 @@ def _proof_blocks(move: Move) -> list[list[str]]:
         proof = [f"Proof, on an input of size {sizes}{lengths}{which}:"]
         proof += [f"  {name:{width}}{_numbers(array.tolist())}" for name, array in rows]
     else:
-        at, is_resized = witness.place, witness.difference.kind is None
+        at, is_resized = witness.output_index, witness.difference.kind is None
         proof = [f"Proof, on an input of size {sizes}{lengths}; --format json has it in full:"]
         for name, y in arrays[-2:]:
             fact = f"y has shape {list(y.shape)}" if is_resized else f"y{list(at)} = {y[at]:g}"

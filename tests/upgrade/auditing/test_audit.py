@@ -127,9 +127,9 @@ def test_each_call_is_judged_from_its_own_behavior_and_pins_suit_the_process():
             rfpad.max_pool(NEGATIVE, 2, padding=1, behavior=2)
     assert [layer.verdict for layer in report.layers] == ["unchanged", "changes"]
     assert (str(report.old), report.pins) == ("rfpad:3", {})
-    remarks = " ".join(report.layers[1].remarks)
-    assert "given behavior=" in remarks
-    assert '"rfpad:5,pool_ignore_pad=false"' in remarks
+    notes = " ".join(report.layers[1].notes)
+    assert "given behavior=" in notes
+    assert '"rfpad:5,pool_ignore_pad=false"' in notes
     assert "several behaviors: rfpad:3; rfpad:2" in str(report)
 
 
