@@ -119,6 +119,24 @@ def test_a_json_config_at_a_version_that_rfpad_has_too_is_told_by_its_network(wr
     assert str(rfpad.check(write(json.dumps(keys), "old.json")).old) == "returnn-tf:3"
 
 
+def test_a_json_config_may_start_with_a_comment(write):
+    text = '// A model.\n{"backend": "torch", "behavior_version": 37}\n'
+    rfpad.migrate(path := write(text, "train.json"), write=True)
+    assert path.read_text() == text.replace("37", "38")
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"backend": "torch", "behavior_version": "21"}, "RETURNN takes a whole number"),
+        ({"backend": "Torch", "behavior_version": 21}, 'no history for the backend "Torch"'),
+    ],
+)
+def test_a_mistake_in_a_json_config_is_named(write, keys, cause):
+    with pytest.raises(ConfigError, match=cause):
+        rfpad.migrate(write(json.dumps(keys), "train.json"))
+
+
 def test_a_recipe_has_its_version_on_the_model_and_no_place_for_pins(write):
     path = write(RECIPE, "recipe.py")
     assert str(rfpad.check(path).old) == "returnn-torch:21"

@@ -59,7 +59,13 @@ class ReturnnConfig:
         """Describe the config for the checker and the migration."""
         backend = self._value("backend") or _NET_DICT
         source = Source(self.document.name, (), "returnn", notes=tuple(self._notes(backend)))
-        if unclear := list(dict.fromkeys(self._unclear(backend)))[:_MOST_LINES_NAMED]:
+        if backend is not COMPUTED and backend not in _HISTORIES:
+            doubt = (
+                f'rfpad has no history for the backend {quote(backend)}, only for "torch" and '
+                '"tensorflow". If that is no typo, measure the upgrade with `rfpad bisect`.'
+            )
+            return source._replace(doubts=(doubt,))
+        if unclear := list(dict.fromkeys(self._unclear()))[:_MOST_LINES_NAMED]:
             doubt = (
                 f"The config's behavior cannot be told without running it: {'; '.join(unclear)}. "
                 f"Assign {VERSION_KEY}, the backend and each pin once, as plain values at the top "
@@ -108,7 +114,7 @@ class ReturnnConfig:
         binding = self.namespace.only(key)
         return COMPUTED if binding is None else self.syntax.constant(binding.value)
 
-    def _unclear(self, backend: object) -> Iterator[str]:
+    def _unclear(self) -> Iterator[str]:
         keys = [VERSION_KEY, "backend", *(() if self.is_recipe else _CONV_AND_POOL_KEYS)]
         for key in (key for key in keys if self._value(key) is COMPUTED):
             lines = self.namespace.lines(key) or [
@@ -119,8 +125,6 @@ class ReturnnConfig:
             yield f"{key} is {how} (line {lines[-1]})"
         for line in () if self.is_recipe else sorted(self.namespace.writes_of_any_key):
             yield f"line {line} can change any key, so {VERSION_KEY} may be assigned twice"
-        if backend is not COMPUTED and backend not in _HISTORIES:
-            yield f"rfpad has no history for the backend {quote(backend)}"
         if self._value(VERSION_KEY) is None and not self.namespace.writes_of_any_key:
             yield f"{VERSION_KEY} is unset, so RETURNN is at 0 (16 with its frontend)"
         elif self._value(VERSION_KEY) is None and self.is_recipe:

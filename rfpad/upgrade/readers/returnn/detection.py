@@ -56,8 +56,9 @@ def is_json_config(path: Path) -> bool:
     if not isinstance(root, dict) or {"rfpad", "layers"} & root.keys():
         return False
     version = root.get(VERSION_KEY)
-    if isinstance(version, str):  # RETURNN takes only a number
-        return False
+    if isinstance(version, str):  # RETURNN takes only a number, so this is rfpad's or a mistake
+        is_mistake = re.fullmatch(r"\d\d", version) and _is_not_an_rfpad_version(int(version))
+        return bool(is_mistake) and _has_any(root, _UNIQUE_KEYS | _COMMON_KEYS)
     if _is_not_an_rfpad_version(version):
         return _has_any(root, _UNIQUE_KEYS | _COMMON_KEYS)
     network = root.get("network")

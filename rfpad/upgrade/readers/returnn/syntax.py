@@ -93,7 +93,8 @@ class Syntax:
 
 
 def is_json(name: str, text: str) -> bool:
-    """Tell the two forms apart as RETURNN does."""
+    """Whether a config is JSON: it is not named as Python, and it starts with a brace."""
+    text = without_comments(text) if name.lower().endswith(".json") else text
     return not name.lower().endswith(".py") and text.lstrip().startswith("{")
 
 
