@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
-from rfpad.core.stack import frames_from, package_of
+from rfpad.core.stack import frames_from
 
 Hook = Callable[..., Any]
 """A hook gets the original function and the call's arguments, and returns the call's result."""
@@ -56,11 +57,9 @@ def after_import(names: Iterable[str], callback: Callable[[ModuleType], None]) -
 
 def caller_of_hooked() -> FrameType:
     """Return the frame that called the hooked function. Call this from within a hook."""
-    for frame in frames_from(sys._getframe(1)):
-        # The trampoline runs with the globals of the hooked function, so compare its code.
-        if package_of(frame) != "rfpad" and frame.f_code is not _trampoline.__code__:
-            break
-    return frame
+    # The trampoline runs with the globals of the hooked function, so only its code identifies it.
+    pairs = itertools.pairwise(frames_from(sys._getframe(1)))
+    return next(outer for inner, outer in pairs if inner.f_code is _TRAMPOLINE)
 
 
 def is_compiling() -> bool:
@@ -77,6 +76,9 @@ def _trampoline(*args: Any, _rfpad_hook: Hook, **kwargs: Any) -> Any:
     return _rfpad_hook(*args, **kwargs)
 
 
+_TRAMPOLINE = _trampoline.__code__
+
+
 @contextlib.contextmanager
 def _rerouted(function: FunctionType, hook: Hook) -> Iterator[None]:
     """Swap the function's code. A wrapper would miss the names that are already bound to it."""
@@ -91,7 +93,7 @@ def _rerouted(function: FunctionType, hook: Hook) -> Iterator[None]:
             "_rfpad_hook": functools.partial(hook, original),
         }
         vars(function).setdefault("__wrapped__", original)  # inspect.signature follows it
-        function.__code__ = _trampoline.__code__
+        function.__code__ = _TRAMPOLINE
         yield
     finally:
         function.__code__, function.__kwdefaults__ = code, defaults

@@ -15,7 +15,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from rfpad.core.hooks import Hook, caller_of_hooked, hooked, is_compiling
@@ -38,8 +38,10 @@ __all__ = ["ReturnnRun", "VersionCheck", "is_worker", "running_under"]
 _FLAGS = ReturnnTorchBehavior.flags
 _FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
 _LIBRARIES = ("returnn", "rfpad", "torch", "tensorflow", "contextlib", "importlib")
+_PROCESS_HOOKS = ("multiprocessing", "rfpad")
 _LOOKUP_HELPERS = ("returnn.config", "rfpad")
 _CHECKED_AT_START = _FLAG_OF_VERSION[16]
+"""RETURNN makes this check in every run, as soon as it is imported."""
 
 
 class VersionCheck(NamedTuple):
@@ -224,27 +226,36 @@ def _has_change(version: int, since: int) -> bool:
         return int(version) >= since
     if package_of(checker) == "returnn" and name not in CHECKS[since]:
         _on_missing(f"check for version {since} in {name}")
-    if flag != _CHECKED_AT_START:  # it is made while RETURNN is imported, and in every run
+    if flag != _CHECKED_AT_START and not _pads_only_in_front(frame):
         outer = module_of(checker.f_back or checker)
-        check = VersionCheck(
+        asking_module = outer if since == 24 else module_of(checker)  # 24 asks through a helper
+        _note_check(
             flag,
-            line_of(checker),
-            line_of(first_outside(checker, _LIBRARIES)),
+            checker,
             raises=function.endswith((".require", ".__bool__")),
-            is_conv_or_pool=(outer if since == 24 else module_of(checker))
-            == "returnn.frontend.conv",
+            is_conv_or_pool=asking_module == "returnn.frontend.conv",
             obeys_key=since != 37 or outer == "returnn.torch.engine",
         )
-        _note_check(check)
     forced = _forced()
     return int(version) >= since if forced is None else getattr(forced, flag) == _FLAGS[flag].new
+
+
+def _pads_only_in_front(frame: FrameType) -> bool:
+    """Version 21 moves only the padding at the end. Relative attention pads only in front."""
+    if frame.f_code.co_name != "_pad_handle_dynamic_dims_default":
+        return False
+    return frame.f_locals["mode"] != "circular" and all(
+        type(before) is type(after) is int and after == 0
+        for before, after in frame.f_locals["padding"]
+    )
 
 
 def _forced() -> Behavior | None:
     return next((run.forced for run in _runs[::-1] if run.forced is not None), None)
 
 
-def _note_check(check: VersionCheck) -> None:
+def _note_check(flag: str, frame: FrameType, **details: bool) -> None:
+    check = VersionCheck(flag, line_of(frame), line_of(first_outside(frame, _LIBRARIES)), **details)
     configuration = _note_configuration()
     for run in tuple(_runs):
         run._add_check(configuration, check)
@@ -278,7 +289,8 @@ def _on_get(original: FunctionType, /, *args: Any) -> Any:
     if package_of(caller) == "returnn":
         return None if version is None else _WatchedVersion(version)
     _note_configuration()
-    _note_uses(uses_at_line(*line_of(caller)))
+    if package_of(caller) != "rfpad":
+        _note_uses(uses_at_line(*line_of(caller)))
     return version
 
 
@@ -299,16 +311,14 @@ def _on_config_lookup(original: FunctionType, /, *args: Any, **kwargs: Any) -> A
 
 def _on_global_config(original: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
-    if config is None or is_compiling() or module_of(sys._getframe(2)) == state.__name__:
+    if config is None or is_compiling() or package_of(caller := caller_of_hooked()) == "rfpad":
         return config
-    if package_of(caller := caller_of_hooked()) != "returnn":
+    if package_of(caller) != "returnn":
         _note_uses(uses_of_raw_config(caller.f_code.co_filename))
     if (forced := _forced()) is not None:
         _note_configuration()  # where a key is set, RETURNN never asks for the version
         for flag in state.override_keys(config, forced):
-            _note_check(
-                VersionCheck(flag, line_of(caller), line_of(first_outside(caller, _LIBRARIES)))
-            )
+            _note_check(flag, caller)
     return config
 
 
@@ -322,14 +332,12 @@ def _on_load_file(original: FunctionType, config: Any, f: Any) -> None:
 
 def _on_process_start(original: FunctionType, process: Any) -> None:
     if is_worker(process):
-        setup, caller = process.pre_init_func, caller_of_hooked()
+        setup, caller = process.pre_init_func, first_outside(sys._getframe(), _PROCESS_HOOKS)
         flag = _FLAG_OF_VERSION[31]
         if not any(flag in run.reads for run in _runs) and flag not in dict(
             _note_configuration().pins
         ):
-            _note_check(
-                VersionCheck(flag, line_of(caller), line_of(first_outside(caller, _LIBRARIES)))
-            )
+            _note_check(flag, caller)
         if setup.behavior_version_state is not None:  # otherwise no version reaches the process
             process.pre_init_func = copy.copy(setup)
             runs = [(run.forced and str(run.forced), run._log_for_workers()) for run in _runs]

@@ -192,6 +192,19 @@ def test_the_scripts_own_use_of_the_version_is_a_doubt(tmp_path, line, new, is_d
     assert (report.verdict, report.pins) == ("unknown" if is_doubted else "unchanged", {})
 
 
+@pytest.mark.parametrize(("padding", "moves"), [((1, 0), False), ((1, 1), True)])
+def test_version_21_is_met_only_by_padding_at_the_end(padding, moves):
+    def padded(version):
+        with returnn_at(TORCH, version) as rf:
+            x = batch_of(TORCH, RAMPS, {0: [4, 2]})
+            return rf.pad(x, axes=x.dims[2:], padding=[padding], value=9.0)[0].raw_tensor.tolist()
+
+    with rfpad.audit(new=21) as report:
+        before = padded(20)
+    assert (before != padded(21)) is moves
+    assert [flag.name for flag in report.flags if flag.places] == ["pad_at_sequence_end"] * moves
+
+
 def test_a_change_that_raises_is_reported_with_its_line():
     with returnn_at(TORCH, 21), rfpad.audit(new=22) as report:
         assert batch_of(TORCH, RAMPS, {})

@@ -98,6 +98,14 @@ def test_the_audits_pins_and_steps_keep_a_transformer_decoder_from_19():
     assert not any(flag.keep for flag in report.flags)
 
 
+def test_bisect_gives_the_step_that_keeps_a_transformer_decoder_from_19():
+    Path("decoder.py").write_text(returnn_programs.DECODER)
+    report = report_of("bisect", "decoder.py", "19", "y.npy")
+    assert ([flag["since"] for flag in report["flags"]], report["doubts"]) == ([20], [])
+    assert "share_embedding=False" in report["steps"]["transformer_decoder_defaults"]
+    assert decoder(19, {}) == decoder(38, OLD_DECODER, **report["pins"])
+
+
 def test_attention_dropout_is_pinned_to_true_from_18():
     with rfpad.audit() as report:
         audited = decoder(18, OLD_DECODER)
