@@ -329,7 +329,7 @@ class Setting(Generic[B]):
             progress: It is called before each run.
 
         Returns:
-            The `verdict`, the `flags` that move the results, and `pins` with no pin to spare.
+            The `verdict`, the `flags` that move the results, and a minimal set of `pins`.
 
         Raises:
             ConfigError: `old` or `new` names no behavior of this toolkit.
