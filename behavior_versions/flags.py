@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 Version = int | str
+"""A behavior version: a whole number, or a text such as `"1.9"`."""
 
 _NOT_GIVEN: Any = object()
 
