@@ -126,7 +126,7 @@ class Behavior(_Frozen):
     def known_version(cls, version: object) -> Version:
         """Return the version that a number or its text names, or raise `ConfigError`."""
         text = str(version).strip()
-        if isinstance(version, str | numbers.Integral):
+        if isinstance(version, (str, numbers.Integral)):
             for known in cls.versions:
                 if str(known) == text:
                     return known
@@ -135,7 +135,7 @@ class Behavior(_Frozen):
             raise ConfigError(
                 f'"latest" pins nothing: it moves with each release. Name a version; {choice}.'
             )
-        if isinstance(version, bool) or not isinstance(version, str | numbers.Integral):
+        if isinstance(version, bool) or not isinstance(version, (str, numbers.Integral)):
             raise ConfigError(f"{quote(version)} is no behavior version. Name one; {choice}.")
         raise ConfigError(
             f"unknown behavior version {quote(version)}: in this release {choice}. "

@@ -54,7 +54,7 @@ def _widened(size: Size) -> Size:
 def _axis(size: Size, behavior: BehaviorLike | None, padding: Any, **window: Any) -> SlidingAxis:
     if isinstance(size, int) and size < 0:
         raise ArgumentError("size", f"is {size}. Use 0 or more.")
-    if isinstance(padding, list | tuple) and len(padding) == 2:
+    if isinstance(padding, (list, tuple)) and len(padding) == 2:
         padding = [padding]  # with one axis, a pair can only be (before, after)
     op = "max_pool" if window.get("ceil_mode") else "conv"
     chosen = SETTING.current() if behavior is None else SETTING.resolve(behavior)

@@ -214,7 +214,7 @@ def _narrowed(backend: Backend, centred: Tensor, zero_point: int, dtype: str) ->
 
 def _per_channel(backend: Backend, name: str, value: Any, like: Tensor, axis: int) -> Tensor:
     """One number, or one for each index of an axis, as float64 that broadcasts against `like`."""
-    value = backend.as_tensor([value] if isinstance(value, int | float) else value, like)
+    value = backend.as_tensor([value] if isinstance(value, (int, float)) else value, like)
     flat, shape = backend.reshape(backend.cast(value, "float64"), [-1]), backend.shape(like)
     count = backend.shape(flat)[0]
     if count != 1 and count != shape[axis]:  # torch.compile cannot trace `in` on symbolic sizes

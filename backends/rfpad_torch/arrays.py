@@ -20,7 +20,7 @@ CHANNELS_LAST = False
 def as_tensor(value: Any, like: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    from_list = isinstance(value, list | tuple)
+    from_list = isinstance(value, (list, tuple))
     return torch.as_tensor(value, dtype=like.dtype if from_list else None, device=like.device)
 
 

@@ -4,6 +4,8 @@ import torch
 
 from rfpad_torch import internals
 
+_DYNAMO_KNOWS_STATIC_TRUTHS = torch.__version__ >= "2.8"
+
 
 def is_tracing() -> bool:
     return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
@@ -43,6 +45,8 @@ def is_certain(condition: bool) -> bool:
     """Whether a condition on sizes holds, without tying a traced graph to the sizes seen."""
     if not torch.compiler.is_compiling():
         return condition is True  # under torch.jit.trace, sizes are tensors
+    if torch.compiler.is_dynamo_compiling() and not _DYNAMO_KNOWS_STATIC_TRUTHS:
+        return condition is True
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

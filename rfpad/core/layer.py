@@ -146,9 +146,9 @@ def describe(
 
 
 def _per_axis(argument: str, value: Any, rank: int) -> tuple[Any, ...]:
-    if not isinstance(value, int | str | list | tuple) and getattr(value, "ndim", 0) > 0:
+    if not isinstance(value, (int, str, list, tuple)) and getattr(value, "ndim", 0) > 0:
         value = value.tolist()
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return (value,) * rank
     if len(value) != rank:
         hint = " One uneven axis is written [(before, after)]." if argument == "padding" else ""
@@ -190,7 +190,7 @@ def _padding(value: Any) -> Padding:
     if isinstance(value, str):
         name = _name("padding", value, PADDING_NAMES)
         return (0, 0) if name == "valid" else name
-    pair = value if isinstance(value, list | tuple) else (value, value)
+    pair = value if isinstance(value, (list, tuple)) else (value, value)
     if len(pair) != 2:
         raise ArgumentError("padding", f"of one axis is {quote(value)}. Use (before, after).")
     return _count("padding", pair[0], least=0), _count("padding", pair[1], least=0)

@@ -195,10 +195,10 @@ def test_save_pretrained_carries_the_behavior(wav2vec2, tmp_path):
 
 
 def test_from_pretrained_adopts_the_behavior(tmp_path):
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PretrainedConfig, PreTrainedModel
 
     class Model(PreTrainedModel):
-        config_class = PreTrainedConfig
+        config_class = PretrainedConfig
 
         def __init__(self, config):
             super().__init__(config)
@@ -206,7 +206,7 @@ def test_from_pretrained_adopts_the_behavior(tmp_path):
             self.post_init()
 
     with rfpad.behavior(2):
-        model = Model(PreTrainedConfig())
+        model = Model(PretrainedConfig())
     model.save_pretrained(tmp_path)
     with rfpad.behavior(5), pytest.warns(rfpad.BehaviorWarning):
         loaded = Model.from_pretrained(tmp_path)

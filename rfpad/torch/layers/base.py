@@ -209,7 +209,7 @@ def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: An
     values = {name: getattr(module, name) for name in kind._arguments} | changes
     for name, value in values.items():
         # torch spreads a lone number in a tuple over all axes, and takes () for no stride.
-        if isinstance(value, list | tuple) and not any(isinstance(v, list | tuple) for v in value):
+        if isinstance(value, (list, tuple)) and not any(isinstance(v, (list, tuple)) for v in value):
             values[name] = value if len(value) > 1 else value[0] if value else None
     kernel = values.pop("kernel_size")
     return describe(kind._op, kind._rank, kernel=kernel, **values)
@@ -217,4 +217,4 @@ def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: An
 
 def frozen(value: Any) -> Any:
     """Turn lists into tuples, because a later change inside a list would go unnoticed."""
-    return tuple(frozen(each) for each in value) if isinstance(value, list | tuple) else value
+    return tuple(frozen(each) for each in value) if isinstance(value, (list, tuple)) else value

@@ -109,9 +109,9 @@ class _ConvTranspose(WeightedLayer):
         """torch.nn takes `output_size` where rfpad takes `lengths`, and both may be lists."""
         if isinstance(second, torch.Size):
             return True
-        if not isinstance(second, list | tuple) or len(second) not in (self._rank, x.dim()):
+        if not isinstance(second, (list, tuple)) or len(second) not in (self._rank, x.dim()):
             return False
-        if not all(isinstance(each, int | torch.SymInt) for each in second):
+        if not all(isinstance(each, (int, torch.SymInt)) for each in second):
             return False
         if x.dim() != self._rank + 2 or len(second) != x.shape[0]:
             return True

@@ -108,6 +108,9 @@ def outcome(model, load, folder):
 
 
 def main():
+    if not hasattr(torch.cpu.Stream, "record_event"):  # sharding on a CPU needs these in torch 2.6
+        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda self, event: None
     distributed.init_process_group("gloo")
     folder = Path(sys.argv[1])
     for name, layers in ("ours", rt), ("stock", nn):

@@ -49,6 +49,7 @@ def test_ranks_agree_where_one_has_only_looked_at_a_behavior(ranks):
     assert [rank["stock on both"] for rank in ranks] == [None, None]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="init_sync came with torch 2.7")
 def test_a_process_group_without_peers_is_left_in_peace():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

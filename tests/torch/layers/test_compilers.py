@@ -254,7 +254,7 @@ def test_onnxruntime_runs_an_output_padding_as_wide_as_the_stride():
 
     layer = rt.ConvTranspose1d(2, 2, 3, 1, 1, output_padding=1, dilation=2, behavior=5).eval()
     (x,) = batch(3, 9, False)
-    exported = torch.onnx.export(layer, (x,), verbose=False)
+    exported = torch.onnx.export(layer, (x,), dynamo=True, verbose=False)
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
     (y,) = session.run(None, {"input": x.numpy()})
     np.testing.assert_allclose(y, layer(x).detach().numpy(), atol=1e-5)
