@@ -154,11 +154,13 @@ def call(
 ) -> Any:
     """Run an op with its `own` arguments, under the behavior that holds for this call."""
     backend = engine.backend_of(x)
+    is_eager = not backend.is_tracing()
+    if not is_eager and (escape := backend.graph_escape()):
+        return escape(call, op, x, padding, own, lengths, channels_last, behavior, weight, bias)
     rank = spatial_rank(backend, x)
     if op.startswith("conv"):
         weight = backend.as_tensor(weight, x)
         own = {**own, "kernel": kernel_of(backend, weight, rank, channels_last)}
-    is_eager = not backend.is_tracing()
     layer = (_described if is_eager else describe)(op, rank, padding=padding, **own)
     if behavior is None:
         chosen, pinned = SETTING.choice()

@@ -27,6 +27,7 @@ from rfpad_numpy.convs import conv, conv_transpose
 from rfpad_numpy.modes import (
     autocasts,
     conv_dtype,
+    graph_escape,
     host_ops,
     is_checked_on_device,
     is_compiling,
@@ -53,6 +54,7 @@ __all__ = [
     "dtype",
     "excess",
     "global_max",
+    "graph_escape",
     "host_ops",
     "is_checked_on_device",
     "is_compiling",

@@ -11,6 +11,10 @@ def is_compiling() -> bool:
     return False
 
 
+def graph_escape() -> None:
+    return None
+
+
 def is_recomputing() -> bool:
     return False
 

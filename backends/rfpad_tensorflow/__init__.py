@@ -28,6 +28,7 @@ from rfpad_tensorflow.host import host_ops, signature
 from rfpad_tensorflow.modes import (
     autocasts,
     conv_dtype,
+    graph_escape,
     is_checked_on_device,
     is_compiling,
     is_recomputing,
@@ -52,6 +53,7 @@ __all__ = [
     "dtype",
     "excess",
     "global_max",
+    "graph_escape",
     "host_ops",
     "is_checked_on_device",
     "is_compiling",

@@ -14,6 +14,10 @@ def is_compiling() -> bool:
     return False  # tracing runs the Python code as it is
 
 
+def graph_escape() -> None:
+    return None
+
+
 def is_recomputing() -> bool:
     return False  # TensorFlow gives no sign of it
 

@@ -47,6 +47,20 @@ def unwrapped_values(x: Tensor) -> Any:
         return x.tolist()
 
 
+def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
+    """From compiled code, run a function eagerly. Where the graph must be whole, this raises."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(
+        lambda compiler: compiler.graph_break(
+            "rfpad needs torch 2.13 or later to compile an op, a call with lengths, or a padding "
+            "that torch.nn lacks. Upgrade torch, or pass fullgraph=False to torch.compile and "
+            "strict=False to torch.export."
+        )
+    )
+    return torch.compiler.disable(function)(*args)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether the module has a forward hook or a forward pre-hook of its own."""
     return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -1,10 +1,14 @@
 """How torch is running the current code."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from rfpad_torch import internals
 
-_DYNAMO_KNOWS_STATIC_TRUTHS = torch.__version__ >= "2.8"
+HAS_OLD_COMPILER = torch.__version__ < "2.13"
+"""Older releases of `torch.compile` cannot trace the named tuples that plans are made of."""
 
 
 def is_tracing() -> bool:
@@ -13,6 +17,12 @@ def is_tracing() -> bool:
 
 def is_compiling() -> bool:
     return is_tracing()
+
+
+def graph_escape() -> Callable[..., Any] | None:
+    if HAS_OLD_COMPILER and torch.compiler.is_dynamo_compiling():
+        return internals.call_outside_graph
+    return None
 
 
 def is_recomputing() -> bool:
@@ -45,8 +55,8 @@ def is_certain(condition: bool) -> bool:
     """Whether a condition on sizes holds, without tying a traced graph to the sizes seen."""
     if not torch.compiler.is_compiling():
         return condition is True  # under torch.jit.trace, sizes are tensors
-    if torch.compiler.is_dynamo_compiling() and not _DYNAMO_KNOWS_STATIC_TRUTHS:
-        return condition is True
+    if torch.compiler.is_dynamo_compiling() and HAS_OLD_COMPILER:
+        return condition is True  # it cannot trace the function below
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

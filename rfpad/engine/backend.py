@@ -83,6 +83,12 @@ class Backend(Protocol):
     def is_tracing(self) -> bool:
         """Return whether a graph is being recorded, so that no value can be read."""
 
+    def graph_escape(self) -> Callable[..., Any] | None:
+        """Return None, unless a compiler that cannot trace the engine is tracing this code.
+
+        Then return `escape`, so that `escape(function, *args)` runs outside the graph.
+        """
+
     def is_compiling(self) -> bool:
         """Return whether the Python code is being compiled, so that it may have no side effects."""
 

@@ -114,6 +114,8 @@ class VersionedLayer(RecordedModule):
                     self._tell_observers(layer, x, weight, bias, y)
                 return y
 
+        if escape := rfpad_torch.graph_escape():
+            return escape(self._run, x, lengths, recipe, weight, bias)
         unbatched = x.dim() == layer.rank + 1 and lengths is None
         if not unbatched and x.dim() != layer.rank + 2:
             shape = "[batch, channels, *spatial]" + (" with lengths" if lengths is not None else "")
@@ -209,7 +211,9 @@ def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: An
     values = {name: getattr(module, name) for name in kind._arguments} | changes
     for name, value in values.items():
         # torch spreads a lone number in a tuple over all axes, and takes () for no stride.
-        if isinstance(value, (list, tuple)) and not any(isinstance(v, (list, tuple)) for v in value):
+        if isinstance(value, (list, tuple)) and not any(
+            isinstance(v, (list, tuple)) for v in value
+        ):
             values[name] = value if len(value) > 1 else value[0] if value else None
     kernel = values.pop("kernel_size")
     return describe(kind._op, kind._rank, kernel=kernel, **values)

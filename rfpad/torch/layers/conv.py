@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn import functional
 
+import rfpad_torch
 from rfpad.core.settings import BehaviorLike
 from rfpad.torch.layers.base import Recipe, VersionedLayer, prepare
 from rfpad.torch.layers.native import NativeCall
@@ -53,6 +54,8 @@ class WeightedLayer(VersionedLayer):
         recipe = self._recipe
         if recipe.native is not None and weight.shape[2:] == recipe.native.kernel:
             return recipe
+        if escape := rfpad_torch.graph_escape():
+            return escape(self._recipe_for, weight)  # type: ignore[no-any-return]
         kernel = tuple(int(size) for size in weight.shape[2:])
         if kernel == recipe.layer.kernel:
             return recipe
@@ -155,7 +158,7 @@ class Conv1d(_Conv, nn.Conv1d):
         [5, 3]
     """
 
-    _rank, _kernel = 1, staticmethod(functional.conv1d)
+    _rank, _kernel = 1, functional.conv1d
 
 
 class Conv2d(_Conv, nn.Conv2d):
@@ -189,7 +192,7 @@ class Conv2d(_Conv, nn.Conv2d):
         [5, 3]
     """
 
-    _rank, _kernel = 2, staticmethod(functional.conv2d)
+    _rank, _kernel = 2, functional.conv2d
 
 
 class Conv3d(_Conv, nn.Conv3d):
@@ -223,4 +226,4 @@ class Conv3d(_Conv, nn.Conv3d):
         [5, 3]
     """
 
-    _rank, _kernel = 3, staticmethod(functional.conv3d)
+    _rank, _kernel = 3, functional.conv3d

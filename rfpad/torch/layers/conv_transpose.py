@@ -1,5 +1,6 @@
 """Transposed convolutions."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -81,6 +82,10 @@ class _ConvTranspose(WeightedLayer):
             )
         if self.padding_mode != "zeros":
             raise ArgumentError("padding_mode", 'of a transposed conv must be "zeros".')
+        may_have_size = lengths_or_size is not None or output_size is not None
+        if may_have_size and (escape := rfpad_torch.graph_escape()):
+            named = functools.partial(self.forward, lengths=lengths, output_size=output_size)
+            return escape(named, input, lengths_or_size)
         weight, bias = self._weights()
         recipe = self._recipe_for(weight)
         if lengths_or_size is not None:
@@ -204,7 +209,7 @@ class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
         [8, 6]
     """
 
-    _rank, _kernel = 1, staticmethod(functional.conv_transpose1d)
+    _rank, _kernel = 1, functional.conv_transpose1d
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
@@ -239,7 +244,7 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
         [8, 6]
     """
 
-    _rank, _kernel = 2, staticmethod(functional.conv_transpose2d)
+    _rank, _kernel = 2, functional.conv_transpose2d
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
@@ -274,4 +279,4 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
         [8, 6]
     """
 
-    _rank, _kernel = 3, staticmethod(functional.conv_transpose3d)
+    _rank, _kernel = 3, functional.conv_transpose3d

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn import functional
 
+import rfpad_torch
 from rfpad import engine
 from rfpad.core.layer import ArgumentError, Layer, describe
 from rfpad.core.settings import BehaviorLike
@@ -17,6 +18,11 @@ from rfpad.torch.layers.native import NativeCall
 
 _HALF_FLOATS = {torch.float16, torch.bfloat16}
 _MAX_WITH_INDICES = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
+
+
+def _must_keep_sizes_open() -> bool:
+    """Whether a compiler is tracing, and can trace the engine, which leaves all sizes open."""
+    return torch.compiler.is_compiling() and rfpad_torch.graph_escape() is None
 
 
 class _Pool(VersionedLayer):
@@ -81,7 +87,7 @@ class _MaxPool(_Pool):
         self, x: Tensor, call: NativeCall, weight: Any, bias: Tensor | None
     ) -> Tensor | None:
         # The 1-D kernel takes no integers, and makes a compiler fix the length.
-        if not (x.is_floating_point() or x.is_quantized) or torch.compiler.is_compiling():
+        if not (x.is_floating_point() or x.is_quantized) or _must_keep_sizes_open():
             return None
         y: Tensor = self._kernel(
             x, call.kernel, call.stride, call.padding, call.dilation, call.ceil_mode
@@ -117,7 +123,7 @@ class _AvgPool(_Pool):
         if self._rank == 3 and x.dtype in _HALF_FLOATS and x.is_cpu:
             return None
         # With ceil_mode, the kernel ties a traced graph to the length's remainder by the stride.
-        if call.ceil_mode and torch.compiler.is_compiling():
+        if call.ceil_mode and _must_keep_sizes_open():
             return None
         return self._mean(x, call)
 
@@ -179,7 +185,7 @@ class MaxPool1d(_MaxPool, nn.MaxPool1d):
         [3, 1]
     """
 
-    _rank, _kernel = 1, staticmethod(torch.max_pool1d)
+    _rank, _kernel = 1, torch.max_pool1d
 
 
 class MaxPool2d(_MaxPool, nn.MaxPool2d):
@@ -210,7 +216,7 @@ class MaxPool2d(_MaxPool, nn.MaxPool2d):
         [3, 1]
     """
 
-    _rank, _kernel = 2, staticmethod(torch.max_pool2d)
+    _rank, _kernel = 2, torch.max_pool2d
 
 
 class MaxPool3d(_MaxPool, nn.MaxPool3d):
@@ -241,7 +247,7 @@ class MaxPool3d(_MaxPool, nn.MaxPool3d):
         [3, 1]
     """
 
-    _rank, _kernel = 3, staticmethod(torch.max_pool3d)
+    _rank, _kernel = 3, torch.max_pool3d
 
 
 class AvgPool1d(_AvgPool, nn.AvgPool1d):
@@ -269,7 +275,7 @@ class AvgPool1d(_AvgPool, nn.AvgPool1d):
         [3, 2]
     """
 
-    _rank, _kernel = 1, staticmethod(functional.avg_pool1d)
+    _rank, _kernel = 1, functional.avg_pool1d
     padding: Any
 
     def __init__(
@@ -315,7 +321,7 @@ class AvgPool2d(_AvgPoolWithDivisor, nn.AvgPool2d):
         [3, 2]
     """
 
-    _rank, _kernel = 2, staticmethod(functional.avg_pool2d)
+    _rank, _kernel = 2, functional.avg_pool2d
 
 
 class AvgPool3d(_AvgPoolWithDivisor, nn.AvgPool3d):
@@ -345,7 +351,7 @@ class AvgPool3d(_AvgPoolWithDivisor, nn.AvgPool3d):
         [3, 2]
     """
 
-    _rank, _kernel = 3, staticmethod(functional.avg_pool3d)
+    _rank, _kernel = 3, functional.avg_pool3d
 
 
 class _GlobalPool(VersionedLayer):

@@ -10,12 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 import rfpad
 import rfpad.torch as rt
+from rfpad_torch.modes import HAS_OLD_COMPILER
 
 NEGATIVE = torch.tensor([[[-1.0, -2.0]]])
 ZEROS_WIN, PADDING_LOSES = [[[0, 0]]], [[[-1, -2]]]
 # The first sizes differ from all others in sight, or the compiler would take them to be tied.
 SHAPES = [(7, 40), (4, 41), (5, 53), (3, 66), (6, 35)]
 DYNAMIC = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+whole_graphs = pytest.mark.skipif(HAS_OLD_COMPILER, reason="one graph needs torch 2.13")
 
 
 class FrontEnd(nn.Module):
@@ -77,6 +79,7 @@ def _nothing_is_compiled():
 
 
 @pytest.mark.parametrize(("version", "ragged"), [(1, False), (5, True)])
+@whole_graphs
 def test_compiled_layers_give_eager_results_and_gradients_from_one_graph(version, ragged):
     model = FrontEnd(version)
     run = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -88,6 +91,7 @@ def test_compiled_layers_give_eager_results_and_gradients_from_one_graph(version
         torch.testing.assert_close(got, with_gradients(model, model, inputs))
 
 
+@whole_graphs
 def test_inductor_gives_eager_results():
     conv = rt.Conv1d(2, 2, 4, 2, "same_upper", behavior=5).requires_grad_(False)
     run = torch.compile(conv, fullgraph=True, dynamic=True)
@@ -95,6 +99,7 @@ def test_inductor_gives_eager_results():
         torch.testing.assert_close(run(*batch(*shape)), conv(*batch(*shape)))
 
 
+@whole_graphs
 def test_a_compiled_layer_follows_a_checkpoint_and_its_attributes():
     with rfpad.behavior(5):
         pool = rt.MaxPool1d(2, padding=1)
@@ -107,6 +112,7 @@ def test_a_compiled_layer_follows_a_checkpoint_and_its_attributes():
     assert run(NEGATIVE).tolist() == [[[-1]]]
 
 
+@whole_graphs
 def test_the_options_of_torch_nn_compile():
     stock = nn.ModuleList(
         [
@@ -126,6 +132,7 @@ def test_the_options_of_torch_nn_compile():
 
 
 @pytest.mark.parametrize("ragged", [False, True])
+@whole_graphs
 def test_every_bare_op_compiles_to_one_graph(ragged):
     weight = torch.randn(2, 2, 3)
 
@@ -157,12 +164,14 @@ def test_every_bare_op_compiles_to_one_graph(ragged):
         (rfpad.current_behavior().at(2), rfpad.current_behavior().at(3)),
     ],
 )
+@whole_graphs
 def test_a_compiled_op_takes_a_behavior_in_any_spelling(old, new, dynamic):
     run = compiled(padded_max, dynamic=dynamic)
     got = [run(NEGATIVE, each).tolist() for each in (old, new, old)]
     assert got == [ZEROS_WIN, PADDING_LOSES, ZEROS_WIN]
 
 
+@whole_graphs
 def test_a_compiled_op_follows_the_environment_the_process_and_the_scope(monkeypatch):
     run = compiled(padded_max)
     assert run(NEGATIVE).tolist() == ZEROS_WIN
@@ -181,6 +190,7 @@ def test_a_compiled_op_follows_the_environment_the_process_and_the_scope(monkeyp
     assert run(NEGATIVE).tolist() == PADDING_LOSES
 
 
+@whole_graphs
 def test_entering_the_same_scope_again_compiles_nothing():
     graphs = []
     run = compiled(padded_max, graphs)
@@ -190,6 +200,7 @@ def test_entering_the_same_scope_again_compiles_nothing():
     assert len(graphs) == 2
 
 
+@whole_graphs
 def test_a_compiled_op_keeps_the_scopes_of_tasks_apart():
     run = compiled(padded_max)
 
@@ -204,6 +215,7 @@ def test_a_compiled_op_keeps_the_scopes_of_tasks_apart():
     assert asyncio.run(both()) == [ZEROS_WIN, PADDING_LOSES]
 
 
+@whole_graphs
 def test_a_scope_inside_compiled_code_holds_but_breaks_the_graph():
     def scoped(x):
         with rfpad.behavior(2):
@@ -221,13 +233,57 @@ def test_a_scope_inside_compiled_code_holds_but_breaks_the_graph():
     assert rfpad.current_behavior().version == 5
 
 
+@whole_graphs
 def test_compiled_code_clamps_lengths():
     run = compiled(rt.MaxPool1d(1, behavior=5))
     y, lengths = run(torch.ones(2, 1, 2), torch.tensor([-1, 9]))
     assert (y.tolist(), lengths.tolist()) == ([[[0, 0]], [[1, 1]]], [0, 2])
 
 
-@pytest.mark.parametrize(("version", "ragged", "strict"), [(1, False, True), (5, True, False)])
+def test_a_converted_model_compiles_to_one_graph_on_any_release():
+    stock = nn.Sequential(
+        nn.Conv1d(2, 2, 3, 2, 1),
+        nn.MaxPool1d(3, 2, 1),
+        nn.ConvTranspose1d(2, 2, 3, 2),
+        nn.AvgPool1d(2, ceil_mode=True),
+    )
+    run = compiled(rt.convert(copy.deepcopy(stock)))
+    for shape in SHAPES[:2]:
+        torch.testing.assert_close(run(*batch(*shape, False)), stock(*batch(*shape, False)))
+
+
+@pytest.fixture
+def old_compiler(monkeypatch):
+    monkeypatch.setattr("rfpad_torch.modes.HAS_OLD_COMPILER", True)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_an_old_compiler_runs_the_engine_outside_the_graph(old_compiler, ragged):
+    model = FrontEnd(5)
+    run = torch.compile(model, backend="eager")
+    for shape in SHAPES[:2]:
+        inputs = batch(*shape, ragged)
+        got = with_gradients(run, model, inputs)
+        torch.testing.assert_close(got, with_gradients(model, model, inputs))
+
+
+def test_under_an_old_compiler_an_op_follows_the_scope(old_compiler):
+    run = torch.compile(padded_max, backend="eager")
+    for version, expected in [(2, ZEROS_WIN), (3, PADDING_LOSES)] * 6:
+        with rfpad.behavior(version):
+            assert run(NEGATIVE).tolist() == expected
+
+
+def test_an_old_compiler_says_which_release_makes_one_graph(old_compiler):
+    for function in padded_max, rt.Conv1d(1, 1, 3, 2, "same_upper", behavior=5):
+        with pytest.raises(Exception, match=r"rfpad needs torch 2\.13"):
+            compiled(function)(NEGATIVE)
+
+
+@pytest.mark.parametrize(
+    ("version", "ragged", "strict"),
+    [pytest.param(1, False, True, marks=whole_graphs), (5, True, False)],
+)
 def test_an_exported_model_runs_at_other_sizes(version, ragged, strict):
     model, example = FrontEnd(version), batch(*SHAPES[0], ragged)
     program = torch.export.export(
@@ -242,7 +298,9 @@ def test_an_exported_model_runs_at_other_sizes(version, ragged, strict):
 def test_an_exported_mean_with_ceil_mode_runs_at_every_remainder(count_include_pad):
     stock = nn.AvgPool1d(2, 3, 1, True, count_include_pad)
     ours = rt.convert(copy.deepcopy(stock))
-    program = torch.export.export(ours, batch(7, 40, False), dynamic_shapes=DYNAMIC[:1])
+    program = torch.export.export(
+        ours, batch(7, 40, False), dynamic_shapes=DYNAMIC[:1], strict=False
+    )
     for size in (20, 21, 22):
         inputs = batch(3, size, False)
         torch.testing.assert_close(program.module()(*inputs), stock(*inputs))
@@ -271,7 +329,9 @@ def test_an_exported_output_size_follows_the_input():
 
     stock = Restore()
     ours = rt.convert(copy.deepcopy(stock))
-    program = torch.export.export(ours, batch(7, 40, False), dynamic_shapes=DYNAMIC[:1])
+    program = torch.export.export(
+        ours, batch(7, 40, False), dynamic_shapes=DYNAMIC[:1], strict=False
+    )
     for size in (20, 21):
         inputs = batch(3, size, False)
         torch.testing.assert_close(program.module()(*inputs), stock(*inputs))
@@ -283,7 +343,7 @@ def test_an_exported_op_keeps_the_behavior_that_it_traced():
             return padded_max(x)
 
     with rfpad.behavior(2):
-        program = torch.export.export(Pool(), (NEGATIVE,))
+        program = torch.export.export(Pool(), (NEGATIVE,), strict=False)
     with rfpad.behavior(5):
         assert program.module()(NEGATIVE).tolist() == ZEROS_WIN
 
@@ -295,7 +355,7 @@ def test_onnxruntime_gives_the_same_results_at_other_sizes(version, ragged):
 
     model, example = FrontEnd(version).eval(), batch(*SHAPES[0], ragged)
     exported = torch.onnx.export(
-        model, example, dynamic_shapes=DYNAMIC[: len(example)], verbose=False
+        model, example, dynamic_shapes=DYNAMIC[: len(example)], dynamo=True, verbose=False
     )
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
     for shape in [*SHAPES, (1, 17)]:
