@@ -40,7 +40,8 @@ def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> 
     if not parametrize.is_parametrized(module):
         return swap(kind)
     # torch keeps parametrized weights in a class of their own, which deep copies share.
-    return type(kind.__name__, (swap(kind.__bases__[0]),), dict(vars(kind)))
+    namespace = {name: value for name, value in vars(kind).items() if name != "_plain_lookup"}
+    return type(kind.__name__, (swap(kind.__bases__[0]),), namespace)
 
 
 @functools.cache
