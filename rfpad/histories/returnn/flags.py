@@ -4,7 +4,8 @@ A flag has the name of RETURNN's own option, where there is one. A change with n
 of rfpad's choosing, and `keep` says how to keep the old result.
 """
 
-from typing import Any
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Any
 
 from behavior_versions import flag
 from rfpad.histories.base import Behavior
@@ -12,8 +13,8 @@ from rfpad.histories.base import Behavior
 VERSIONS = range(39)
 
 
-def _rule(since: int, what: str, keep: str) -> Any:
-    """A version that changes no number: it only turns a warning into an error."""
+def _new_error(since: int, what: str, keep: str) -> Any:
+    """Declare a version that changes no number, and only turns a warning into an error."""
     return flag(
         since=since,
         off=f"{what} gives a warning.",
@@ -36,10 +37,13 @@ def _mask_flag(function: str) -> Any:
 class ReturnnFlags(Behavior):
     """The flags that the histories of RETURNN's two backends share."""
 
-    layer_needs_from: bool = _rule(
+    if TYPE_CHECKING:  # mypy takes a helper's result for a default, and then minds the order
+        _: KW_ONLY
+
+    layer_needs_from: bool = _new_error(
         1, 'A net-dict layer without "from"', 'Add "from": "data" to each layer that lacks it.'
     )
-    optimizer_must_be_named: bool = _rule(
+    optimizer_must_be_named: bool = _new_error(
         2,
         "Choosing the optimizer with a key such as adam = True",
         'Name the same optimizer and its settings, as in optimizer = {"class": "adam"}.',
@@ -52,12 +56,12 @@ class ReturnnFlags(Behavior):
         keep="Give each DotLayer its red1, red2, var1 and var2 by name (they were -1, -2, -2 and "
         "-1), and add the axis that add_var2_if_empty gave with an expand_dims layer.",
     )
-    broadcast_must_be_allowed: bool = _rule(
+    broadcast_must_be_allowed: bool = _new_error(
         4,
         "Combining inputs that all need broadcasting",
         "Give that layer allow_broadcast_all_sources=True, or an out_shape.",
     )
-    axes_not_by_number: bool = _rule(
+    axes_not_by_number: bool = _new_error(
         5, "Naming an axis by its number", 'Name the same axis by its Dim, or as "T" or "F".'
     )
     merge_dims_keeps_order: bool = flag(
@@ -67,12 +71,12 @@ class ReturnnFlags(Behavior):
         why="The order of a tensor's axes is not fixed.",
         keep="List the axes of each merge_dims layer in the order that its input has today.",
     )
-    axes_not_by_order: bool = _rule(
+    axes_not_by_order: bool = _new_error(
         7,
         'Naming axes by their order, as in "static:0" or "spatial"',
         'Name the same axes by their Dim, or as in "dim:40" or "stag:time".',
     )
-    conv_needs_spatial_dims: bool = _rule(
+    conv_needs_spatial_dims: bool = _new_error(
         8,
         "A conv or pool layer with several spatial axes and no in_spatial_dims",
         "Give the layer in_spatial_dims, in the order that its input has today.",
@@ -108,7 +112,7 @@ class ReturnnFlags(Behavior):
         "update_sample_only_in_training=False, delay_sample_update=False, param_version=0, "
         "masked_time=True.",
     )
-    rec_time_dim_must_match: bool = _rule(
+    rec_time_dim_must_match: bool = _new_error(
         13,
         "A RecLayer whose output has another time axis than its loop",
         'Give the "output" layer of its unit the time axis of the loop.',
@@ -173,7 +177,7 @@ class ReturnnFlags(Behavior):
         why="A shorter sequence was followed by the batch's padding, not by the padding asked for.",
         keep="Give each rf.pad and each pad layer handle_dynamic_dims=False.",
     )
-    tensor_is_no_bool: bool = _rule(
+    tensor_is_no_bool: bool = _new_error(
         22, "Using a Tensor as a condition", "Write `if x is not None:` in place of `if x:`."
     )
     rf_use_mask: bool = flag(

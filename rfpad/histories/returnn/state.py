@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rfpad.histories.base import Behavior
+from rfpad.histories import Behavior, history_named
 from rfpad.histories.returnn.flags import OPTION_DICTS
 from rfpad.histories.returnn.keys import FALLBACK_KEYS, TOP_LEVEL_KEYS
 from rfpad.histories.returnn_tf import ReturnnTfBehavior
@@ -20,19 +20,19 @@ _overridden: dict[tuple[int, str], tuple[dict[str, Any], object, bool]] = {}
 class Configuration(NamedTuple):
     """The backend, the version and the pins that a program has set."""
 
-    history: type[Behavior]
+    history: str
     version: int
     is_set: bool
     """The program has set the version. Otherwise it is RETURNN's default."""
     pins: tuple[tuple[str, bool], ...]
 
     def behavior(self) -> Behavior:
-        return _behavior(self)
+        return _behavior(self.history, self.version, self.pins)
 
 
 @functools.lru_cache(64)
-def _behavior(configuration: Configuration) -> Behavior:
-    return configuration.history.at(configuration.version, **dict(configuration.pins))
+def _behavior(history: str, version: int, pins: tuple[tuple[str, bool], ...]) -> Behavior:
+    return history_named(history).at(version, **dict(pins))
 
 
 def _version_class() -> Any:
@@ -55,7 +55,7 @@ def current_configuration(backend: str | None = None) -> Configuration:
     config = _global_config()
     pins = {flag: value for flag, _, value in _keys_set(config)} if config else {}
     return Configuration(
-        ReturnnTfBehavior if is_tf else ReturnnTorchBehavior,
+        (ReturnnTfBehavior if is_tf else ReturnnTorchBehavior).history,
         lowest if version is None else version,
         version is not None,
         tuple(pins.items()),

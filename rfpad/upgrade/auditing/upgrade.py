@@ -8,6 +8,7 @@ from behavior_versions.errors import near_miss
 from rfpad import histories
 from rfpad.core.source import Source
 from rfpad.histories import history_in, history_names, parse_any_behavior, registry_named
+from rfpad.histories.base import HISTORIES
 from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
 from rfpad.upgrade.checker.targets import is_latest, kept_pins, resolve_new, resolve_old
 
@@ -70,7 +71,7 @@ def _check(given: Target, may_be_latest: bool) -> None:
     if isinstance(given, Behavior):
         return
     name = history_in(str(given)).strip().lower()
-    if name and name not in history_names() and not near_miss(name, histories.HISTORIES):
+    if name and name not in history_names() and not near_miss(name, HISTORIES):
         return  # the script may define that history
     if may_be_latest and is_latest(given):
         registry_named(name or histories.DEFAULT)

@@ -219,7 +219,7 @@ class ReturnnConfig:
                 'Without backend = "torch" or "tensorflow", the config is taken to be a TensorFlow '
                 "net-dict one. Versions 23 and 24 change no net-dict layer."
             )
-        if isinstance(version, int) and version < _FLAGS["sharding_fix"].since:
+        if isinstance(version, int) and version < int(_FLAGS["sharding_fix"].since):
             yield from self._notes_on_sub_epoch_datasets()
         if self.namespace.lines(IGNORED_KEY):
             yield f"RETURNN ignores {IGNORED_KEY}. It reads only rf_use_consistent_same_padding."

@@ -161,18 +161,18 @@ class _ValueTracer:
                     | ast.alias(asname=str(name))
                 ):
                     self.values[name].append(node)
-                case ast.Subscript(ctx=ast.Store(), slice=key) if name := _root_name(node):
+                case ast.Subscript(ctx=ast.Store(), slice=key) if owner := _root_name(node):
                     text = syntax.constant(key)
                     if not isinstance(text, str) or _may_hold_class(text + ast.unparse(node.value)):
-                        self.values[name].append(getattr(parent, "value", parent))
+                        self.values[owner].append(getattr(parent, "value", parent))
                 case ast.Call(
                     func=ast.Attribute(attr="update" | "append" | "extend" | "setdefault")
                 ):
-                    if name := _root_name(node.func):
-                        self.values[name] += node.args + [
+                    if owner := _root_name(node.func):
+                        self.values[owner] += node.args + [
                             each.value
                             for each in node.keywords
-                            if not each.arg or _may_hold_class(each.arg + name)
+                            if not each.arg or _may_hold_class(each.arg + owner)
                         ]
 
     def are_in_this_file(self, nodes: list[ast.expr]) -> bool:
