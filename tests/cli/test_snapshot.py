@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.support.cli import rfpad_cli
+from tests.support.returnn_programs import RNN_PY, TRAINING_CONFIG
 from tests.support.shared import shared
 
 SCRIPT = """\
@@ -64,3 +65,22 @@ def test_returnns_version_29_changes_the_conformers_batch_norm(tmp_path):
     report = rfpad_cli("compare", tmp_path / "28", tmp_path / "29", "--format", "json").json
     assert (report["module"], report["kind"]) == ("layers.0.conv_block.norm", "BatchNorm")
     assert (report["cause"], report["behavior"]) == ("computation", ["returnn:28", "returnn:29"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_two_training_runs_of_the_real_returnn_are_the_same(tmp_path, workers):
+    (tmp_path / "rnn.py").write_text(RNN_PY)
+    (tmp_path / "train.py").write_text(TRAINING_CONFIG.replace("WORKERS", str(workers)))
+    for name in ("old", "new"):
+        command = [
+            sys.executable,
+            "-m",
+            "rfpad",
+            "snapshot",
+            "--output",
+            name,
+            "rnn.py",
+            "train.py",
+        ]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    assert rfpad_cli("compare", tmp_path / "old", tmp_path / "new").status == 0

@@ -1,25 +1,22 @@
 """What a snapshot notes of the process: its packages, its behaviors, and its child processes."""
 
-import contextlib
 import mmap
-import multiprocessing.process
 import os
 import platform
-import re
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
 
 import behavior_versions
-from rfpad.core.stack import first_outside, module_of
+from behavior_versions.errors import printable
+from rfpad.core.stack import frames_from, module_of
 from rfpad.measure.capture import IN_ANOTHER_PROCESS
-from rfpad.measure.frameworks.base import wrap_method
+from rfpad.upgrade.auditing.children import ChildProcess, watch_children
 
 _MOST_DOUBTS = 20
-_DATA_LOADERS = ("torch.utils.data.", "returnn.")
-_PYTHON = re.compile(r"(^|[\s/\\])(python[\d.]*|torchrun)(\.exe)?\s")
+_HELPERS = ("torch.utils.data.", "torch._inductor.")
+"""These start processes to load data, which is seen later as an input, or to build kernels."""
 
 
 class Doubts:
@@ -63,28 +60,15 @@ def behaviors() -> list[str]:
     return found
 
 
-@contextlib.contextmanager
-def watching_processes(miss: Callable[[str], None]) -> Iterator[None]:
-    """Report new Python interpreters. A forked child reports by itself, if it calls a module."""
+def watching_processes(miss: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Report each child process that could run a model. A fork reports by itself, if it does."""
 
-    def on_start(original: Any, process: Any) -> Any:
-        method = process._start_method or multiprocessing.get_start_method(allow_none=True)
-        is_forked = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-        code = getattr(process._target, "__module__", None) or type(process).__module__
-        if not is_forked and not code.startswith(_DATA_LOADERS):
-            miss(IN_ANOTHER_PROCESS)
-        return original(process)
+    def on_child(child: ChildProcess) -> None:
+        callers = map(module_of, frames_from(sys._getframe()))
+        if child.kind == "program" and not any(each.startswith(_HELPERS) for each in callers):
+            miss(
+                f"The program started another process ({printable(child.name)}), whose modules "
+                "cannot be seen. Run the model in one process, and other programs before or after."
+            )
 
-    def on_popen(original: Any, popen: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(popen, *args, **kwargs)
-        words = popen.args if isinstance(popen.args, list | tuple) else [popen.args]
-        caller = first_outside(sys._getframe(), ("subprocess", "rfpad"))
-        # torch's compiler starts interpreters of its own, to build and to try kernels.
-        is_compiler = module_of(caller).startswith("torch._inductor.")
-        if not is_compiler and _PYTHON.search(" ".join(map(os.fsdecode, words))):
-            miss(IN_ANOTHER_PROCESS)
-
-    with contextlib.ExitStack() as undo:
-        wrap_method(undo, multiprocessing.process.BaseProcess, "start", on_start)
-        wrap_method(undo, subprocess.Popen, "__init__", on_popen)
-        yield
+    return watch_children(on_child)

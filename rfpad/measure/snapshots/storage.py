@@ -17,7 +17,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt
 
 from behavior_versions import ConfigError
-from behavior_versions.errors import printable, quote
+from behavior_versions.errors import printable
 from rfpad.measure.snapshots.summary import Summary
 
 FORMAT = 1
@@ -168,8 +168,10 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
                 if not (header := lines.readline(100)).startswith(_MAGIC):
                     raise ConfigError(f"{foreign}.")
                 if (version := json.loads(header)["rfpad_snapshot"]) != FORMAT:
+                    if type(version) is not int:
+                        raise ValueError("the format is no number")
                     raise ConfigError(
-                        f"{name}: this snapshot has format {quote(version)}, and this release "
+                        f"{name}: this snapshot has format {version}, and this release "
                         f"reads format {FORMAT}. Upgrade rfpad."
                     )
                 return _read_records(lines, name)

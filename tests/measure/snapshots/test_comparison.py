@@ -3,6 +3,7 @@ import dataclasses
 import json
 import math
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -251,7 +252,13 @@ def compiled():
 
 
 @pytest.mark.parametrize(
-    "hide", [forked, compiled, lambda: subprocess.run([sys.executable, "-c", ""], check=True)]
+    "hide",
+    [
+        forked,
+        compiled,
+        lambda: subprocess.run([sys.executable, "-c", ""], check=True),
+        lambda: os.system(f"{sys.executable} -c ''"),
+    ],
 )
 def test_modules_that_may_run_unseen_make_the_verdict_unknown(compare, hide):
     def run():
@@ -259,6 +266,16 @@ def test_modules_that_may_run_unseen_make_the_verdict_unknown(compare, hide):
         hide()
 
     assert compare(run, run).verdict == "unknown"
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_data_loaders_worker_and_a_harmless_program_hide_nothing(compare, start):
+    def run():
+        subprocess.run(["true"], check=True)
+        for x in torch.utils.data.DataLoader(X, num_workers=1, multiprocessing_context=start):
+            nn.Tanh()(x)
+
+    assert compare(run, run).verdict == "same"
 
 
 def test_a_compiled_model_is_compared_as_a_whole(compare):

@@ -53,6 +53,7 @@ def rewritten(edit):
         (lambda: STORED.read_bytes()[:-3], "damaged"),
         (lambda: STORED.read_bytes().replace(b"\n", b"\r\n"), "damaged"),
         (lambda: rewritten(lambda text: text.replace(b":1}", b":2}", 1)), "Upgrade rfpad"),
+        (lambda: rewritten(lambda text: text.replace(b":1}", b":null}", 1)), "damaged"),
         (lambda: rewritten(lambda text: text[: text.index(b"\n") + 1]), "damaged"),
         (lambda: rewritten(lambda text: text[: text.rindex(b'{"record":"run"')]), "damaged"),
         (lambda: rewritten(lambda text: text.replace(b'"y":', b'"y":99')), "damaged"),
