@@ -122,7 +122,8 @@ class ReturnnConfig:
             ]
             is_twice = len(lines) > 1 and (self.is_recipe or key in self.namespace.plain)
             how = "assigned twice" if is_twice else "computed or set conditionally"
-            yield f"{key} is {how} (line {lines[-1]})"
+            where = f"lines {min(lines)} and {max(lines)}" if is_twice else f"line {lines[-1]}"
+            yield f"{key} is {how} ({where})"
         for line in () if self.is_recipe else sorted(self.namespace.writes_of_any_key):
             yield f"line {line} can change any key, so {VERSION_KEY} may be assigned twice"
         if self._value(VERSION_KEY) is None and not self.namespace.writes_of_any_key:
@@ -213,7 +214,7 @@ class ReturnnConfig:
                 "recipe. Its pins are not read: check the config that the recipe writes as well."
             )
         if isinstance(version := self._value(VERSION_KEY), int) and version < 22:
-            yield f"From version 22 on, a Tensor in a condition raises. {_FLAGS[RAISES_ONLY].keep}"
+            yield f"Version 22 needs no pin, but check your code. {_FLAGS[RAISES_ONLY].keep}"
         if backend == _NET_DICT:
             yield (
                 'Without backend = "torch" or "tensorflow", the config is taken to be a TensorFlow '
@@ -249,4 +250,4 @@ class ReturnnConfig:
 def _advice_for_recipe(flag: str) -> str:
     if flag in NESTED_FLAGS:
         return step_for_nested_key(flag)
-    return f"Set that key to {_FLAGS[flag].old} in each config that the recipe makes."
+    return f"Set the key to {_FLAGS[flag].old} in each config that the recipe makes."
