@@ -4,14 +4,17 @@ Each name here has a test in `tests/torch/test_internals.py` that fails when tor
 Functions import torch's slower subpackages themselves.
 """
 
+import contextlib
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch, _pytree
 
 MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict.__wrapped__"
 """The module and name of the function behind `set_model_state_dict` and `set_state_dict`.
@@ -111,3 +114,90 @@ def built_padding(conv: Any) -> tuple[tuple[int, int], ...]:
 def set_built_padding(conv: Any, padding: tuple[tuple[int, int], ...]) -> None:
     """Set what `built_padding` returns."""
     conv._reversed_padding_repeated_twice = [cells for pair in padding[::-1] for cells in pair]
+
+
+# What `rfpad.torch.with_lengths` needs to trace a model.
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+map_only: Callable[[Any, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
+assert_in_graph = torch._assert_async
+
+
+def schema(op: Any) -> Any:
+    """Return the declared arguments of an ATen op."""
+    return op._schema
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """Return torch's own definition of an ATen op by other ops, if it is defined in that way."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return functools.partial(op._op_dk, key)
+    return None
+
+
+def tensor_without_data(kind: Any, sizes: Sequence[Any], dtype: Any, device: Any) -> Any:
+    """Return a tensor of a subclass whose questions about strides reach the dispatch mode."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind,
+        sizes,
+        strides=[0] * len(sizes),
+        storage_offset=0,
+        dtype=dtype,
+        device=device,
+        dispatch_sizes_strides_policy="strides",
+    )
+
+
+def ops_kept_whole() -> Any:
+    """Return a block in which dispatch modes see ops such as `linear` before they are split up."""
+    keys = torch._C.DispatchKey
+    skipped = torch._C.DispatchKeySet(keys.ADInplaceOrView)
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+        skipped |= torch._C.DispatchKeySet(getattr(keys, name))
+    return torch._C._ExcludeDispatchKeyGuard(skipped)
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Hide a block from `torch.export` and from other function and dispatch modes."""
+    stack = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    try:
+        with _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(stack):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that models avoid reading their data."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def is_exporting() -> bool:
+    """Whether an exporter is tracing. torch 2.6 takes a strict export for `torch.compile`."""
+    if hasattr(torch.compiler, "is_exporting"):
+        return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+    return not torch.compiler.is_dynamo_compiling()
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's plain attributes, parameters and buffers, without looking any up."""
+    return {**vars(module), **module._parameters, **module._buffers}
+
+
+def forward_hooks(module: nn.Module) -> tuple[int, ...]:
+    """Return the ids of the hooks that run before or after a module's `forward`."""
+    return (*module._forward_pre_hooks, *module._forward_hooks)

@@ -6,6 +6,7 @@ Importing this package changes nothing in torch.
 from rfpad.torch import stored_names as _stored_names
 from rfpad.torch.conversion import convert, restore_behavior, revert
 from rfpad.torch.distributed import connect_once_chosen as _connect_once_chosen
+from rfpad.torch.export import with_lengths
 from rfpad.torch.layers import (
     AvgPool1d,
     AvgPool2d,
@@ -44,6 +45,7 @@ __all__ = [
     "lengths",
     "restore_behavior",
     "revert",
+    "with_lengths",
 ]
 
 _stored_names.register()

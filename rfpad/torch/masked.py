@@ -76,6 +76,41 @@ def normalize(
 ) -> Tensor:
     """Zero mean and unit variance, and then the weight and bias, which broadcast against `x`."""
     deviation, _, variance = moments(x, real, axes)
+    return _rescaled(deviation, variance, eps, weight, bias)
+
+
+def track_and_normalize(
+    x: Tensor,
+    real: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    *,
+    across_rows: bool,
+) -> Tensor:
+    """A batch norm in training, or with `across_rows=False` an instance norm.
+
+    `x` is `[batch, channels, *spatial]`. The running statistics are updated in place.
+    """
+    axes = [0] * across_rows + list(range(2, x.dim()))
+    deviation, average, variance = moments(x, real, axes)
+    if running_mean is not None and running_var is not None:
+        cells = count(x, real, axes).to(variance.dtype)
+        unbiased = variance * cells / (cells - 1).clamp(min=1)
+        for running, seen in ((running_mean, average), (running_var, unbiased)):
+            seen = seen.detach().mean(0).flatten()
+            running.copy_(running + momentum * (seen - running))
+    by_channel = [-1] + [1] * (x.dim() - 2)
+    weight, bias = (None if each is None else each.reshape(by_channel) for each in (weight, bias))
+    return _rescaled(deviation, variance, eps, weight, bias).to(x.dtype)
+
+
+def _rescaled(
+    deviation: Tensor, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     scale = torch.rsqrt(variance + eps)
     scale = scale if weight is None else scale * weight
     return deviation * scale if bias is None else torch.addcmul(bias, deviation, scale)

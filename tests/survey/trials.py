@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import rfpad.torch
+from rfpad.torch.export.refusal import RefusedError
 from tests.survey.comparison import differences, tensors
 
 
@@ -49,7 +50,7 @@ def through_export(architecture):
     model = OneArgument(architecture.build(), architecture.options, example.others)
     try:
         module = rfpad.torch.with_lengths(model, example.x, axes=example.axes)
-    except NotImplementedError as error:
+    except RefusedError as error:
         return Outcome(refused=str(error))
     dynamic = torch.export.Dim.DYNAMIC
     shapes = (dict.fromkeys((0, *example.axes), dynamic), {0: dynamic})

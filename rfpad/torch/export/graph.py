@@ -1,0 +1,205 @@
+"""Builds the graph that runs a whole padded batch, from ops that were seen on one input."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from rfpad.torch.export import kernels
+from rfpad.torch.export.refusal import CannotFollowError
+from rfpad.torch.export.sizes.domain import Domain
+from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator, on_numbers
+from rfpad.torch.export.sizes.formulas import Term, varies
+
+Node = Any
+"""A tensor or a number in the graph: an `fx.Proxy`, or a constant."""
+Shape = tuple[Term, ...]
+
+
+class Graph:
+    """A function that is being written. Using a node as a tensor adds a step to it."""
+
+    def __init__(self, *arguments: str) -> None:
+        self._graph = fx.Graph()
+        self._tracer = fx.proxy.GraphAppendingTracer(self._graph)
+        self._effects: set[fx.Node] = set()
+        self.arguments = [fx.Proxy(self._graph.placeholder(a), self._tracer) for a in arguments]
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        return self._tracer.create_proxy("call_function", function, args, kwargs)
+
+    def keep(self, node: Node) -> Node:
+        """Keep a step even if nothing uses its result, because it changes a buffer."""
+        self._effects.add(node.node)
+        return node
+
+    def finish(self, result: Any) -> None:
+        self._graph.output(self._tracer.create_arg(result))
+        self._graph.eliminate_dead_code(
+            lambda node: node.op in ("placeholder", "output") or node in self._effects
+        )
+
+    def steps(self) -> list[fx.Node]:
+        return list(self._graph.nodes)
+
+    def source(self) -> str:
+        return self._graph.python_code("self").src
+
+    def function(self) -> Callable[..., Any]:
+        """The plain Python function. Its first argument is unused."""
+        return type(fx.GraphModule(torch.nn.Module(), self._graph)).forward
+
+
+class Value:
+    """A tensor that the model computes for one input, as the graph holds it for all inputs.
+
+    `shape` is its shape for one input. Each ragged axis has its real cells in front, and is padded
+    to the size that it has for the padded batch. The padding is finite, and otherwise arbitrary.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[Term],
+        dtype: torch.dtype,
+        *,
+        rows: Node = None,
+        folded: Node = None,
+        shared: Node = None,
+    ) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+        self.shared = shared
+        """The tensor itself, if all inputs have the same one, as with a weight. Otherwise None."""
+        self._rows, self._folded = rows, folded
+        self.is_folded = folded is not None
+        self.fills: dict[tuple[Any, ...], Value] = {}
+        """The variants of this value that have their padding filled."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def rows(self) -> Node:
+        """The tensor with one more axis in front: the batch, or 1 if it broadcasts."""
+        if self._rows is None:
+            self._rows = (
+                self.shared.unsqueeze(0) if self._folded is None else self._folded.unsqueeze(1)
+            )
+        return self._rows
+
+    @property
+    def folded(self) -> Node:
+        """`rows` without the value's own first axis, which has size 1. Kernels take this form."""
+        assert self.shape[0] == 1
+        if self._folded is None:
+            self._folded = self.rows.squeeze(1) if self.shared is None else self.shared
+        return self._folded
+
+    def ragged(self, axes: Iterable[int] | None = None) -> tuple[int, ...]:
+        """Those of the axes, or of all axes, whose size differs between the inputs."""
+        return tuple(
+            a for a in (range(self.rank) if axes is None else axes) if varies(self.shape[a])
+        )
+
+    def axis(self, axis: int) -> int:
+        return axis % max(self.rank, 1)
+
+
+class Builder(Graph):
+    """The graph of a model, with what rules need to mask and to move cells."""
+
+    op: Any
+    """The op whose rule is running."""
+    example: Any
+    """Its result at the traced lengths, with meta tensors."""
+
+    def __init__(self, domain: Domain, axes: Sequence[int], device: torch.device) -> None:
+        super().__init__("model", "constants", "x", "n")
+        self.domain, self.device = domain, device
+        self.model, self.constants, self.x, n = self.arguments
+        self.batch = self.x.shape[0]
+        self.capacity = Evaluator([self.x.shape[axis] for axis in axes], on_numbers(self.call))
+        """Gives a size's value for the padded batch."""
+        self.lengths = Evaluator([n[:, column] for column in range(len(axes))], ON_TENSORS)
+        """Gives a size's value for each row, as a tensor of shape `[batch]`."""
+        self._masks: dict[tuple[Term, ...], Node] = {}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the running op's first result."""
+        first = self.example if isinstance(self.example, torch.Tensor) else self.example[0]
+        return first.dtype
+
+    def capacities(self, shape: Sequence[Term]) -> list[Node]:
+        return [self.capacity(size) for size in shape]
+
+    def per_row(self, term: Term, rank: int = 1) -> Node:
+        """A number for each row, shaped to broadcast against the rows of a value of this rank."""
+        return self.lengths(term).reshape(-1, *[1] * rank) if varies(term) else term
+
+    def positions(self, size: Term) -> Node:
+        """0, 1, 2 and so on for each cell of a padded axis, in the shape `[1, cells]`."""
+        return self.call(torch.arange, self.capacity(size), device=self.device).unsqueeze(0)
+
+    def along(self, table: Node, axis: int, rank: int) -> Node:
+        """Shape `[batch, cells]` to broadcast against the rows of a value of this rank."""
+        return table[(slice(None), *[None] * axis, slice(None), *[None] * (rank - axis - 1))]
+
+    def real(self, x: Value, axes: Iterable[int] | None = None) -> Node:
+        """A mask for `x.rows` that is False on the padding of these axes. One must be ragged."""
+        ragged = x.ragged(axes)
+        key = tuple(size if axis in ragged else 1 for axis, size in enumerate(x.shape))
+        if key not in self._masks:
+            *others, last = ragged
+            table = self.positions(x.shape[last]) < self.per_row(x.shape[last])
+            mask = self.along(table, last, x.rank)
+            self._masks[key] = self.real(x, others) & mask if others else mask
+        return self._masks[key]
+
+    def filled(self, x: Value, fill: Any = 0, axes: Iterable[int] | None = None) -> Value:
+        """`x` with a number in the padding of these axes. No gradient flows into that padding."""
+        if not (ragged := x.ragged(axes)):
+            return x
+        fill = bool(fill) if x.dtype == torch.bool else fill
+        if (key := (fill, ragged)) not in x.fills:
+            real = self.real(x, ragged)
+            if x.is_folded:
+                folded = self.call(torch.where, real.squeeze(1), x.folded, fill)
+                y = Value(x.shape, x.dtype, folded=folded)
+            else:
+                y = Value(x.shape, x.dtype, rows=self.call(torch.where, real, x.rows, fill))
+            x.fills[key] = y.fills[key] = y
+        return x.fills[key]
+
+    def all_rows(self, x: Value) -> Node:
+        """`x.rows` with a row for each input."""
+        return x.rows.expand(self.batch, *[-1] * x.rank)
+
+    def take(self, x: Value, axis: int, index: Node, size: Term) -> Value:
+        """Pick `size` cells along an axis. `index` has the shape `[batch or 1, cells]`."""
+        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+        index = self.along(index, axis, x.rank)
+        return Value(
+            shape, x.dtype, rows=self.call(kernels.take, self.all_rows(x), axis + 1, index)
+        )
+
+    def on_batch(self, x: Value, shape: Shape, compute: Callable[[Node], Node]) -> Value:
+        """Run a kernel that takes the first axis of `x` for the batch."""
+        if x.shape[0] == 1:
+            return Value(shape, self.dtype, folded=compute(x.folded))
+        y = compute(x.rows.flatten(0, 1))
+        return Value(shape, self.dtype, rows=y.unflatten(0, (-1, self.capacity(shape[0]))))
+
+    def weight(self, x: Value | None) -> Node:
+        if x is not None and x.shared is None:
+            raise CannotFollowError(f"it gives {self.op} a weight that depends on the input")
+        return None if x is None else x.shared
+
+    def unavailable(self, shape: Shape, dtype: torch.dtype, reason: str) -> Value:
+        """A result that the graph cannot compute. The model is refused only if it uses that."""
+        node = self.call(operator.pos, self.x)
+        node.node.meta["unavailable"] = self.domain.place(), reason
+        return Value(shape, dtype, rows=node)

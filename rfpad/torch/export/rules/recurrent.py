@@ -1,0 +1,68 @@
+"""Recurrent layers, which run to each input's own end in both directions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.rules.reductions import require_cells
+from rfpad.torch.export.rules.registry import example, name_of, rule
+from rfpad.torch.export.rules.shapes import permute, reshape
+from rfpad.torch.export.rules.slicing import cat, flip, select
+
+_LAYERS = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
+
+
+@example(_LAYERS)
+def _shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
+    """On meta tensors, the op itself would take a step for each cell."""
+    states = [state] if isinstance(state, Tensor) else state
+    y = x.new_empty(*x.shape[:2], states[0].shape[2] * (2 if options[-2] else 1))
+    return y, *(each.new_empty(each.shape) for each in states)
+
+
+@rule(_LAYERS)
+def _recurrent(
+    b: Builder,
+    x: Value,
+    state: Value | Sequence[Value],
+    weights: Sequence[Value],
+    has_bias: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    both_ways: bool,
+    batch_first: bool,
+) -> list[Value]:
+    states, directions = [state] if isinstance(state, Value) else state, 1 + both_ways
+    x = x if batch_first else permute(b, x, [1, 0, 2])
+    b.domain.same(x.shape[2], weights[0].shape[1])
+    require_cells(b, x, [1])
+    count, lasts = len(weights) // (layers * directions), []
+    for layer in range(layers):
+        if layer and train and dropout:
+            x = Value(x.shape, x.dtype, rows=b.call(functional.dropout, x.rows, dropout))
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            source = b.filled(flip(b, x, [1]) if direction else x)
+            first = [b.all_rows(select(b, each, 0, index)).flatten(0, 1)[None] for each in states]
+            first = [each.contiguous() for each in first]
+            own = [b.weight(each) for each in weights[index * count : (index + 1) * count]]
+            result = b.call(
+                getattr(torch, name_of(b.op)),
+                b.all_rows(source).flatten(0, 1),
+                first if len(first) > 1 else first[0],
+                *(own, has_bias, 1, 0.0, train, False, True),
+            )
+            shape = (*x.shape[:2], states[0].shape[2])
+            y = Value(shape, b.dtype, rows=result[0].unflatten(0, (b.batch, -1)))
+            lasts.append(reshape(b, select(b, y, 1, -1), (1, shape[0], shape[2])))
+            outputs.append(flip(b, y, [1]) if direction else y)
+        x = cat(b, outputs, 2)
+    reason = "it uses the last cell state of an LSTM, which torch gives only at the padded end"
+    cells = [b.unavailable(each.shape, each.dtype, reason) for each in states[1:]]
+    return [x if batch_first else permute(b, x, [1, 0, 2]), cat(b, lasts, 0), *cells]

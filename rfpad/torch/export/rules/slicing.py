@@ -1,0 +1,164 @@
+"""Ops that cut, join or reorder cells along one axis."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.refusal import CannotFollowError
+from rfpad.torch.export.rules.elementwise import cast
+from rfpad.torch.export.rules.registry import rewrite, rule
+from rfpad.torch.export.sizes.formulas import Term, at_least, negation, varies
+
+_ENDLESS = 2**62
+
+
+def resized(x: Value, axis: int, size: Term) -> tuple[Term, ...]:
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
+def _from_front(b: Builder, index: Term, size: Term) -> Term:
+    """An index that may count from the end, as one that counts from the front."""
+    if b.domain.always(at_least(index, 0)):
+        return index
+    if b.domain.always(negation(at_least(index, 0))):
+        return index + size
+    # The sign depends on the length, as in x[:-extra]. The factor is 1 if it is negative, else 0.
+    return index + size * b.domain.minimum(b.domain.maximum(-index, 0), 1)
+
+
+def bounds(b: Builder, size: Term, start: Term, end: Term, step: Term) -> tuple[Term, Term]:
+    """The first cell of a slice, and its number of cells."""
+    if varies(step):
+        raise CannotFollowError(f"it slices with the step {step}")
+    domain = b.domain
+    start = domain.maximum(_from_front(b, 0 if start is None else start, size), 0)
+    if end is None or (not varies(end) and end >= _ENDLESS):
+        end = size
+    end = domain.minimum(_from_front(b, end, size), size)
+    return start, domain.extent(domain.maximum((end - start + step - 1) // step, 0))
+
+
+@rule("slice.Tensor")
+def slice_(b: Builder, x: Value, axis: int, start: Term, end: Term, step: Term) -> Value:
+    axis = x.axis(axis)
+    start, size = bounds(b, x.shape[axis], start, end, step)
+    if varies(start):
+        return b.take(x, axis, b.positions(size) * step + b.per_row(start), size)
+    cut = (*[slice(None)] * axis, slice(start, start + b.capacity((size - 1) * step + 1), step))
+    if size == 0:
+        cut = (*cut[:-1], slice(0, 0))
+    if x.is_folded and axis:
+        return Value(resized(x, axis, size), x.dtype, folded=x.folded[cut])
+    return Value(resized(x, axis, size), x.dtype, rows=x.rows[(slice(None), *cut)])
+
+
+def checked_index(b: Builder, index: Term, size: Term) -> Term:
+    index = _from_front(b, index, size)
+    b.domain.require(at_least(index, 0))
+    b.domain.require(at_least(size - 1, index))
+    return index
+
+
+@rule("select.int")
+def select(b: Builder, x: Value, axis: int, index: Term) -> Value:
+    axis = x.axis(axis)
+    if varies(index := checked_index(b, index, x.shape[axis])):
+        x, index = b.take(x, axis, b.per_row(index), 1), 0
+    return Value(x.shape[:axis] + x.shape[axis + 1 :], x.dtype, rows=x.rows.select(axis + 1, index))
+
+
+def _cut(x: Tensor, axis: int, start: Any, end: Any) -> Tensor:
+    return torch.ops.aten.slice.Tensor(x, axis, start, end)  # type: ignore[no-any-return]
+
+
+@rewrite("narrow.default")
+def _narrow(x: Tensor, axis: int, start: Any, size: Any) -> Tensor:
+    start = start + x.shape[axis] if start < 0 else start
+    torch._check(start + size <= x.shape[axis])
+    return _cut(x, axis, start, start + size)
+
+
+@rewrite("split_with_sizes unsafe_split_with_sizes")
+def _split_with_sizes(x: Tensor, sizes: Sequence[Any], axis: int) -> list[Tensor]:
+    torch._check(sum(sizes) == x.shape[axis])
+    return [_cut(x, axis, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+
+
+@rewrite("split.Tensor unsafe_split.Tensor")
+def _split(x: Tensor, size: Any, axis: int) -> list[Tensor]:
+    count = int((x.shape[axis] + size - 1) // size)
+    return [_cut(x, axis, i * size, (i + 1) * size) for i in range(max(count, 1))]
+
+
+@rewrite("chunk unsafe_chunk")
+def _chunk(x: Tensor, count: int, axis: int) -> list[Tensor]:
+    size = (x.shape[axis] + count - 1) // count
+    starts = [i * size for i in range(count)]
+    return [_cut(x, axis, start, start + size) for start in starts if start < x.shape[axis]]
+
+
+@rewrite("unbind.int")
+def _unbind(x: Tensor, axis: int) -> list[Tensor]:
+    return [x.select(axis, i) for i in range(x.shape[axis])]
+
+
+@rewrite("stack")
+def _stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return torch.cat([each.unsqueeze(axis) for each in tensors], axis)
+
+
+@rule("cat.default")
+def cat(b: Builder, pieces: Sequence[Value], axis: int) -> Value:
+    pieces = [cast(b, each, b.dtype) for each in pieces if each.shape != (0,)]
+    axis = pieces[0].axis(axis)
+    shape = [
+        sum(sizes) if each == axis else functools.reduce(b.domain.same, sizes)
+        for each, sizes in enumerate(zip(*(piece.shape for piece in pieces), strict=True))
+    ]
+    joined = Value(shape, b.dtype, rows=b.call(torch.cat, [*map(b.all_rows, pieces)], axis + 1))
+    if not any(piece.ragged([axis]) for piece in pieces[:-1]):
+        return joined
+    # Each piece moves up to the end of the real cells before it.
+    index = cells = b.positions(shape[axis])
+    end: Term = 0
+    for piece in pieces[:-1]:
+        end += (size := piece.shape[axis])
+        if varies(size):
+            index = index + (cells >= b.per_row(end)) * (b.capacity(size) - b.per_row(size))
+    return b.take(joined, axis, index, shape[axis])
+
+
+@rule("flip")
+def flip(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    for axis in map(x.axis, axes if x.rank else ()):
+        if varies(size := x.shape[axis]):
+            x = b.take(x, axis, b.per_row(size - 1) - b.positions(size), size)
+        else:
+            x = Value(x.shape, x.dtype, rows=x.rows.flip(axis + 1))
+    return x
+
+
+@rule("roll")
+def _roll(b: Builder, x: Value, shifts: Sequence[Term], axes: Sequence[int]) -> Value:
+    if not axes:
+        raise CannotFollowError("it rolls a tensor without naming an axis")
+    for shift, axis in zip(shifts, map(x.axis, axes), strict=True):
+        size = x.shape[axis]
+        b.domain.require(at_least(size, 1))
+        index = b.positions(size) - b.per_row(shift % size)
+        x = b.take(x, axis, index + (index < 0) * b.per_row(size), size)
+    return x
+
+
+@rule("unfold")
+def _unfold(b: Builder, x: Value, axis: int, size: Term, step: Term) -> Value:
+    if varies(size) or varies(step):
+        raise CannotFollowError("it unfolds windows whose size depends on the length")
+    axis = x.axis(axis)
+    b.domain.require(at_least(x.shape[axis], size))
+    shape = (*resized(x, axis, (x.shape[axis] - size) // step + 1), size)
+    return Value(shape, x.dtype, rows=x.rows.unfold(axis + 1, size, step))

@@ -1,0 +1,302 @@
+"""Runs a model on one input of symbolic size, and hands each op to its rule."""
+
+import itertools
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from rfpad.torch.export import rules
+from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.refusal import CannotFollowError, Places
+from rfpad.torch.export.sizes.domain import Domain, Samples
+from rfpad.torch.export.sizes.formulas import Formula, varies
+from rfpad.torch.export.sizes.symbols import SYMBOLS
+from rfpad.torch.export.tensors import LAYOUT_QUESTIONS, Traced, View
+from rfpad_torch import internals
+
+aten = torch.ops.aten
+_FROM_DATA = "it turns a tensor's value into a Python value or a size, as `if x > 0` does"
+_READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
+_AUTOGRAD_FUNCTION = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
+
+
+class Tracer(internals.DispatchMode):
+    """Sees each op before torch decomposes it. No op touches real data."""
+
+    def __init__(
+        self, model: nn.Module, samples: Samples, hint: int, axes: Sequence[int], like: Tensor
+    ) -> None:
+        super().__init__()
+        self.model, self.places = model, Places(model)
+        self.domain = Domain(samples, hint, self.place)
+        self.builder = Builder(self.domain, axes, like.device)
+        self.constants: list[Tensor] = []
+        self.is_repeatable = True
+        """No op has drawn random numbers or changed a buffer."""
+        self.own_gradient = ""
+        """The place of a `torch.autograd.Function`, whose backward pass the graph lacks."""
+        self.read: dict[int, tuple[Tensor, Traced]] = {}
+        """The real tensors that the model has used, by id."""
+        self._paths = {
+            id(tensor): (prefix, name)
+            for prefix, module in model.named_modules()
+            for name, tensor in internals.own_attributes(module).items()
+            if isinstance(tensor, Tensor)
+        }
+
+    def run(self, x: Traced) -> Any:
+        with internals.ops_kept_whole(), _Rewrites(self), self:
+            return self.model(x)
+
+    def _frames(self) -> Any:
+        frames = traceback.walk_stack(sys._getframe())
+        return itertools.takewhile(lambda pair: pair[0].f_code is not Tracer.run.__code__, frames)
+
+    def place(self) -> str:
+        return self.places(self._frames())
+
+    def traced(self, tensor: Tensor) -> Traced:
+        """The stand-in for a tensor. The graph looks up the model's own tensors at each call."""
+        if isinstance(tensor, Traced):
+            if tensor.domain is not self.domain:
+                raise CannotFollowError("it uses a tensor that an earlier call left in a cache")
+            return tensor
+        if id(tensor) not in self.read:
+            if id(tensor) in self._paths:
+                prefix, name = self._paths[id(tensor)]
+                node = self.builder.model
+                for step in [*prefix.split("."), name] if prefix else [name]:
+                    node = self.builder.call(getattr, node, step)
+            else:
+                node = self.builder.constants[len(self.constants)]
+                self.constants.append(tensor)
+            meta = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
+            stand_in = Traced(
+                Value(meta.shape, meta.dtype, shared=node), meta, tensor.device, self.domain
+            )
+            stand_in.stored_at = node
+            self.read[id(tensor)] = tensor, stand_in
+        return self.read[id(tensor)][1]
+
+    def value(self, tensor: Tensor) -> Value:
+        """What a tensor holds now. A view is taken again if its base was written to."""
+        x = self.traced(tensor)
+        if x.origin is not None and x.seen_writes != x.base.writes:
+            results = self._follow(x.origin.op, x.origin.args, x.origin.kwargs)[0]
+            x.value, x.seen_writes = results[x.origin.index], x.base.writes
+        return x.value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = internals.map_only(Tensor, self.traced, (args, kwargs or {}))
+        if rules.name_of(op) in LAYOUT_QUESTIONS:
+            return args[0].layout_answer(rules.name_of(op), *args[1:])
+        if torch.Tag.data_dependent_output in op.tags or op is aten.is_nonzero.default:
+            if args[0].known is None:
+                raise CannotFollowError(_FROM_DATA)
+            return args[0].known
+        if not torch.is_grad_enabled() and not self.own_gradient:
+            codes = (frame.f_code for frame, _ in self._frames())
+            self.own_gradient = self.place() if _AUTOGRAD_FUNCTION in codes else ""
+        if internals.schema(op).is_mutable:
+            return self._write(op, args, kwargs)
+        return self._compute(op, args, kwargs)
+
+    def _compute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _with_defaults(op, args, kwargs)
+        rewrite = rules.find(rules.REWRITES, op)
+        if not (rewrite or rules.find(rules.RULES, op) or self._is_shared(op, args, kwargs)):
+            rewrite = internals.decomposition(op)
+            if rewrite is None:
+                is_dynamic = torch.Tag.dynamic_output_shape in op.tags
+                raise CannotFollowError(_FROM_DATA if is_dynamic else f"rfpad has no rule for {op}")
+        if rewrite is not None:
+            with self:
+                return rewrite(*args, **kwargs)
+        values, example = self._follow(op, args, kwargs)
+        metas, structure = internals.flatten(example)
+        inputs = [each for each in internals.flatten((args, kwargs))[0] if isinstance(each, Traced)]
+        device = self._device(op, args, kwargs, inputs)
+        results = []
+        for index, (value, meta) in enumerate(zip(values, metas, strict=True)):
+            storage = None if op is aten.lift_fresh.default else meta.untyped_storage()
+            sharing = (x for x in inputs if x.meta.untyped_storage() is storage)
+            if (parent := next((x for x in sharing if x.device == device), None)) is None:
+                value = value if torch.is_grad_enabled() else rules.detach(self.builder, value)
+                results.append(Traced(value, meta, device, self.domain))
+            elif meta is parent.meta and value.shape == self.value(parent).shape:
+                results.append(parent)
+            else:
+                view = View(parent, op, args, kwargs, index)
+                results.append(Traced(value, meta, device, self.domain, view))
+        rules.note_known(op, args, results[0])
+        return internals.unflatten(results, structure)
+
+    def _device(self, op: Any, args: Any, kwargs: Any, inputs: list[Traced]) -> torch.device:
+        named = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.device)]
+        devices = [each.device for each in sorted(inputs, key=lambda each: each.meta.dim() == 0)]
+        return (named + devices + [torch.device("cpu")])[0]
+
+    def _is_shared(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Whether all inputs get the same result, so that the op needs no rule."""
+        if op in rules.DRAWN_FOR_EACH_ROW or torch.Tag.dynamic_output_shape in op.tags:
+            return False
+        leaves = internals.flatten((args, kwargs))[0]
+        return not any(
+            self.value(each).shared is None
+            if isinstance(each, Traced)
+            else isinstance(each, SYMBOLS) and varies(each.node.term)
+            for each in leaves
+        )
+
+    def _follow(self, op: Any, args: Any, kwargs: Any) -> tuple[list[Value], Any]:
+        """Add an op to the graph. Return its values, and its result with meta tensors."""
+        b, is_shared = self.builder, self._is_shared(op, args, kwargs)
+        given = internals.map_only(SYMBOLS, lambda size: size.node.term, (args, kwargs))
+        example_args, example_kwargs = internals.map_only(
+            (Traced, Formula, torch.device), self._example, given
+        )
+        if any(
+            each.name == "device" and each.kwarg_only for each in internals.schema(op).arguments
+        ):
+            example_kwargs["device"] = torch.device("meta")
+        example = (rules.find(rules.EXAMPLES, op) or op)(*example_args, **example_kwargs)
+        metas = internals.flatten(example)[0]
+        if not all(isinstance(each, Tensor) for each in metas):
+            raise CannotFollowError(f"rfpad has no rule for {op}")
+        args, kwargs = internals.map_only(Traced, self.value, given)
+        self.is_repeatable &= rules.is_repeatable(op, args, kwargs)
+        if is_shared:
+            args, kwargs = internals.map_only(Value, lambda x: x.shared, (args, kwargs))
+            node = b.call(aten.clone if op is aten.lift_fresh.default else op, *args, **kwargs)
+            nodes = [node] if isinstance(example, Tensor) else [node[i] for i in range(len(metas))]
+            return [
+                Value(m.shape, m.dtype, shared=n) for m, n in zip(metas, nodes, strict=True)
+            ], example
+        b.op, b.example = op, example
+        results = rules.find(rules.RULES, op)(b, *args, **kwargs)
+        values = [results] if isinstance(results, Value) else list(results)
+        for value, meta in zip(values, metas, strict=True):
+            self._check(op, value, meta)
+        return values, example
+
+    def _example(self, each: Any) -> Any:
+        if isinstance(each, torch.device):
+            return torch.device("meta")
+        return each.meta if isinstance(each, Traced) else self.domain.hint(each)
+
+    def _check(self, op: Any, value: Value, meta: Tensor) -> None:
+        value.shape = tuple(self.domain.extent(size) for size in value.shape)
+        found = tuple(map(self.domain.hint, value.shape)), value.dtype
+        if found != (meta.shape, meta.dtype):
+            raise CannotFollowError(f"rfpad's rule for {op} does not cover these arguments")
+        known = self.builder.capacity.known
+        for axis in value.ragged():
+            # A compiler then sees that masks and tensors agree, with no need to compare formulas.
+            if value.shape[axis] not in known:
+                sizes = value.folded.shape if value.is_folded else value.rows.shape
+                known[value.shape[axis]] = sizes[axis - value.rank]
+
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Follow an op that works in place, as one that returns a new tensor."""
+        pure = rules.out_of_place(op)
+        if (
+            pure is None
+            or args[0].meta.shape != (result := self._compute(pure, args, kwargs)).meta.shape
+        ):
+            raise CannotFollowError(f"rfpad has no rule for {op}, which works in place")
+        x, b = args[0], self.builder
+        is_hidden = not torch.is_grad_enabled()
+        value = rules.cast(b, self.value(result), x.dtype)
+        while x.origin is not None:
+            is_hidden |= x.origin.op is aten.detach.default
+            view_args = internals.map_only(SYMBOLS, lambda size: size.node.term, x.origin.args[1:])
+            value = rules.write_back(b, x.origin.op, self.value(x.origin.parent), value, view_args)
+            x = x.origin.parent
+        if x.stored_at is not None:
+            if value.shared is None:
+                raise CannotFollowError("it stores something from the input in a buffer or weight")
+            b.keep(x.stored_at.detach().copy_(value.shared.detach()))
+            self.is_repeatable = False
+        elif is_hidden and not x.made_without_grad and op is not aten.detach_.default:
+            self.own_gradient = self.own_gradient or self.place()
+        if x.stored_at is None:
+            x.value = value
+        x.writes += 1
+        args[0].known = None
+        return args[0]
+
+
+def _with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """All positional arguments of an op. torch leaves out those that have their default."""
+    rest = [each for each in internals.schema(op).arguments[len(args) :] if not each.kwarg_only]
+    kwargs = dict(kwargs)
+    return (*args, *(kwargs.pop(each.name, each.default_value) for each in rest)), kwargs
+
+
+class _Rewrites(TorchFunctionMode):
+    """Handles the few functions that would hide something from the tracer."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _READS_MEMORY or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise CannotFollowError("it reads or replaces a tensor's memory, as .numpy() does")
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if func is Tensor.register_hook:
+            self._tracer.own_gradient = self._tracer.place()
+        if func is functional.batch_norm:
+            return _batch_norm(*args, **kwargs)
+        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], SYMBOLS):
+            dtype = (
+                kwargs.get("dtype")
+                or torch.tensor(self._tracer.domain.hint(args[0].node.term)).dtype
+            )
+            return torch.full((), args[0], dtype=dtype, device=kwargs.get("device"))
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = (*_select_symbols(*args[:2]), *args[2:])
+        return func(*args, **kwargs)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`functional.batch_norm` without its demand for two cells, which other rows can meet."""
+    return torch.batch_norm(
+        input, weight, bias, running_mean, running_var, training, momentum, eps, True
+    )
+
+
+def _select_symbols(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """Apply the indices that are sizes, as in `x[:, t - 1]`. torch would ask for their value."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(isinstance(each, torch.SymInt) for each in items):
+        return x, index
+    if any(isinstance(each, Tensor | list | bool) for each in items):
+        return x, index
+    for place in reversed(range(len(items))):
+        if isinstance(items[place], torch.SymInt):
+            if Ellipsis in [each for each in items[:place] if each is Ellipsis]:
+                axis = -sum(each is not None for each in items[place:])
+            else:
+                axis = sum(each is not None for each in items[:place])
+            x = x.select(axis, items.pop(place))
+    return x, tuple(items)
