@@ -24,8 +24,8 @@ def wrap(model: nn.Module, example: Tensor, axes: int | Sequence[int] | None) ->
         raise TypeError(f"example is a {type(example).__name__}. Give a batch as a tensor.")
     if example.dim() < 2 or not example.numel():
         raise ValueError(
-            f"example has the shape {list(example.shape)}. Give a batch that is not empty, with the "
-            "batch on axis 0 and at least one more axis."
+            f"example has the shape {list(example.shape)}. Give a batch that is not empty, with "
+            "the batch on axis 0 and at least one more axis."
         )
     module = (
         _find_axes(model, example)
