@@ -117,7 +117,10 @@ def main() -> None:
             times = in_turns(steps, given.rounds, 1.0, clock)
             low, ratio, high = Spread.of_ratios(times["converted"], times["stock"])
             stock = 1000 * Spread.of(times["stock"]).median
-            print(f"| {name} | {job} | {stock:.0f} | {ratio:.2f} ±{(high - low) / 2:.2f} |", flush=True)
+            print(
+                f"| {name} | {job} | {stock:.0f} | {ratio:.2f} ±{(high - low) / 2:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

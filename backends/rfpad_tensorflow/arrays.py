@@ -1,4 +1,4 @@
-"""Tensor plumbing."""
+"""Basic tensor operations. rfpad's `Backend` protocol describes them."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ def to_list(x: Tensor) -> Any:
 
 
 def shape(x: Tensor) -> tuple[Any, ...]:
-    """Integers where the size is known, and scalar tensors elsewhere."""
+    """Return an integer for each size that is known, and a scalar tensor for each other one."""
     if x.shape.rank is None:
         raise ValueError("a tensor has an unknown number of axes. Use tf.ensure_shape to say it.")
     known = tuple(x.shape.as_list())
@@ -72,7 +72,7 @@ def clip(x: Tensor, low: Any, high: Any = None) -> Tensor:
 
 
 def integers(values: int | Sequence[Any]) -> Tensor:
-    """For eager code, in which an op takes several times as long to convert a list itself."""
+    """Return a cached constant. An eager op takes several times as long to convert a list."""
     return _constant(values if isinstance(values, int) else tuple(values))
 
 
@@ -112,18 +112,46 @@ def is_unpadded(pads: Pads) -> bool:
 
 
 def pad(x: Tensor, pads: Pads, value: float) -> Tensor:
-    if is_unpadded(pads):
+    return pad_all_axes(x, [(0, 0), *map(tuple, pads), (0, 0)], value)
+
+
+def pad_all_axes(x: Tensor, widths: Pads, value: float) -> Tensor:
+    if is_unpadded(widths):
         return x
-    widths = [(0, 0), *map(tuple, pads), (0, 0)]
-    widths = widths if is_tracing() else integers(widths)
-    return tf.pad(x, widths, constant_values=tf.constant(value, x.dtype))
+    filler = tf.constant(value, x.dtype)
+    if not is_tracing():
+        return tf.pad(x, integers(widths), constant_values=filler)
+    y = tf.pad(x, widths, constant_values=filler)
+    if all(isinstance(cells, int) for pair in widths for cells in pair):
+        return y
+    sizes = zip(shape(x), widths, strict=True)
+    return with_sizes(y, [n if is_unpadded([pair]) else n + pair[0] + pair[1] for n, pair in sizes])
+
+
+def with_sizes(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """State the sizes that `x` has. LiteRT needs to know its channels, and has no `EnsureShape`."""
+    return tf.reshape(x, list(sizes))
 
 
 def crop(x: Tensor, axis: int, start: int, size: Any) -> Tensor:
     if start == 0 and isinstance(size, int) and size == x.shape[axis]:
         return x
-    return x[(slice(None),) * axis + (slice(start, start + size),)]
+    if start or not is_tracing():
+        return x[(slice(None),) * axis + (slice(start, start + size),)]
+    # Mostly nothing is cut off. Unlike a strided slice, this one then has a gradient with no copy.
+    sizes = [size if each == axis else n for each, n in enumerate(shape(x))]
+    return with_sizes(tf.slice(x, [0] * len(sizes), sizes), sizes)
 
 
 def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    return tf.gather(x, index, axis=axis, batch_dims=len(index.shape) - 1)
+    if len(index.shape) == 1:
+        return tf.gather(x, index, axis=axis)
+    # Gather rows of a flat tensor, since the gradient of a batched gather transposes twice.
+    sizes, count = shape(x), shape(index)[1]
+    outer, rest = sizes[:axis], sizes[axis + 1 :]
+    starts = tf.reshape(
+        tf.range(math.prod(outer)) * sizes[axis], [outer[0], math.prod(outer[1:]), 1]
+    )
+    rows = tf.reshape(x, [math.prod(sizes[: axis + 1]), math.prod(rest)])
+    taken = tf.gather(rows, tf.reshape(starts + index[:, None], [-1]))
+    return tf.reshape(taken, [*outer, count, *rest])

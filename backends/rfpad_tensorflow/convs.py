@@ -4,11 +4,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, pad, reshape, shape
-from rfpad_tensorflow.windows import explicit_padding, native_padding, on_some_rows, summing_dtype
+from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, pad, reshape, shape, with_sizes
+from rfpad_tensorflow.windows import (
+    explicit_padding,
+    native_padding,
+    summing_dtype,
+    with_nonempty_batch,
+)
 
 
-@on_some_rows
+@with_nonempty_batch
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -28,7 +33,7 @@ def conv(
     return cast(y if bias is None else tf.nn.bias_add(y, cast(bias, wide)), dtype)
 
 
-@on_some_rows
+@with_nonempty_batch
 def conv_transpose(
     x: Tensor, weight: Tensor, stride: Counts, dilation: Counts, groups: int
 ) -> Tensor:
@@ -43,7 +48,7 @@ def _conv(
 ) -> Tensor:
     kernel = weight.shape[:-2]
     if max(kernel) == 1 and max(stride) > 1:  # oneDNN's gradient of the weight is silently wrong
-        x, stride, pads = _every(pad(x, pads, 0), stride), [1] * len(pads), [(0, 0)] * len(pads)
+        x, stride, pads = _subsample(pad(x, pads, 0), stride), [1] * len(pads), [(0, 0)] * len(pads)
     dilation = [d if k > 1 else 1 for k, d in zip(kernel, dilation, strict=True)]
     is_dilated, is_flat = max(dilation) > 1, len(kernel) == 2
     # conv3d shifts "SAME" when the stride exceeds the kernel.
@@ -56,14 +61,14 @@ def _conv(
     is_depthwise = is_flat and groups > 1 and weight.shape[-2] == 1
     if is_dilated:  # with a stride as well, native kernels refuse, crawl, or are silently wrong
         y = _grouped(x, weight, [1] * len(stride), dilation, groups, padding, is_depthwise)
-        return _every(y, stride) if max(stride) > 1 else y
+        return _subsample(y, stride) if max(stride) > 1 else y
     if is_depthwise and x.shape[1] == 1 and kernel[0] == 1:
         stride = [stride[1]] * 2  # the depthwise kernel wants equal strides
     is_depthwise = is_depthwise and stride[0] == stride[1]
     return _grouped(x, weight, stride, dilation, groups, padding, is_depthwise)
 
 
-def _every(x: Tensor, stride: Counts) -> Tensor:
+def _subsample(x: Tensor, stride: Counts) -> Tensor:
     return x[(slice(None), *(slice(None, None, s) for s in stride))]
 
 
@@ -95,7 +100,7 @@ def _transposed(x: Tensor, weight: Tensor, stride: Counts, dilation: Counts) -> 
         full = [(size - 1) * s + k for size, s, k in zip(sizes, stride, kernel, strict=True)]
         output_shape = [batch, *full, weight.shape[-2]]
         y = tf.nn.conv_transpose(x, weight, output_shape, list(stride), "VALID")
-        return tf.ensure_shape(y, [n if isinstance(n, int) else None for n in output_shape])
+        return with_sizes(y, output_shape)
     # The native kernel dilates only with oneDNN: spread the input out, and convolve it.
     for axis, s in enumerate(stride, 1):
         x = _spread(x, axis, s)

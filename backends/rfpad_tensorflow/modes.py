@@ -1,9 +1,11 @@
 """How TensorFlow is running the current code."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+
+from rfpad_tensorflow.internals import is_recording_gradients
 
 
 def is_tracing() -> bool:
@@ -23,12 +25,17 @@ def is_recomputing() -> bool:
 
 
 def may_differentiate() -> bool:
-    """False in eager code with no tape or accumulator open."""
-    return is_tracing() or bool(record.could_possibly_record())
+    """Return whether a gradient may be asked for, which in a graph is always."""
+    return is_tracing() or is_recording_gradients()
 
 
 def is_on_host(x: Any) -> bool:
     return ":CPU:" in x.device
+
+
+@functools.cache
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def is_checked_on_device(lengths: Any) -> bool:

@@ -8,47 +8,60 @@ from typing import Any
 import tensorflow as tf
 
 from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, integers, lowest, pad, shape, where
-from rfpad_tensorflow.modes import is_tracing, may_differentiate
-from rfpad_tensorflow.windows import explicit_padding, native_padding, on_some_rows
+from rfpad_tensorflow.modes import has_gpu, is_on_host, is_tracing, may_differentiate
+from rfpad_tensorflow.windows import explicit_padding, native_padding, with_nonempty_batch
 
 _Kernel = Callable[[Tensor, Counts, Counts, str], Tensor]
 
 
-@on_some_rows
+@with_nonempty_batch
 def max_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads) -> Tensor:
-    if max(dilation) > 1:
+    if max(dilation) > 1 or x.dtype == tf.int64:
         return _fold_slices(_first_max, pad(x, pads, lowest(x)), kernel, stride, dilation)
+    pool = functools.partial(_native_max_pool, kernel=kernel, stride=stride, pads=pads)
+    if not x.dtype.is_floating:  # a GPU pools only floats, which hold these integers exactly
+        y = pool(tf.cast(x, tf.float64 if x.dtype == tf.int32 else tf.float32))
+        return tf.cast(tf.maximum(y, lowest(x)), x.dtype)
 
-    def pool(x: Tensor) -> Tensor:
-        padding: Any = native_padding(x, kernel, stride, pads)
-        # A pool with explicit padding has no second gradient.
-        is_explicit = padding is None and len(kernel) == 2 and not may_differentiate()
-        if is_explicit and _reach_real_cells(x, kernel, pads):
-            padding = explicit_padding(x, pads)
-        if padding is None:
-            x, padding = pad(x, pads, lowest(x)), "VALID"
-        return _flat_pools(tf.nn.max_pool2d, x, kernel, stride, padding)
-
+    # The native kernel drops NaN, and turns a window of -inf into the lowest finite number.
     y = pool(x)
-    if not x.dtype.is_floating:
-        return y
 
-    def mended() -> Tensor:
-        """The kernel drops NaN, and turns a window of -inf into the lowest finite number."""
-        kinds = pool(tf.cast(x > -math.inf, tf.int8) + 2 * tf.cast(tf.math.is_nan(x), tf.int8))
+    def corrected() -> Tensor:
+        kinds = pool(tf.cast(x > -math.inf, x.dtype) + 2 * tf.cast(tf.math.is_nan(x), x.dtype))
         return where(kinds < 2, where(kinds > 0, y, -math.inf), math.nan)
 
-    if is_tracing():
-        total = tf.reduce_sum(tf.stop_gradient(x))
-        is_plain = ~tf.math.is_nan(total) & (tf.reduce_min(tf.stop_gradient(y)) > y.dtype.min)
-        return tf.cond(is_plain, lambda: y, mended)
-    total = _reduced(tf.raw_ops.Sum, x)
-    if math.isfinite(total) and _reach_real_cells(x, kernel, pads):
+    if has_gpu() if is_tracing() else not is_on_host(x):
+        return corrected()  # a branch on the values would make the host wait for the device
+    if not is_tracing() and _reach_real_cells(x, kernel, pads) and _has_finite_sum(x):
         return y
-    return y if not math.isnan(total) and _reduced(tf.raw_ops.Min, y) > y.dtype.min else mended()
+    return _corrected_if_needed(tf.stop_gradient(x), y, corrected)
 
 
-@on_some_rows
+def _native_max_pool(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> Tensor:
+    padding: Any = native_padding(x, kernel, stride, pads)
+    # A pool with explicit padding has no second gradient.
+    is_explicit = padding is None and len(kernel) == 2 and not may_differentiate()
+    if is_explicit and _reach_real_cells(x, kernel, pads):
+        padding = explicit_padding(x, pads)
+    if padding is None:
+        x, padding = pad(x, pads, lowest(x)), "VALID"
+    return _flat_pools(tf.nn.max_pool2d, x, kernel, stride, padding)
+
+
+def _corrected_if_needed(x: Tensor, y: Tensor, corrected: Callable[[], Tensor]) -> Tensor:
+    """On the CPU, looking at the values costs much less than the second pool of `corrected`."""
+    has_no_nan, least = ~tf.math.is_nan(tf.reduce_sum(x)), y.dtype.min
+
+    def has_special_values() -> Tensor:
+        # Masked padding is -inf, so this is the common case with lengths.
+        is_unambiguous = has_no_nan & ~tf.reduce_any(tf.equal(x, least))
+        return tf.cond(is_unambiguous, lambda: where(y > least, y, -math.inf), corrected)
+
+    is_plain = has_no_nan & (tf.reduce_min(tf.stop_gradient(y)) > least)
+    return tf.cond(is_plain, lambda: y, has_special_values)
+
+
+@with_nonempty_batch
 def sum_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads) -> Tensor:
     x = pad(x, pads, 0)
     if max(dilation) > 1:
@@ -86,7 +99,7 @@ def global_max(x: Tensor) -> Tensor:
     return tf.reshape(y, [batch, *[1] * len(sizes), channels])
 
 
-@on_some_rows
+@with_nonempty_batch
 def _mean_pool(x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tensor:
     return _flat_pools(tf.nn.avg_pool2d, x, kernel, stride, padding)
 
@@ -96,8 +109,9 @@ def _reach_real_cells(x: Tensor, kernel: Counts, pads: Pads) -> bool:
     return 0 not in tuple(x.shape) and all(max(p) < k for k, p in zip(kernel, pads, strict=True))
 
 
-def _reduced(kernel: Callable[..., Tensor], x: Tensor) -> float:
-    return float(kernel(input=x, axis=integers(range(x.ndim))).numpy())
+def _has_finite_sum(x: Tensor) -> bool:
+    """Check an eager tensor in the host's memory with a single op."""
+    return math.isfinite(tf.raw_ops.Sum(input=x, axis=integers(range(x.ndim))))
 
 
 def _flat_pools(pool: _Kernel, x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tensor:
@@ -124,8 +138,8 @@ def _fold_slices(
     """Pool by strided slices, last axis first: the native dilated pool refuses a stride."""
     for axis in range(len(kernel), 0, -1):
         k, s, d = kernel[axis - 1], stride[axis - 1], dilation[axis - 1]
-        taps = [slice(t * d, (t + 1 - k) * d or None, s) for t in range(k)]
-        x = functools.reduce(combine, (x[(slice(None),) * axis + (tap,)] for tap in taps))
+        slices = [slice(t * d, (t + 1 - k) * d or None, s) for t in range(k)]
+        x = functools.reduce(combine, (x[(slice(None),) * axis + (each,)] for each in slices))
     return x
 
 

@@ -1,4 +1,4 @@
-"""What the native kernels need around them."""
+"""Padding, batch sizes and dtypes in the forms that the native kernels accept."""
 
 import functools
 from collections.abc import Callable
@@ -6,14 +6,23 @@ from typing import Concatenate, ParamSpec
 
 import tensorflow as tf
 
-from rfpad_tensorflow.arrays import Counts, Pads, Tensor, excess, is_unpadded, shape
-from rfpad_tensorflow.modes import is_certain, is_tracing
+from rfpad_tensorflow.arrays import (
+    Counts,
+    Pads,
+    Tensor,
+    crop,
+    excess,
+    is_unpadded,
+    pad_all_axes,
+    shape,
+)
+from rfpad_tensorflow.modes import has_gpu, is_certain, is_tracing
 
 P = ParamSpec("P")
 
 
 def native_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> str | None:
-    """The name under which a 2-D kernel gives the same windows as `pads`, with no copy."""
+    """Return the padding name that gives a 2-D kernel the same windows as `pads`, if any does."""
     if is_unpadded(pads):
         return "VALID"
     for size, k, s, (before, after) in zip(x.shape[1:-1], kernel, stride, pads, strict=True):
@@ -27,13 +36,13 @@ def native_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> str
 
 
 def explicit_padding(x: Tensor, pads: Pads) -> list[list[int]] | None:
-    """`pads` as a 2-D kernel takes them, with no copy. Graphs keep a pad, which XLA needs."""
+    """Return `pads` as a 2-D kernel takes them, or `None` in a graph, since XLA refuses them."""
     if is_tracing() or 0 in tuple(x.shape):
         return None
     return [[0, 0], *map(list, pads), [0, 0]]
 
 
-def on_some_rows(
+def with_nonempty_batch(
     kernel: Callable[Concatenate[Tensor, P], Tensor],
 ) -> Callable[Concatenate[Tensor, P], Tensor]:
     """Give a kernel at least one row: on an empty batch, oneDNN returns a wrong shape."""
@@ -43,17 +52,12 @@ def on_some_rows(
         if x.shape[0]:
             return kernel(x, *args, **kwargs)
         rows = shape(x)[0]
-        padded = tf.pad(x, [[0, excess(1 - rows)]] + [[0, 0]] * (len(x.shape) - 1))
-        return kernel(padded, *args, **kwargs)[:rows]
+        padded = pad_all_axes(x, [(0, excess(1 - rows))] + [(0, 0)] * (len(x.shape) - 1), 0)
+        return crop(kernel(padded, *args, **kwargs), 0, 0, rows)
 
     return guarded
 
 
 def summing_dtype(x: Tensor) -> Tensor:
-    """The CPU's kernels sum half floats in half precision, or lack them."""
-    return tf.float32 if x.dtype in (tf.float16, tf.bfloat16) and not _has_gpu() else x.dtype
-
-
-@functools.cache
-def _has_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+    """Return the dtype to sum in. The CPU's kernels would sum half floats in half precision."""
+    return tf.float32 if x.dtype in (tf.float16, tf.bfloat16) and not has_gpu() else x.dtype

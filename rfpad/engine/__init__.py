@@ -10,7 +10,7 @@ from rfpad.engine import strategies
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.batch import CheckedLengths, HostLengths, read_lengths
 from rfpad.engine.dense import run_dense
-from rfpad.engine.padded import BoundPlan
+from rfpad.engine.padded import NO_HINTS, BoundPlan, TailHints
 from rfpad.engine.validation import check_input, check_weights, spatial_sizes
 from rfpad.histories import Behavior
 
@@ -48,9 +48,13 @@ interceptors: list[Callable[..., tuple[Tensor, Tensor]]] = []
 
 
 @unconverted
-def run(*args: Any, channels_last: bool = False) -> tuple[Tensor, Tensor]:
+def run(
+    *args: Any, channels_last: bool = False, hints: TailHints = NO_HINTS
+) -> tuple[Tensor, Tensor]:
     """Run a call of an op or a layer. It takes the arguments of `compute`."""
-    return (interceptors[-1] if interceptors else run_observed)(*args, channels_last=channels_last)
+    if interceptors:
+        return interceptors[-1](*args, channels_last=channels_last)
+    return run_observed(*args, channels_last=channels_last, hints=hints)
 
 
 def run_observed(
@@ -62,9 +66,12 @@ def run_observed(
     lengths: Any = None,
     *,
     channels_last: bool = False,
+    hints: TailHints = NO_HINTS,
 ) -> tuple[Tensor, Tensor]:
     """Run `compute`, and tell the observers."""
-    result = compute(layer, behavior, x, weight, bias, lengths, channels_last=channels_last)
+    result = compute(
+        layer, behavior, x, weight, bias, lengths, channels_last=channels_last, hints=hints
+    )
     if observers and not backend_of(x).is_compiling():
         for observer in observers:
             observer(Call(layer, behavior, x, weight, bias, lengths, channels_last, *result))
@@ -80,6 +87,7 @@ def compute(
     lengths: Any = None,
     *,
     channels_last: bool = False,
+    hints: TailHints = NO_HINTS,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and its lengths, which are `None` if the input has none."""
     backend, key = backend_of(x), None
@@ -110,7 +118,7 @@ def compute(
             # Laid out afresh: torch's backward pass raises on some permuted views.
             weight = backend.reshape(backend.reshape(weight, [-1]), backend.shape(weight))
     out_rows = None if known is None else known.out_rows(plan)
-    y = _run(backend, BoundPlan(plan, weight, bias, layer.groups), x, known, out_rows, key)
+    y = _run(backend, BoundPlan(plan, weight, bias, layer.groups, hints), x, known, out_rows, key)
     out_lengths = None if known is None else _out_lengths(backend, plan, x, known, out_rows)
     if channels_last != native_last:
         y = _move_channels(backend, y, last=channels_last)

@@ -2,10 +2,23 @@
 
 from typing import NamedTuple
 
+from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine import global_pools, sliding, transposed
 from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import PaddedBatch
+
+
+class TailHints(NamedTuple):
+    """What a caller knows of the tails, the cells past the lengths. It can save their masking."""
+
+    input_is_finite: bool = False
+    """The input's tails hold no NaN or infinity, so only windows that reach them need a mask."""
+    output_is_unused: bool = False
+    """The output's tails may hold any finite numbers instead of zeros."""
+
+
+NO_HINTS = TailHints()
 
 
 class BoundPlan(NamedTuple):
@@ -15,13 +28,17 @@ class BoundPlan(NamedTuple):
     weight: Tensor = None
     bias: Tensor = None
     groups: int = 1
+    hints: TailHints = NO_HINTS
 
 
 def run_padded(bound: BoundPlan, batch: PaddedBatch) -> Tensor:
     """Run a plan without reading any value on the host."""
     plan, backend = bound.plan, batch.backend
     lengths = batch.lengths
-    if plan.past_length is PastLength.READ:
+    hints = bound.hints if ignores_tails(plan) else NO_HINTS
+    if plan.past_length is PastLength.READ or (
+        hints.input_is_finite and _stays_inside(plan, len(lengths))
+    ):
         batch = PaddedBatch(backend, batch.x)
     if plan.op == "conv":
         y = sliding.conv(plan, batch, bound.weight, bound.bias, bound.groups)
@@ -31,7 +48,22 @@ def run_padded(bound: BoundPlan, batch: PaddedBatch) -> Tensor:
         y = _POOLS[plan.op](plan, batch)
     if not plan.zero_tail or plan.op.startswith("global"):
         return y
+    has_infinite_tails = plan.op == "max_pool" and len(batch.lengths) > 0
+    if hints.output_is_unused and not has_infinite_tails:
+        return y
     return batch.fill(y, [plan.axes[i].output_size(each) for i, each in enumerate(lengths)], 0)
+
+
+def ignores_tails(plan: Plan) -> bool:
+    """Return whether no cell of a plan's output depends on the tails of its input."""
+    return plan.past_length is PastLength.PADDING and plan.zero_tail
+
+
+def _stays_inside(plan: Plan, ragged: int) -> bool:
+    """Whether the windows of a sequence's real outputs all end within its length."""
+    return plan.padding_mode == "zeros" and all(
+        isinstance(axis, SlidingAxis) and not axis.reads_past_end for axis in plan.axes[:ragged]
+    )
 
 
 _POOLS = {

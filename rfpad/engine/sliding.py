@@ -85,22 +85,40 @@ def _prepare(
 ) -> _KernelInput:
     """Fill the cells past the lengths, and pad the axes that a native kernel cannot pad."""
     own = plan.past_length is PastLength.PADDING
-    x, ends = batch.fill(x, batch.lengths, past), batch.ends(own)
-    pads, missing = [], []
-    for index, (axis, size) in enumerate(zip(_axes(plan), batch.sizes, strict=True)):
+    axes, ends = _axes(plan), batch.ends(own)
+    is_ragged = [own and index < len(batch.lengths) for index in range(len(axes))]
+    is_gathered = [_needs_gather(plan, *each) for each in zip(axes, is_ragged, strict=True)]
+    # A gather that follows each sequence's length never takes a cell past it.
+    limits = [None if own and is_gathered[i] else n for i, n in enumerate(batch.lengths)]
+    x = batch.fill(x, limits, past)
+    # One more cell stands for the plain padding.
+    x = batch.backend.pad(x, [(0, int(each)) for each in is_gathered], padding)
+    pads, missing, early = [], [], [(0, 0)] * len(axes)
+    for index, (axis, size) in enumerate(zip(axes, batch.sizes, strict=True)):
         missing.append(batch.backend.excess(-(size + axis.slack)))
         added = axis.slack + axis.window.span + missing[index]
         front = axis.front(ends[index] if axis.per_sequence else size)
-        ragged = own and index < len(batch.lengths)
-        repeats_cells = plan.padding_mode != "zeros" and axis.slack + axis.window.span > 0
-        if repeats_cells or _may_crop(axis) or (ragged and axis.per_sequence):
-            cells = positions(batch.backend, x, batch.first_axis + index, size + added) - front
+        if is_gathered[index]:
+            dim, count = batch.first_axis + index, size + added
+            cells = positions(batch.backend, x, dim, count) - front
             cells = _source_cells(batch, cells, ends[index], size, plan.padding_mode)
-            x = _gather_cells(batch, x, index, cells, size + added, ragged, padding)
+            shape = [batch.backend.shape(x)[0], count] if is_ragged[index] else [count]
+            x = batch.backend.take(x, batch.backend.reshape(cells, shape), dim)
             pads.append((0, 0))
+        elif isinstance(front, int) and not isinstance(missing[index], int):
+            # The input is mostly long enough. Then this pad is free, and the kernel's is constant.
+            early[index] = (0, missing[index])
+            pads.append((front, axis.slack + axis.window.span - front))
         else:
             pads.append((front, added - front))
+    x = batch.backend.pad(x, early, padding)
     return _KernelInput(x, pads, tuple(missing))
+
+
+def _needs_gather(plan: Plan, axis: SlidingAxis, is_ragged: bool) -> bool:
+    """Whether an axis's padding repeats cells, crops them, or differs between sequences."""
+    repeats_cells = plan.padding_mode != "zeros" and axis.slack + axis.window.span > 0
+    return repeats_cells or _may_crop(axis) or (is_ragged and axis.per_sequence)
 
 
 def _source_cells(batch: PaddedBatch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor:
@@ -118,21 +136,6 @@ def _source_cells(batch: PaddedBatch, cells: Tensor, end: Any, size: Any, mode: 
         cells = cells % period
         cells = backend.where(cells < end, cells, period - cells)
     return backend.where(end > 0, cells, size)
-
-
-def _gather_cells(
-    batch: PaddedBatch,
-    x: Tensor,
-    index: int,
-    cells: Tensor,
-    count: Any,
-    ragged: bool,
-    padding: float,
-) -> Tensor:
-    backend = batch.backend
-    one_more = [(0, int(axis == index)) for axis in range(len(batch.sizes))]
-    cells = backend.reshape(cells, [backend.shape(x)[0], count] if ragged else [count])
-    return backend.take(backend.pad(x, one_more, padding), cells, batch.first_axis + index)
 
 
 def _divisors(plan: Plan, batch: PaddedBatch, sums: Tensor) -> Tensor:

@@ -1,17 +1,28 @@
 """From a Keras mask, `[batch, *leading spatial axes]`, to lengths and back."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from behavior_versions.errors import quote
+from rfpad.engine.padded import NO_HINTS
 from rfpad.keras import private
 
 Tensor = Any
 
 _KNOWN = "_rfpad_lengths"
 """The attribute under which a mask remembers its lengths, so that it is checked only once."""
+
+HINTS = contextvars.ContextVar("hints", default=NO_HINTS)
+"""What the model around the running layer knows about the padding of its input and output."""
+
+_POSTPONED: contextvars.ContextVar[tuple[Any, list[Tensor]] | None] = contextvars.ContextVar(
+    "postponed", default=None
+)
+"""The graph of the running model, and the conditions that `mark_invalid` was given in it."""
 
 
 class MaskLengths(NamedTuple):
@@ -24,19 +35,46 @@ class MaskLengths(NamedTuple):
 
     def guard(self, y: Tensor) -> Tensor:
         """Make NaN of each sequence whose mask is not valid."""
-        return spoil(y, self.valid)
+        return mark_invalid(y, self.valid)
 
 
-def spoil(y: Tensor, valid: Tensor | None) -> Tensor:
+def mark_invalid(y: Tensor, valid: Tensor | None) -> Tensor:
     """Make NaN of the sequences that are not valid, because XLA and LiteRT drop assertions."""
     if valid is None or not y.dtype.is_floating:
+        return y
+    if (postponed := _POSTPONED.get()) is not None and postponed[0] is valid.graph:
+        if not any(each is valid for each in postponed[1]):
+            postponed[1].append(valid)
         return y
     factor = tf.cast(tf.where(valid, 1.0, float("nan")), y.dtype)
     return y * tf.reshape(factor, [-1] + [1] * (len(y.shape) - 1))
 
 
+@contextlib.contextmanager
+def postponing_marks() -> Iterator[list[Tensor]]:
+    """Collect the conditions of `mark_invalid`, so that a model can apply them only once."""
+    conditions: list[Tensor] = []
+    token = _POSTPONED.set((tf.compat.v1.get_default_graph(), conditions))
+    try:
+        yield conditions
+    finally:
+        _POSTPONED.reset(token)
+
+
+def mark_output(y: Tensor, valid: Tensor) -> Tensor:
+    """Mark a model's output. One that has no row for each sequence becomes NaN throughout."""
+    if not y.dtype.is_floating:
+        return y
+    all_valid = tf.reduce_all(valid)
+    if not y.shape.rank:
+        return y * tf.cast(tf.where(all_valid, 1.0, float("nan")), y.dtype)
+    rows, count = sizes_of(y)[0], tf.size(valid)
+    own = tf.gather(tf.concat([valid, [True]], 0), tf.minimum(tf.range(rows), count))
+    return mark_invalid(y, all_valid | (own & tf.equal(rows, count)))
+
+
 def require(valid: Tensor, message: str) -> Tensor | None:
-    """Raise unless a condition holds for each sequence. In a graph, return it for `spoil`."""
+    """Raise unless a condition holds for each sequence. A graph also gets it back, to mark."""
     message += " Sequences at fault:"
     if tf.executing_eagerly():
         if not tf.reduce_all(valid):
@@ -72,9 +110,9 @@ def read(name: str, inputs: Tensor, mask: Tensor | None, *, channels_last: bool)
     if not mask.shape.is_compatible_with([inputs.shape[axis] for axis in axes]):
         raise ValueError(misfit)
     known = checked_lengths(name, mask)
-    if tf.executing_eagerly() or (
-        mask.shape.is_fully_defined() and inputs.shape.is_fully_defined()
-    ):
+    is_checked = mask.shape.is_fully_defined() and inputs.shape.is_fully_defined()
+    is_from_our_layer = HINTS.get().input_is_finite
+    if tf.executing_eagerly() or is_checked or is_from_our_layer:
         return known
     fits = tf.reduce_all(tf.equal(tf.shape(mask), tf.gather(tf.shape(inputs), axes)))
     with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[misfit])]):

@@ -49,11 +49,10 @@ def graph_model(layer: Any) -> Any | None:
     return model if isinstance(model, Functional) else None
 
 
-def has_forked_input(model: Any) -> bool:
-    """Whether more than one node of a functional model reads the same input."""
-    nodes = [node for level in model._nodes_by_depth.values() for node in level]
-    readers = [sum(any(x is y for y in n.input_tensors) for n in nodes) for x in model.inputs]
-    return max(readers) > 1
+def nodes(model: Any) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+    """The layer, symbolic inputs and outputs of each node of a functional model, inputs first."""
+    levels = [model._nodes_by_depth[depth] for depth in sorted(model._nodes_by_depth, reverse=True)]
+    return [(n.operation, n.input_tensors, n.output_tensors) for level in levels for n in level]
 
 
 def refresh_call_signature(layer: Any) -> None:

@@ -12,7 +12,7 @@ from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Backend, HostOps, Tensor
 from rfpad.engine.batch import CheckedLengths, HostLengths, PaddedBatch
 from rfpad.engine.dense import run_dense
-from rfpad.engine.padded import BoundPlan, run_padded
+from rfpad.engine.padded import BoundPlan, ignores_tails, run_padded
 from rfpad.engine.strategies import masked, overwritten, packed, per_sequence
 from rfpad.engine.strategies.ragged import RaggedBatch
 from rfpad.engine.strategies.shapes import Shape, ShapeInfo, analyze
@@ -117,6 +117,6 @@ def _shape_info(
     """Analyze a call, or return `None` if the plan does not treat each sequence as if alone."""
     splits = [axis.before for axis in plan.axes if isinstance(axis, SlidingAxis)]
     may_crop = any(isinstance(split, Split) and split.may_crop for split in splits)
-    if plan.past_length is not PastLength.PADDING or not plan.zero_tail or may_crop or 0 in shape:
+    if not ignores_tails(plan) or may_crop or 0 in shape:
         return None
     return analyze(plan, shape, weight, groups, ragged, lowest, host)

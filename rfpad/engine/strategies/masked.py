@@ -88,7 +88,7 @@ class SmallCall:
 
 
 def _bind_kernel(ragged: RaggedBatch) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    backend, (plan, weight, _, groups) = ragged.backend, ragged.bound
+    backend, (plan, weight, _, groups, _) = ragged.backend, ragged.bound
     arguments = kernel_arguments(plan, spatial_sizes(backend, ragged.x, backend.CHANNELS_LAST))
     if arguments is None or weight is None:
         return lambda x, weight, bias: run_dense(backend, BoundPlan(plan, weight, bias, groups), x)

@@ -116,7 +116,11 @@ class Versioned(keras.layers.Layer):  # type: ignore[misc]
 
     @property
     def _gives_results_alone(self) -> bool:
-        return stops_at_lengths(self.behavior.plan(self._describe(self.behavior)))
+        return stops_at_lengths(self._plan)
+
+    @property
+    def _plan(self) -> Plan:
+        return self.behavior.plan(self._describe(self.behavior))
 
     @property
     def _rank(self) -> int:
@@ -146,7 +150,12 @@ class Versioned(keras.layers.Layer):  # type: ignore[misc]
         return self._run(self._describe(self.behavior), inputs, lengths=lengths)[0]
 
     def _run(
-        self, layer: Layer, x: Tensor, *weights: Tensor | None, lengths: Tensor | None
+        self,
+        layer: Layer,
+        x: Tensor,
+        *weights: Tensor | None,
+        lengths: Tensor | None,
+        **hints: bool,
     ) -> tuple[Tensor, Tensor | None]:
         if self._unpinned_at is not None and tf.executing_eagerly():
             sizes, ragged = self._spatial(x.shape), 0 if lengths is None else lengths.shape[1]
@@ -156,7 +165,14 @@ class Versioned(keras.layers.Layer):  # type: ignore[misc]
             # A Keras kernel has one layout for both data formats.
             weight = tf.transpose(weight, [layer.rank + 1, layer.rank, *range(layer.rank)])
         return engine.run(
-            layer, self.behavior, x, weight, bias, lengths, channels_last=self._channels_last
+            layer,
+            self.behavior,
+            x,
+            weight,
+            bias,
+            lengths,
+            channels_last=self._channels_last,
+            hints=masks.HINTS.get()._replace(**hints),
         )
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:

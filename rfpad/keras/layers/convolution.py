@@ -121,9 +121,10 @@ class _Separable(_Convolution):
         self, layer: Layer, x: Tensor, bias: Tensor | None, lengths: Tensor | None
     ) -> Tensor:
         layer, kernel = _as_groups(layer, _read(self.depthwise_kernel, x))
-        x, lengths = self._run(layer, x, kernel, None, lengths=lengths)
+        x, lengths = self._run(layer, x, kernel, None, lengths=lengths, output_is_unused=True)
         pointwise = describe("conv", layer.rank, kernel=1)
-        return self._run(pointwise, x, _read(self.pointwise_kernel, x), bias, lengths=lengths)[0]
+        kernel = _read(self.pointwise_kernel, x)
+        return self._run(pointwise, x, kernel, bias, lengths=lengths, input_is_finite=True)[0]
 
 
 def _read(weight: Any, inputs: Tensor) -> Tensor:

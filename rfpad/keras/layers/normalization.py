@@ -26,10 +26,9 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
             return super().call(inputs, training=training, mask=mask)
         x, box, real = _real_cells(self, inputs, mask)
         # The stock layer takes this mask's rank on trust, and hands it to `_moments`.
-        cells = tf.broadcast_to(real[..., 0], tf.shape(x)[:-1])
-        cells = tf.ensure_shape(cells, x.shape[:-1])
+        cells = tf.broadcast_to(real[..., 0], masks.sizes_of(x)[:-1])
         y = super().call(_move(x, -1, self.axis), training=training, mask=cells)
-        return box.guard(tf.where(_move(real, -1, self.axis), y, tf.zeros((), y.dtype)))
+        return box.guard(_zero_tails(y, _move(real, -1, self.axis)))
 
     def _moments(self, inputs: Tensor, mask: Tensor | None) -> Any:
         if mask is None or len(mask.shape) < 2:
@@ -76,18 +75,24 @@ class GroupNormalization(keras.layers.GroupNormalization):  # type: ignore[misc]
             y *= keras.ops.cast(self.gamma, y.dtype)
         if self.center:
             y += keras.ops.cast(self.beta, y.dtype)
-        y = _move(tf.where(real, y, tf.zeros((), y.dtype)), -1, self.axis)
+        y = _move(_zero_tails(y, real), -1, self.axis)
         return box.guard(tf.cast(y, self.compute_dtype))
 
 
 def _real_cells(
     layer: Any, inputs: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, masks.MaskLengths, Tensor]:
-    """The inputs with channels last and 0 past their lengths, those lengths, and their mask."""
+    """Return the inputs with channels last and finite padding, their lengths, and their mask."""
     x = _move(inputs, layer.axis, -1)
     box = masks.read(layer.name, x, masks.mask_of(inputs, mask), channels_last=True)
     real = masking.mask(box.lengths, like=x, channels_last=True)
-    return tf.where(real, x, tf.zeros((), x.dtype)), box, real
+    if not masks.HINTS.get().input_is_finite:
+        x = tf.where(real, x, tf.zeros((), x.dtype))
+    return x, box, real
+
+
+def _zero_tails(y: Tensor, real: Tensor) -> Tensor:
+    return y if masks.HINTS.get().output_is_unused else tf.where(real, y, tf.zeros((), y.dtype))
 
 
 def _move(x: Tensor, source: int, destination: int) -> Tensor:

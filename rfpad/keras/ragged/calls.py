@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from behavior_versions.errors import quote
+from rfpad.engine.padded import NO_HINTS, TailHints
 from rfpad.keras import private
 from rfpad.keras.layers.base import is_ours
 from rfpad.keras.masks import Tensor
@@ -57,6 +58,8 @@ class LayerCall:
     extents: list[Extent | None]
     inherited: dict[str, Any]
     """What the layer inherits from those around it, such as `training`."""
+    hints: TailHints = NO_HINTS
+    """What the model around the layer knows about the padding of its input and output."""
     hides_masks: bool = False
     """Whether the layer's own code gets the tensors without their masks."""
     ran_as_stock: bool = False
@@ -130,6 +133,12 @@ class LayerCall:
         finally:
             for x, mask in zip(tensors, before, strict=True):  # attention layers remove them
                 private.attach_mask(x, mask)
+
+
+def has_own_call(layer: Any) -> bool:
+    """Whether a user has set `call` on this one layer. A hook stores what it replaced."""
+    call = vars(layer).get("call")
+    return getattr(call, "replaced", call) is not None
 
 
 def as_stock(call: LayerCall) -> Any:

@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rfpad.engine.padded import NO_HINTS
 from rfpad.keras import private
 from rfpad.keras.layers.base import named_layers
-from rfpad.keras.ragged import calls, extents, one_by_one, trusted
+from rfpad.keras.ragged import calls, extents, one_by_one, tails, trusted
 from rfpad.keras.ragged.calls import LayerCall
 from rfpad.keras.ragged.proof import Proof, prove, run_proved
 from rfpad.keras.ragged.survey import Survey, survey
@@ -52,9 +53,16 @@ def _run(call: LayerCall) -> Any:
     if type(layer).call in (private.FUNCTIONAL.call, keras.Sequential.call):
         # Such a model has no code of its own, only nodes that come here in turn.
         model = private.graph_model(layer)
-        if may_mask_input and model is not None and private.has_forked_input(model):
+        if may_mask_input and model is not None and _has_forked_input(model):
             call, _ = _survey(call)
-        return call.run(follow)
+        if model is None or tf.executing_eagerly():
+            return call.run(follow)
+        hints = tails.find_hints(model)
+        return call.run(
+            lambda node: follow(
+                dataclasses.replace(node, hints=hints.get(id(node.layer), NO_HINTS))
+            )
+        )
     makes_masks = type(layer) in (keras.layers.Masking, keras.layers.Embedding)
     if (call.is_ragged or makes_masks) and (outputs := trusted.run(call)) is not None:
         return outputs
@@ -64,6 +72,12 @@ def _run(call: LayerCall) -> Any:
     if not call.is_ragged and not seen.has_masks:
         return _run_unmasked(call)
     return _run_checked(call, seen)
+
+
+def _has_forked_input(model: Any) -> bool:
+    """Whether more than one node of a functional model reads the same input."""
+    read = [key for _, inputs, _ in private.nodes(model) for key in set(map(id, inputs))]
+    return any(read.count(id(x)) > 1 for x in model.inputs)
 
 
 def _run_checked(call: LayerCall, seen: Survey) -> Any:

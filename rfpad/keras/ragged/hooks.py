@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from rfpad.engine.backend import unconverted
-from rfpad.keras import private
+from rfpad.keras import masks, private
 from rfpad.keras.layers.base import named_layers
 from rfpad.keras.ragged import calls, dispatch, extents
 
@@ -107,7 +107,7 @@ def _hook(layer: Any, name: str, own: Callable[..., Any] | None) -> Callable[...
         _finished.layer = layer
         return outputs
 
-    vars(hooked)["__signature__"] = signature
+    vars(hooked).update(__signature__=signature, replaced=own)
     hooked.__name__ = name
     return hooked
 
@@ -140,8 +140,14 @@ def _run_outermost(layer: Any, function: Callable[..., Any], bound: inspect.Boun
     install(layer)  # for the layers that were added or built since
     formats = (getattr(each, "data_format", None) for _, each in named_layers(layer))
     channels_first = next(filter(None, formats), None) == "channels_first"
-    with calls.setting(calls.CHANNELS_FIRST, channels_first):
+    with calls.setting(calls.CHANNELS_FIRST, channels_first), masks.postponing_marks() as checks:
         outputs = dispatch.follow(calls.bind(layer, function, bound))
+    if checks:
+        results = calls.output_tensors(outputs)
+        found = list(map(extents.attached, results))
+        for valid in checks:
+            results = [masks.mark_output(y, valid) for y in results]
+        outputs = calls.with_output_extents(calls.replace_tensors(outputs, results), found)
     if not isinstance(layer, keras.Model):
         return outputs
     # Losses and metrics read the masks of a model's outputs, and know only the usual layouts.

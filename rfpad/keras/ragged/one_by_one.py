@@ -55,7 +55,7 @@ def run(call: LayerCall, reason: str) -> Any:
         f"{problem}. It changes the length, so its mask may have no holes and no padding in "
         'front. Pad each sequence at its end only (padding="post").',
     )
-    results = [masks.spoil(y, valid) for y in results]
+    results = [masks.mark_invalid(y, valid) for y in results]
     return calls.with_output_extents(calls.replace_tensors(template, results), found)
 
 
@@ -212,8 +212,14 @@ def _join_in_graph(call: LayerCall, batch: Any, padded: Sequence[Tensor], proble
     rows = batch if isinstance(batch, int) else None
     for i, (y, mask, could_place) in enumerate(joined):
         shape = [rows, *padded[i].shape[1:]]
-        results.append(tf.ensure_shape(y, shape))
-        mask = tf.ensure_shape(mask, [shape[axis] for axis in (0, *ragged[i])])
+        results.append(_with_shape(y, shape))
+        mask = _with_shape(mask, [shape[axis] for axis in (0, *ragged[i])])
         found.append(Extent(mask, ragged[i]) if ragged[i] else None)
-        valid &= tf.ensure_shape(could_place, [rows])
+        valid &= _with_shape(could_place, [rows])
     return results, found, valid
+
+
+def _with_shape(x: Tensor, shape: Sequence[int | None]) -> Tensor:
+    """State the known sizes of a tensor with a reshape, since LiteRT has no `EnsureShape`."""
+    running = tf.shape(x)
+    return tf.reshape(x, [running[axis] if n is None else n for axis, n in enumerate(shape)])

@@ -219,7 +219,8 @@ def run_proved(call: LayerCall, proof: Proof, handler: Handler) -> Any:
     found = [extents.intersect(own, sources.derived(labels), y) for y, labels, own in triples]
     if (valid := sources.check_pairs(call.place)) is not None:
         results = [
-            y if e is None else masks.spoil(y, valid) for y, e in zip(results, found, strict=True)
+            y if e is None else masks.mark_invalid(y, valid)
+            for y, e in zip(results, found, strict=True)
         ]
     return calls.with_output_extents(calls.replace_tensors(outputs, results), found)
 

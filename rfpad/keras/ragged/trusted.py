@@ -29,8 +29,8 @@ _MIXING_ACTIVATIONS = ("softmax", "log_softmax", "sparsemax", "glu")
 
 def run(call: LayerCall) -> Any:
     """The outputs of a trusted layer, with their masks. `None` for any other call."""
-    if "call" in vars(call.layer) and not hasattr(call.function, "__self__"):
-        return None  # the instance has a `call` of its own
+    if calls.has_own_call(call.layer):
+        return None
     rule = _rfpad_layer if is_ours(call.layer) else _RULES.get(type(call.layer))
     return None if rule is None else rule(call)
 
@@ -66,7 +66,8 @@ def _rfpad_layer(call: LayerCall) -> Any:
     extent = extent.over(tuple(spatial[: spatial.index(extent.axes[-1]) + 1]), x)
     call = call.with_extents([extent, *call.extents[1:]])
     tensors = call.masked_tensors()
-    y = call.run(as_stock, tensors)
+    with calls.setting(masks.HINTS, call.hints):
+        y = call.run(as_stock, tensors)
     mask = layer.compute_mask(tensors[0], private.attached_mask(tensors[0]))
     return extents.with_extent(y, None if mask is None else extent._replace(mask=mask))
 
