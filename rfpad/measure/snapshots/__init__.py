@@ -35,12 +35,11 @@ def snapshot(path: str | os.PathLike[str]) -> Iterator[None]:
         ConfigError: If the file cannot be written. This is checked before the block runs.
 
     Example:
-        >>> import os, tempfile, torch, rfpad
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     with rfpad.snapshot(f"{folder}/tanh.snapshot"):
-        ...         y = torch.nn.Tanh()(torch.ones(3))
-        ...     os.listdir(folder)
-        ['tanh.snapshot']
+        >>> import torch
+        >>> with rfpad.snapshot("tanh.snapshot"):
+        ...     y = torch.nn.Tanh()(torch.ones(3))
+        >>> rfpad.compare("tanh.snapshot", "tanh.snapshot").verdict
+        'same'
     """
     with recording_to(path):
         yield
@@ -87,13 +86,12 @@ def compare(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> Compare
         ConfigError: If a file is missing, damaged, oversized or no snapshot.
 
     Example:
-        >>> import tempfile, torch, rfpad
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     for name, slope in [("old", 0.1), ("new", 0.2)]:
-        ...         model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(slope))
-        ...         with rfpad.snapshot(f"{folder}/{name}"):
-        ...             y = model(-torch.ones(3))
-        ...     report = rfpad.compare(f"{folder}/old", f"{folder}/new")
+        >>> import torch
+        >>> for name, slope in [("old.snapshot", 0.1), ("new.snapshot", 0.2)]:
+        ...     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(slope))
+        ...     with rfpad.snapshot(name):
+        ...         y = model(-torch.ones(3))
+        >>> report = rfpad.compare("old.snapshot", "new.snapshot")
         >>> report.verdict, report.module, round(report.error, 3)
         ('changes', '1', 1.0)
     """

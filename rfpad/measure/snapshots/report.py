@@ -17,14 +17,27 @@ _PLOT_RANGE = (1e-9, 10.0)
 
 
 class ModuleChange(NamedTuple):
-    """How far one call of one module moved between two runs."""
+    """How far one call of one module moved between two runs.
+
+    Attributes:
+        module: The module's name in its model. The model itself is `""`.
+        kind: The module's class.
+        error: The Euclidean norm of the change in its output, as a share of the old output's.
+        differs: Whether the error is more than rounding.
+
+    Example:
+        >>> import torch
+        >>> for name, slope in [("old", 0.25), ("new", 0.5)]:
+        ...     with rfpad.snapshot(name):
+        ...         y = torch.nn.LeakyReLU(slope)(-torch.ones(1))
+        >>> rfpad.compare("old", "new").layers
+        (ModuleChange(module='', kind='LeakyReLU', error=1.0, differs=True),)
+    """
 
     module: str
     kind: str
-    """The module's class."""
     error: float
     differs: bool
-    """Whether the error is more than rounding."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,6 +64,15 @@ class CompareReport:
         layers: Each module's error in that call, in the order in which the modules returned.
         doubts: Sentences on what could not be compared. With any, the verdict is not `"same"`.
         notes: Sentences on differences that do not count, such as those in padded cells.
+
+    Example:
+        >>> import torch
+        >>> for name, slope in [("old", 0.25), ("new", 0.5)]:
+        ...     with rfpad.snapshot(name):
+        ...         y = torch.nn.LeakyReLU(slope)(-torch.ones(1))
+        >>> print(rfpad.compare("old", "new"))
+        changes: the model (LeakyReLU) moves by 100.0%
+          Its negative_slope was 0.25, and is 0.5.
     """
 
     verdict: Literal["same", "changes", "unknown"]
