@@ -20,6 +20,7 @@ from rfpad.measure.frameworks.base import (
     positional_names,
     wrap_method,
 )
+from rfpad_torch import internals
 
 _COMPILED = (
     "A function ran under torch.compile, where modules cannot be seen. Compile the model instead "
@@ -110,9 +111,9 @@ def _is_aside() -> bool:
     callers = itertools.islice(frames_from(sys._getframe()), 6)
     fx = sys.modules.get("torch.fx._symbolic_trace")
     return bool(
-        torch._C._get_tracing_state()
+        torch.jit.is_tracing()
         or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
-        or torch._C._current_graph_task_id() != -1
+        or internals.is_in_backward()
         or getattr(fx, "_is_fx_tracing_flag", False)
     )
 
