@@ -56,6 +56,10 @@ class OnnxNode(NamedTuple):
     """It takes float32 or float16 and asks for no indices. `None` if the type is not known."""
     is_blocked: bool = False
     """The runtime has moved it to a layout that keeps the channels in blocks."""
+    zeros_added: int | None = None
+    """For a pool after a `Pad` node, the most zeros that this adds to one end of an axis."""
+    is_nonnegative: bool = False
+    """Its input, with those zeros, is certain to have no cell below 0."""
 
 
 class Layer(NamedTuple):

@@ -12,6 +12,7 @@ import rfpad
 from rfpad import engine
 from rfpad.histories import NotModelledError, history_named
 from rfpad.upgrade.readers.onnx import read
+from tests.support import onnx_models
 from tests.support.shared import shared
 
 HISTORY = history_named("onnxruntime")
@@ -221,6 +222,41 @@ def test_a_node_that_cannot_be_read_is_unknown_even_where_no_flag_differs(tmp_pa
     path = save(tmp_path, "LpPool", 18, {"kernel_shape": [2], "ceil_mode": 1}, [1, 1, 3])
     assert check(path, "1.31", "1.32").verdict == "unknown"
     assert check(path, "1.32", "1.32").verdict == "unchanged"
+
+
+MAX = "MaxPool<kernel_shape=[3], strides=[2]>"
+MEAN = "AveragePool<kernel_shape=[3], pads=[0, 0]>"
+
+
+# Each "unknown" changed its output between the two real releases, and each "unchanged" did not.
+@pytest.mark.parametrize(
+    ("nodes", "width", "old", "new", "verdict"),
+    [
+        (f"a = Pad(x, p) y = {MAX}(a)", 1, "1.31", "1.32", "unknown"),
+        (f"a = Pad(x, p) b = Identity(a) y = {MAX}(b)", 1, "1.19", "1.20", "unknown"),
+        (f"a = Pad(x, p) y = {MAX}(a)", 1, "1.22", "1.31", "unchanged"),
+        (f"r = Relu(x) a = Pad(r, p) y = {MAX}(a)", 1, "1.20", "1.32", "unchanged"),
+        (f"r = Relu(x) a = Pad(r, p) y = {MAX}(a)", 3, "1.20", "1.32", "unknown"),
+        (f'a = Pad<mode="edge">(x, p) y = {MAX}(a)', 1, "1.20", "1.32", "unchanged"),
+        (f"a = Pad(x, p) y = {MEAN}(a)", 1, "1.20", "1.32", "unknown"),
+        (f"a = Pad(x, p) y = {MEAN}(a)", 1, "1.18", "1.32", "unchanged"),
+        (f"a = Pad(x, p) y = {MEAN}(a)", 0, "1.20", "1.32", "unchanged"),
+        (
+            "a = Pad(x, p) y = AveragePool<kernel_shape=[3], strides=[3], ceil_mode=1>(a)",
+            *(0, "1.28", "1.29", "unknown"),
+        ),
+    ],
+)
+def test_a_pool_that_a_pad_may_be_merged_into(tmp_path, nodes, width, old, new, verdict):
+    pads = f"int64[6] p = {{0, 0, {width}, 0, 0, {width}}}"
+    path = onnx_models.save(tmp_path, onnx_models.model(nodes, weights=pads, opset=17, ir=8))
+    (layer,) = check(path, old, new).layers
+    assert (layer.verdict, "Pad node" in layer.reason) == (verdict, verdict == "unknown")
+
+
+def test_an_lp_pool_on_a_short_input_is_unknown(tmp_path):
+    path = save(tmp_path, "LpPool", 18, {"kernel_shape": [3], "strides": [2]}, [1, 1, 2])
+    assert [layer.verdict for layer in check(path, "1.20", "1.21").layers] == ["unknown"]
 
 
 def test_the_ops_refuse_the_window_that_old_releases_fill_with_nonsense():

@@ -6,7 +6,7 @@ from typing import Self
 from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis
 from rfpad.core.layer import Layer, Padding
 from rfpad.core.plan import NotModelledError, Plan, Variant
-from rfpad.histories.onnxruntime import variants, windows
+from rfpad.histories.onnxruntime import fusion, variants, windows
 from rfpad.histories.onnxruntime.flags import OnnxRuntimeFlags
 from rfpad.histories.onnxruntime.variants import Sizes
 
@@ -81,11 +81,26 @@ class OnnxRuntimeBehavior(
                 "Its output_padding is not below its stride, and ONNX Runtime can return "
                 "arbitrary numbers for that. Export the model with a smaller output_padding."
             )
-        return None
+        if layer.onnx and layer.onnx.is_blocked and self._has_no_outputs(layer, sizes):
+            return (
+                "Its input is too short to give any output, and some releases fail on that. "
+                "Check the input's size."
+            )
+        low, high = sorted(self.versions.index(each.version) for each in (self, other))
+        return fusion.doubt((self, other), [*map(str, self.versions[low + 1 : high + 1])], layer)
+
+    def _has_no_outputs(self, layer: Layer, sizes: Sizes) -> bool:
+        try:
+            pairs = zip(self.plan(layer).axes, sizes, strict=True)
+        except NotModelledError:
+            return False  # the checker reports that itself
+        return any(size is not None and axis.output_size(size) == 0 for axis, size in pairs)
 
     def edit_to_keep(self, other: Self, layer: Layer, sizes: Sizes) -> str | None:
         if layer.onnx is None or not layer.op.endswith("pool"):
             return None
+        if layer.onnx.zeros_added is not None:
+            return None  # the runtime may merge a Pad node into the edited pool
         layer = layer._replace(onnx=layer.onnx._replace(sizes=sizes))
         try:
             wanted = _trimmed(self.plan(layer).axes, sizes)

@@ -90,7 +90,10 @@ def _facts(node: Node, sizes: Shape) -> OnnxNode:
     is_plain = x.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16) if x.dtype else None
     if len(node.proto.output) > 1 or node.integer("storage_order", 0):
         is_plain = False
-    return OnnxNode(node.opset, sizes, channels, is_plain)
+    facts = OnnxNode(node.opset, sizes, channels, is_plain)
+    if x.zeros_added is not None and node.op in ("MaxPool", "AveragePool"):
+        return facts._replace(zeros_added=x.zeros_added, is_nonnegative=x.nonnegative)
+    return facts
 
 
 def _sizes(x: Value, rank: int) -> Shape:

@@ -1,6 +1,7 @@
 """What is certain about a tensor of the graph."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ class Value(NamedTuple):
     constant: NDArray[Any] | None = None
     partial: NDArray[Any] | None = None
     """A list of sizes of which only some are known. The others are `HOLE`."""
+    zeros_added: int | None = None
+    """If it comes from a `Pad` node, the most zeros that this added to one end of an axis."""
 
     def as_type(self) -> TypeProto:
         return helper.make_tensor_type_proto(self.dtype, self.shape)
@@ -81,6 +84,11 @@ def is_small(value: Value) -> bool:
     return math.prod(size or 1 for size in value.shape) <= MAX_CONSTANT_CELLS
 
 
+def most_zeros_added(values: Iterable[Value | None]) -> int | None:
+    """Return the largest `zeros_added`, or None if no value comes from a `Pad` node."""
+    return max((v.zeros_added for v in values if v and v.zeros_added is not None), default=None)
+
+
 def either(first: Value, second: Value) -> Value:
     """What holds for a value that is one of these two."""
     shape = None
@@ -89,4 +97,5 @@ def either(first: Value, second: Value) -> Value:
         if len(first.shape) == len(second.shape):
             shape = tuple(one if one == other else None for one, other in sizes)
     dtype = first.dtype if first.dtype == second.dtype else TensorProto.UNDEFINED
-    return Value(dtype, shape, first.nonnegative and second.nonnegative)
+    zeros = most_zeros_added([first, second])
+    return Value(dtype, shape, first.nonnegative and second.nonnegative, zeros_added=zeros)

@@ -14,6 +14,7 @@ from rfpad.upgrade.readers.onnx.inference import infer, schema_of
 from rfpad.upgrade.readers.onnx.layers import LAYER_OPS, layer_output, read_layer
 from rfpad.upgrade.readers.onnx.model import called_by, domain_of, functions_of, subgraphs
 from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.padding import zeros_added
 from rfpad.upgrade.readers.onnx.signs import is_nonnegative
 from rfpad.upgrade.readers.onnx.values import Value, either, from_tensor, from_type, typed
 from rfpad.upgrade.readers.windows import pads
@@ -94,7 +95,11 @@ class Walk:
             return [typed(value.dtype) for value in _loop_results(node, branches[0])]
         elif not node.domain:
             outputs = [*infer(node), *[Value()] * len(node.proto.output)][: len(node.proto.output)]
-            return [each.with_sign(is_nonnegative(node, i)) for i, each in enumerate(outputs)]
+            zeros = zeros_added(node)
+            return [
+                each.with_sign(is_nonnegative(node, index))._replace(zeros_added=zeros)
+                for index, each in enumerate(outputs)
+            ]
         return []
 
     def _layer(self, node: Node, used: set[str]) -> list[Value]:
@@ -105,7 +110,9 @@ class Walk:
         except UnreadableError as error:
             self._findings.add_unreadable(node.name, op, str(error))
             return []
-        if is_norm and (pads(layer) or layer.ceil_mode):
+        pairs = zip(inputs.sizes, layer.windows, strict=False)
+        is_short = any(size is not None and size < window.span for size, window in pairs)
+        if is_norm and (pads(layer) or layer.ceil_mode or is_short):
             reason = "It is an LpPool whose windows leave the input, and rfpad has no such pool."
             self._findings.add_unreadable(node.name, op, reason)
         elif is_norm:

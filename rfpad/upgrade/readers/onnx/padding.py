@@ -1,0 +1,32 @@
+"""Follows the zeros of a `Pad` node to the next pool, into which a runtime may merge them."""
+
+import sys
+
+import numpy as np
+
+from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.values import most_zeros_added
+
+_UNKNOWN_WIDTH = sys.maxsize
+_REMOVABLE = {
+    *("Identity", "Dropout", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze"),
+    *("Slice", "Expand", "Concat", "Add", "Sub", "Mul", "Div"),
+    *("QuantizeLinear", "DequantizeLinear"),
+}
+"""An optimizer may remove or move these nodes, so that a `Pad` comes to stand next to a pool."""
+
+
+def zeros_added(node: Node) -> int | None:
+    """Return how many zeros `Pad` nodes may have added to one end of an axis of the output.
+
+    None means that the output does not come from a `Pad`. Even one that adds nothing is merged.
+    """
+    if node.op != "Pad":
+        return most_zeros_added(node.inputs) if node.op in _REMOVABLE else None
+    earlier, fill = node.input(0).zeros_added, node.input(2).constant
+    is_other_value = node.number("value", 0) != 0 or (fill is not None and fill.any())
+    if node.text("mode", "constant") != "constant" or is_other_value:
+        return earlier
+    widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
+    own = _UNKNOWN_WIDTH if widths is None else max([0, *map(int, np.ravel(widths))])
+    return own + (earlier or 0)
