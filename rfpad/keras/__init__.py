@@ -41,6 +41,7 @@ from rfpad.keras.layers.pooling import (
     MaxPooling2D,
     MaxPooling3D,
 )
+from rfpad.keras.reverting import revert
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -85,4 +86,5 @@ __all__ = [
     "SeparableConv2D",
     "batch_dependence",
     "convert",
+    "revert",
 ]

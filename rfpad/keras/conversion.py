@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from behavior_versions.errors import printable
 from rfpad.core.advice import BehaviorWarning
-from rfpad.core.layer import ArgumentError, describe
+from rfpad.core.layer import ArgumentError, Layer, describe
 from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior, NotModelledError
 from rfpad.histories.stock import same_results, with_one_pin
@@ -36,11 +36,31 @@ class _LeaveAloneError(Exception):
 
 
 def convert(model: M, behavior: BehaviorLike = 5) -> M:
-    """Make the conv, pool and normalization layers of a model rfpad's, in place, and return it.
+    """Make a model give each sequence of a masked batch the result that it gets alone.
 
-    Each layer keeps its identity, name and weights, and its results on inputs without a mask.
-    Layers that are rfpad's already move to `behavior`, which may change their results. A
-    `BehaviorWarning` names the layers that had to be left alone.
+    The model changes in place. Its conv, pool and normalization layers become rfpad's, and keep
+    their identity, names, weights, and results on inputs without a mask. From version 5, the mask
+    is also carried through every other layer. A `BehaviorWarning` names each conv or pool that
+    could not be given a behavior.
+
+    Args:
+        model: A Sequential, functional or subclassed model, or a single layer.
+        behavior: A version, its text or a `Behavior`. Layers that are rfpad's already move to it,
+            which may change their results.
+
+    Returns:
+        The model.
+
+    Raises:
+        TypeError: `model` is not a Keras layer.
+        ValueError: The behavior is unknown, or cannot run one of the layers. The model is then left
+            as it was.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Masking(), keras.layers.GlobalMaxPooling1D()])
+        >>> padded = np.float32([[[-2], [-1], [0]]])
+        >>> convert(model)(padded).numpy().tolist()
+        [[-1.0]]
     """
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"convert takes a Keras model or layer, not {type(model).__name__}")
@@ -99,7 +119,7 @@ saving.ConvertedModel.restore = _restore
 
 
 def _spelt_out(layer: Any, ours: type[Versioned]) -> dict[str, Any]:
-    """The attributes with which our layer does what this stock one does."""
+    """Return the attributes with which our layer does what this stock one does."""
     attributes = dict(ours._more_arguments)
     if "count_include_pad" in attributes:
         attributes["count_include_pad"] = False
@@ -109,8 +129,17 @@ def _spelt_out(layer: Any, ours: type[Versioned]) -> dict[str, Any]:
     return attributes
 
 
+def describe_stock(layer: Any, ours: type[Versioned], behavior: Behavior, **changes: Any) -> Layer:
+    """Describe the stock layer that has this layer's attributes, with some of them changed."""
+    trial: Any = object.__new__(ours)
+    vars(trial).update(vars(layer) | changes)
+    vars(trial).update(_spelt_out(trial, ours))
+    described: Layer = trial._describe(behavior)
+    return described
+
+
 def _plan_change(layer: Any, behavior: Behavior) -> tuple[type, Behavior]:
-    """The class and the behavior that a layer is to have."""
+    """Return the class and the behavior that a layer is to have."""
     ours = OURS.get(stock_class(type(layer)))
     if isinstance(layer, _CONV_LSTMS):
         raise _LeaveAloneError("rfpad has no such layer")
@@ -134,16 +163,12 @@ def _plan_change(layer: Any, behavior: Behavior) -> tuple[type, Behavior]:
 
 
 def _like_stock(layer: Any, ours: type[Versioned], behavior: Behavior) -> Behavior:
-    """The behavior, with a flag pinned where no argument can say what the stock layer did."""
-    trial = object.__new__(ours)
-    trial.__dict__.update(vars(layer) | _spelt_out(layer, ours))
+    """Return the behavior, with a flag pinned if that is needed to keep the stock results."""
     try:
-        described = trial._describe(behavior)
+        described = describe_stock(layer, ours, behavior)
     except ArgumentError as error:
         raise _LeaveAloneError(str(error)) from None
-    padded = described.windows if "same_upper" in described.padding else ()
-    may_shift = len(padded) == 3 and described.op != "conv_transpose"
-    if may_shift and any(window.stride > window.span + 1 for window in padded):
+    if stock_may_shift(described):
         raise _LeaveAloneError('TensorFlow\'s 3-D "same" may shift windows at such a long stride')
 
     behavior.plan(described)  # raises for a layer that the behavior's toolkit does not have
@@ -152,6 +177,13 @@ def _like_stock(layer: Any, ours: type[Versioned], behavior: Behavior) -> Behavi
         if same_results(described, candidate, described, stock_reads_mask=reads_mask):
             return candidate
     raise _LeaveAloneError(f'behavior "{behavior}" cannot give its results')
+
+
+def stock_may_shift(layer: Layer) -> bool:
+    """Whether TensorFlow's own kernel may misplace the windows of this layer."""
+    padded = layer.windows if "same_upper" in layer.padding else ()
+    is_affected = len(padded) == 3 and layer.op != "conv_transpose"
+    return is_affected and any(window.stride > window.span + 1 for window in padded)
 
 
 def _become(layer: Any, cls: type) -> None:

@@ -28,7 +28,7 @@ _POSTPONED: contextvars.ContextVar[tuple[Any, list[Tensor]] | None] = contextvar
 class MaskLengths(NamedTuple):
     """The lengths that a mask stands for. Without a mask, the fields are `None`."""
 
-    lengths: Tensor | None = None
+    lengths: Tensor = None
     """`[batch, n]`, for the first n spatial axes."""
     valid: Tensor | None = None
     """In a graph, whether each sequence's real cells are a box that starts at the origin."""

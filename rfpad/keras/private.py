@@ -23,6 +23,9 @@ FUNCTIONAL: Any = Functional
 MASK_SETTER = "_set_mask_metadata"
 """The method with which a layer puts masks on its outputs, after `call`."""
 
+MOMENTS = "_moments"
+"""The method from which `BatchNormalization` takes its statistics. rfpad's layer overrides it."""
+
 TRACED: Any = tf.types.experimental.PolymorphicFunction
 
 
@@ -53,6 +56,28 @@ def nodes(model: Any) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
     """The layer, symbolic inputs and outputs of each node of a functional model, inputs first."""
     levels = [model._nodes_by_depth[depth] for depth in sorted(model._nodes_by_depth, reverse=True)]
     return [(n.operation, n.input_tensors, n.output_tensors) for level in levels for n in level]
+
+
+def edit_keyword_arguments(
+    model: Any, edit: Callable[[Any, dict[str, Any]], dict[str, Any]]
+) -> None:
+    """Replace the keyword arguments of each node of a functional model with `edit(layer, them)`.
+
+    Nodes that the outputs then no longer need leave the model.
+    """
+    is_changed = False
+    for node in (node for level in model._nodes_by_depth.values() for node in level):
+        old = node.arguments
+        new = type(old)(*old.args, **edit(node.operation, old.kwargs))
+        if (
+            len(new.keras_tensors) != len(old.keras_tensors)
+            or new.kwargs.keys() != old.kwargs.keys()
+        ):
+            node.arguments, is_changed = new, True
+    if is_changed:
+        fresh = keras.Model(model.input, model.output)
+        for name in ("_nodes", "_nodes_by_depth", "_operations", "_operations_by_depth", "_layers"):
+            vars(model)[name] = vars(fresh)[name]
 
 
 def refresh_call_signature(layer: Any) -> None:

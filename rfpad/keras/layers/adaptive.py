@@ -75,29 +75,77 @@ class _Average(_Adaptive):
 
 @serializable
 class AdaptiveMaxPooling1D(_Max, _stock("AdaptiveMaxPooling1D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveMaxPooling1D` over real cells, of any number."""
+    """`keras.layers.AdaptiveMaxPooling1D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveMaxPooling1D(2)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 1)
+    """
 
 
 @serializable
 class AdaptiveMaxPooling2D(_Max, _stock("AdaptiveMaxPooling2D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveMaxPooling2D` over real cells, of any number."""
+    """`keras.layers.AdaptiveMaxPooling2D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveMaxPooling2D(2)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 1)
+    """
 
 
 @serializable
 class AdaptiveMaxPooling3D(_Max, _stock("AdaptiveMaxPooling3D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveMaxPooling3D` over real cells, of any number."""
+    """`keras.layers.AdaptiveMaxPooling3D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveMaxPooling3D(2)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 2, 2, 2, 1)
+    """
 
 
 @serializable
 class AdaptiveAveragePooling1D(_Average, _stock("AdaptiveAveragePooling1D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveAveragePooling1D` over real cells, of any number."""
+    """`keras.layers.AdaptiveAveragePooling1D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveAveragePooling1D(2)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 1)
+    """
 
 
 @serializable
 class AdaptiveAveragePooling2D(_Average, _stock("AdaptiveAveragePooling2D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveAveragePooling2D` over real cells, of any number."""
+    """`keras.layers.AdaptiveAveragePooling2D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveAveragePooling2D(2)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 1)
+    """
 
 
 @serializable
 class AdaptiveAveragePooling3D(_Average, _stock("AdaptiveAveragePooling3D")):  # type: ignore[misc]
-    """`keras.layers.AdaptiveAveragePooling3D` over real cells, of any number."""
+    """`keras.layers.AdaptiveAveragePooling3D` whose windows divide each sequence's length.
+
+    It takes the stock layer's arguments, and is the same at every version.
+
+    Example:
+        >>> layer = AdaptiveAveragePooling3D(2)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 2, 2, 2, 1)
+    """

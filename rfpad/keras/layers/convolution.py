@@ -141,49 +141,186 @@ def _as_groups(layer: Layer, kernel: Tensor) -> tuple[Layer, Tensor]:
 
 @serializable
 class Conv1D(_Conv, keras.layers.Conv1D):  # type: ignore[misc]
-    """`keras.layers.Conv1D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv1D(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 2)
+    """
 
 
 @serializable
 class Conv2D(_Conv, keras.layers.Conv2D):  # type: ignore[misc]
-    """`keras.layers.Conv2D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv2D(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 2)
+    """
 
 
 @serializable
 class Conv3D(_Conv, keras.layers.Conv3D):  # type: ignore[misc]
-    """`keras.layers.Conv3D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv3D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv3D(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 2, 2, 2, 2)
+    """
 
 
 @serializable
 class Conv1DTranspose(_Transposed, keras.layers.Conv1DTranspose):  # type: ignore[misc]
-    """`keras.layers.Conv1DTranspose` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv1DTranspose` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv_transpose`. What Keras calls `"same"` is `"same_upper"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv1DTranspose(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 8, 2)
+    """
 
 
 @serializable
 class Conv2DTranspose(_Transposed, keras.layers.Conv2DTranspose):  # type: ignore[misc]
-    """`keras.layers.Conv2DTranspose` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv2DTranspose` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv_transpose`. What Keras calls `"same"` is `"same_upper"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv2DTranspose(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 8, 8, 2)
+    """
 
 
 @serializable
 class Conv3DTranspose(_Transposed, keras.layers.Conv3DTranspose):  # type: ignore[misc]
-    """`keras.layers.Conv3DTranspose` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.Conv3DTranspose` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv_transpose`. What Keras calls `"same"` is `"same_upper"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = Conv3DTranspose(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 8, 8, 8, 2)
+    """
 
 
 @serializable
 class DepthwiseConv1D(_Depthwise, keras.layers.DepthwiseConv1D):  # type: ignore[misc]
-    """`keras.layers.DepthwiseConv1D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.DepthwiseConv1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = DepthwiseConv1D(3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 1)
+    """
 
 
 @serializable
 class DepthwiseConv2D(_Depthwise, keras.layers.DepthwiseConv2D):  # type: ignore[misc]
-    """`keras.layers.DepthwiseConv2D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.DepthwiseConv2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = DepthwiseConv2D(3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 1)
+    """
 
 
 @serializable
 class SeparableConv1D(_Separable, keras.layers.SeparableConv1D):  # type: ignore[misc]
-    """`keras.layers.SeparableConv1D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.SeparableConv1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = SeparableConv1D(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 2)
+    """
 
 
 @serializable
 class SeparableConv2D(_Separable, keras.layers.SeparableConv2D):  # type: ignore[misc]
-    """`keras.layers.SeparableConv2D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.SeparableConv2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = SeparableConv2D(2, 3, 2, "same", behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 2)
+    """

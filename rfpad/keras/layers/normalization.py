@@ -16,7 +16,13 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
     """`keras.layers.BatchNormalization` for any mask that rfpad's layers hand on.
 
     Its statistics and gradients see real cells only, on any `axis`, and across replicas when
-    `synchronized`. Outputs past the length are 0.
+    `synchronized`. Outputs past the length are 0. It takes the stock layer's arguments.
+
+    Example:
+        >>> x, mask = np.float32([[[1], [3], [99]]]), np.array([[True, True, False]])
+        >>> y = BatchNormalization()(x, mask=keras.ops.array(mask), training=True)
+        >>> np.round(y, 2).ravel().tolist()
+        [-1.0, 1.0, 0.0]
     """
 
     def call(
@@ -50,7 +56,13 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
 class GroupNormalization(keras.layers.GroupNormalization):  # type: ignore[misc]
     """`keras.layers.GroupNormalization` over real cells. Outputs past the length are 0.
 
-    With `groups=-1` it is instance normalization.
+    With `groups=-1` it is instance normalization. It takes the stock layer's arguments.
+
+    Example:
+        >>> x, mask = np.float32([[[1], [3], [99]]]), np.array([[True, True, False]])
+        >>> y = GroupNormalization(groups=1)(x, mask=keras.ops.array(mask))
+        >>> np.round(y, 2).ravel().tolist()
+        [-1.0, 1.0, 0.0]
     """
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -54,59 +54,224 @@ class _GlobalAverage(_Global):
 
 @serializable
 class MaxPooling1D(_Max, keras.layers.MaxPooling1D):  # type: ignore[misc]
-    """`keras.layers.MaxPooling1D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.MaxPooling1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = MaxPooling1D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 1)
+    """
 
 
 @serializable
 class MaxPooling2D(_Max, keras.layers.MaxPooling2D):  # type: ignore[misc]
-    """`keras.layers.MaxPooling2D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.MaxPooling2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = MaxPooling2D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 1)
+    """
 
 
 @serializable
 class MaxPooling3D(_Max, keras.layers.MaxPooling3D):  # type: ignore[misc]
-    """`keras.layers.MaxPooling3D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.MaxPooling3D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = MaxPooling3D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 2, 2, 2, 1)
+    """
 
 
 @serializable
 class AveragePooling1D(_Average, keras.layers.AveragePooling1D):  # type: ignore[misc]
-    """`keras.layers.AveragePooling1D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.AveragePooling1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        count_include_pad: Whether padding counts in the mean. By default the behavior decides.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = AveragePooling1D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 2, 1)
+    """
 
 
 @serializable
 class AveragePooling2D(_Average, keras.layers.AveragePooling2D):  # type: ignore[misc]
-    """`keras.layers.AveragePooling2D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.AveragePooling2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        count_include_pad: Whether padding counts in the mean. By default the behavior decides.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = AveragePooling2D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 2, 2, 1)
+    """
 
 
 @serializable
 class AveragePooling3D(_Average, keras.layers.AveragePooling3D):  # type: ignore[misc]
-    """`keras.layers.AveragePooling3D` with rfpad's paddings, `behavior=`, and masks."""
+    """`keras.layers.AveragePooling3D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: Any padding of `rfpad.conv`. What Keras calls `"same"` is `"same_upper"`.
+        ceil_mode: Whether to add a last window that hangs over the end.
+        count_include_pad: Whether padding counts in the mean. By default the behavior decides.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = AveragePooling3D(3, 2, padding=1, behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 2, 2, 2, 1)
+    """
 
 
 @serializable
 class GlobalMaxPooling1D(_GlobalMax, keras.layers.GlobalMaxPooling1D):  # type: ignore[misc]
-    """`keras.layers.GlobalMaxPooling1D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalMaxPooling1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalMaxPooling1D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 1)
+    """
 
 
 @serializable
 class GlobalMaxPooling2D(_GlobalMax, keras.layers.GlobalMaxPooling2D):  # type: ignore[misc]
-    """`keras.layers.GlobalMaxPooling2D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalMaxPooling2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalMaxPooling2D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 1)
+    """
 
 
 @serializable
 class GlobalMaxPooling3D(_GlobalMax, keras.layers.GlobalMaxPooling3D):  # type: ignore[misc]
-    """`keras.layers.GlobalMaxPooling3D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalMaxPooling3D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalMaxPooling3D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 1)
+    """
 
 
 @serializable
 class GlobalAveragePooling1D(_GlobalAverage, keras.layers.GlobalAveragePooling1D):  # type: ignore[misc]
-    """`keras.layers.GlobalAveragePooling1D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalAveragePooling1D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalAveragePooling1D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 1))).shape)
+        (1, 1)
+    """
 
 
 @serializable
 class GlobalAveragePooling2D(_GlobalAverage, keras.layers.GlobalAveragePooling2D):  # type: ignore[misc]
-    """`keras.layers.GlobalAveragePooling2D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalAveragePooling2D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalAveragePooling2D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 1))).shape)
+        (1, 1)
+    """
 
 
 @serializable
 class GlobalAveragePooling3D(_GlobalAverage, keras.layers.GlobalAveragePooling3D):  # type: ignore[misc]
-    """`keras.layers.GlobalAveragePooling3D` with `behavior=`, and masks."""
+    """`keras.layers.GlobalAveragePooling3D` with a behavior, for padded batches.
+
+    It reads a Keras mask, and takes the stock layer's arguments as well as these.
+
+    Args:
+        padding: A number of cells. Only version 1 uses it.
+        behavior: A version or its text. By default it is the behavior in force when the layer is
+            made.
+
+    Example:
+        >>> layer = GlobalAveragePooling3D(behavior=5)
+        >>> tuple(layer(np.ones((1, 4, 4, 4, 1))).shape)
+        (1, 1)
+    """

@@ -8,9 +8,10 @@ import keras
 
 from behavior_versions.errors import quote
 from rfpad.core.settings import SETTING
+from rfpad.keras import private
 from rfpad.keras.layers.base import Versioned, serializable, stock_class
 
-_COMPUTING = ("call", "convolution_op", "compute_mask", "compute_output_shape", "_moments")
+_COMPUTING = ("call", "convolution_op", "compute_mask", "compute_output_shape", private.MOMENTS)
 
 
 def own_computation(layer: Any, attributes: set[str]) -> str | None:

@@ -116,7 +116,7 @@ class LayerCall:
             leaves[position] = private.attached_mask(tensors[index])
         values = keras.tree.pack_sequence_as(list(self.bound.arguments.values()), leaves)
         arguments = dict(zip(self.bound.arguments, values, strict=True))
-        return inspect.BoundArguments(self.bound.signature, arguments)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self.bound.signature, arguments)
 
     def run(self, handler: Handler, tensors: Sequence[Tensor] | None = None) -> Any:
         """Run the layer's own code, and let `handler` run the layers that it calls."""

@@ -196,4 +196,4 @@ def _summary(value: Any) -> Hashable:
         return repr(value)
     if isinstance(value, np.ndarray) or tf.is_tensor(value):
         return str(value.shape)
-    return id(value) if inspect.isfunction(value) else type(value)
+    return id(value if inspect.isfunction(value) else type(value))

@@ -181,7 +181,8 @@ def _join_eagerly(call: LayerCall, batch: int, padded: Sequence[Tensor], problem
         ragged = {axis for axis, each in enumerate(sizes) if len(set(each)) > 1}
         if 0 in ragged:
             raise ValueError(f"{problem}, but its result does not have the batch axis first.")
-        axes = tuple(sorted(ragged.union(*(r.declared[i].axes for r in rows if r.declared[i]))))
+        declared = filter(None, (row.declared[i] for row in rows))
+        axes = tuple(sorted(ragged.union(*(extent.axes for extent in declared))))
         placed = zip(*(_place(row, i, axes, full) for row in rows), strict=True)
         y, mask, could_place = (tf.concat(list(parts), 0) for parts in placed)
         results.append(y)

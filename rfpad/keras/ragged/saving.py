@@ -65,8 +65,9 @@ class ConvertedModel:
 
     def __reduce__(self) -> Any:
         # Keras pickles a method of the class, and this class has no name that pickle could find.
-        load, arguments = super().__reduce__()
-        return getattr(self._original, load.__name__), arguments  # type: ignore[attr-defined]
+        reduced: Any = super().__reduce__()
+        load, arguments = reduced
+        return getattr(self._original, load.__name__), arguments
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         super().build_from_config(config)  # type: ignore[misc]
@@ -76,7 +77,8 @@ class ConvertedModel:
 def mark(model: Any, behavior: str) -> None:
     """Have a model saved as a converted one."""
     if not isinstance(model, ConvertedModel):
-        object.__setattr__(model, "__class__", _converted_class(type(model)))
+        original: Any = type(model)
+        object.__setattr__(model, "__class__", _converted_class(original))
     vars(model)["_rfpad_behavior"] = behavior
 
 
