@@ -1,36 +1,71 @@
-"""Masks and statistics over real cells, for people who write their own layers. On every backend."""
+"""Masks and statistics over real cells, for your own layers in NumPy, torch or TensorFlow."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from rfpad.core.arguments import LengthsLike, T
 from rfpad.core.layer import ArgumentError
-from rfpad.engine.backend import Tensor, backend_of, unconverted
-from rfpad.engine.batch import inside, read_lengths, widened
-from rfpad.engine.validation import FLOATS, ragged_rank, spatial_rank, spatial_sizes
+from rfpad.engine.backend import backend_of, unconverted
+from rfpad.engine.batch import inside, read_lengths
+from rfpad.engine.moments import masked_moments
+from rfpad.engine.validation import FLOATS, spatial_rank, spatial_sizes
 
 __all__ = ["mask", "moments"]
 
 
 @unconverted
-def mask(lengths: Any, like: Tensor, *, channels_last: bool = False) -> Tensor:
-    """A boolean tensor that broadcasts against `like`, and is true on its real cells.
+def mask(lengths: LengthsLike, like: T, *, channels_last: bool = False) -> T:
+    """Make a boolean mask that is true on the real cells of a padded batch.
 
-    Select with it (`where`); a product would let NaN past a length through.
+    Apply it with `where`. A product with the mask would let NaN in the padding through.
+
+    Args:
+        lengths: The real length of each sequence: `[batch]` for the first spatial axis, or `[batch,
+            n]` for the first n.
+        like: The batch, of shape `[batch, channels, *spatial]`.
+        channels_last: Whether `like` is `[batch, *spatial, channels]`.
+
+    Returns:
+        A tensor of the same kind as `like` that broadcasts against it.
+
+    Raises:
+        ValueError: The lengths do not fit the batch.
+
+    Example:
+        >>> mask([2], np.zeros((1, 5, 3))).tolist()
+        [[[True, True, False]]]
     """
     backend = backend_of(like)
     spatial_rank(backend, like)
     known = read_lengths(backend, lengths, like, channels_last)
-    return inside(backend, like, known.columns(backend, like, channels_last), channels_last)
+    real: T = inside(backend, like, known.columns(backend, like, channels_last), channels_last)
+    return real
 
 
 @unconverted
 def moments(
-    x: Tensor, lengths: Any, axes: Sequence[int] | None = None, *, channels_last: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of the real cells. Both are 0 where there are none.
+    x: T, lengths: LengthsLike, axes: Sequence[int] | None = None, *, channels_last: bool = False
+) -> tuple[T, T]:
+    """Compute the mean and the biased variance of the real cells of a padded batch.
 
-    `axes` are reduced, and stay with size 1; by default they are the spatial ones. Half floats
-    are summed, and returned, as float32, since their variance can overflow.
+    Args:
+        x: A float tensor of shape `[batch, channels, *spatial]`.
+        lengths: The real length of each sequence: `[batch]` for the first spatial axis, or `[batch,
+            n]` for the first n.
+        axes: The axes to reduce. By default they are the spatial ones.
+        channels_last: Whether `x` is `[batch, *spatial, channels]`.
+
+    Returns:
+        The mean and the variance, with size 1 on the reduced axes. Both are 0 where no cell is
+        real. Half floats give float32, since their variance can overflow.
+
+    Raises:
+        ValueError: The lengths or the axes do not fit `x`.
+        TypeError: `x` is not a float tensor.
+
+    Example:
+        >>> mean, variance = moments(np.float32([[[1, 3, np.nan]]]), [2])
+        >>> mean.item(), variance.item()
+        (2.0, 1.0)
     """
     backend = backend_of(x)
     if backend.dtype(x) not in FLOATS:
@@ -41,15 +76,5 @@ def moments(
         axes = range(first, first + len(spatial_sizes(backend, x, channels_last)))
     if not axes or not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ArgumentError("axes", f"is {list(axes)}. Name some of the {len(shape)} axes of x.")
-    axes = sorted({axis % len(shape) for axis in axes})
-
-    x = widened(backend, x)
-    count = backend.total(backend.as_index(real, x), axes)
-    ragged = ragged_rank(backend.shape(backend.as_lengths(lengths)))
-    for axis in axes:
-        if axis != 0 and not first <= axis < first + ragged:
-            count = count * shape[axis]
-    count = backend.cast(backend.clip(count, 1), backend.dtype(x))
-    mean = backend.total(backend.where(real, x, 0), axes) / count
-    deviation = backend.where(real, x - mean, 0)
-    return mean, backend.total(deviation * deviation, axes) / count
+    _, mean, variance = masked_moments(backend, x, real, sorted({a % len(shape) for a in axes}))
+    return mean, variance

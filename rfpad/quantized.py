@@ -1,19 +1,30 @@
 """Conv and pools on int8 and uint8. Padding is worth the zero point, and sums are exact.
 
-Beside a zero point, each op takes the arguments of its namesake in `rfpad`. Where that one gives
-0, as past an output length, a pool here gives the zero point.
+Each op takes a zero point and the arguments of its namesake in `rfpad`. Where that op gives 0,
+such as past an output length, a pool here gives the zero point.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, Unpack, overload
 
 from rfpad import ops
+from rfpad.core.arguments import (
+    AvgPoolOptions,
+    CommonOptions,
+    ConvOptions,
+    LengthsLike,
+    MaxPoolOptions,
+    PaddingLike,
+    PaddingMode,
+    PerAxis,
+    T,
+    TensorLike,
+)
 from rfpad.core.layer import ArgumentError
 from rfpad.core.settings import BehaviorLike
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.validation import spatial_rank
-from rfpad.ops import PaddingLike, PerAxis
 
 __all__ = ["avg_pool", "conv", "global_avg_pool", "global_max_pool", "max_pool", "requantize"]
 
@@ -21,27 +32,69 @@ _RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 _INT32 = (-(2**31), 2**31 - 1)
 
 
+@overload
+def conv(
+    x: T,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    zero_point: int = ...,
+    weight_zero_point: int | TensorLike = ...,
+    lengths: None = None,
+    **options: Unpack[ConvOptions],
+) -> T: ...
+@overload
+def conv(
+    x: T,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    zero_point: int = ...,
+    weight_zero_point: int | TensorLike = ...,
+    lengths: LengthsLike,
+    **options: Unpack[ConvOptions],
+) -> tuple[T, T]: ...
 @unconverted
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    x: T,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     *,
     zero_point: int = 0,
-    weight_zero_point: int | Sequence[int] | Tensor = 0,
+    weight_zero_point: int | TensorLike = 0,
     stride: PerAxis = 1,
     padding: PaddingLike = "valid",
     dilation: PerAxis = 1,
     groups: int = 1,
-    padding_mode: str = "zeros",
-    lengths: Any = None,
+    padding_mode: PaddingMode = "zeros",
+    lengths: LengthsLike | None = None,
     channels_last: bool = False,
     behavior: BehaviorLike | None = None,
-) -> Any:
-    """The int32 sums of `(x - zero_point) * (weight - weight_zero_point)`, plus an int32 `bias`.
+) -> T | tuple[T, T]:
+    """Sum `(x - zero_point) * (weight - weight_zero_point)` over each window, in int32.
 
-    `weight_zero_point` is one number, or one for each output channel. A sum that int32 cannot hold
-    is an error in eager code, and is clamped in traced code.
+    Args:
+        x: An int8 or uint8 tensor of shape `[batch, channels, *spatial]`.
+        weight: An int8 or uint8 kernel, shaped as in `rfpad.conv`.
+        bias: One int32 number for each output channel.
+        zero_point: The integer that stands for 0 in `x`.
+        weight_zero_point: One integer, or one for each output channel.
+        stride, padding, dilation, groups: As in `rfpad.conv`.
+        padding_mode, lengths, channels_last, behavior: As in `rfpad.conv`.
+
+    Returns:
+        The exact sums, as int32. With `lengths`, the pair of it and the length of each output
+        sequence.
+
+    Raises:
+        ValueError: An argument is invalid, or the zero point is outside the range of the dtype.
+        TypeError: A tensor is not int8 or uint8.
+        OverflowError: A sum does not fit int32. In traced code it is clamped instead.
+
+    Example:
+        >>> x, weight = np.uint8([[[130, 120, 128]]]), np.int8([[[1, 2, 3]]])
+        >>> conv(x, weight, zero_point=128, padding="same", behavior=5).tolist()
+        [[[-20, -14, -8]]]
     """
     backend = backend_of(x)
     weight = backend.as_tensor(weight, x)
@@ -56,7 +109,8 @@ def conv(
             raise TypeError(f"bias is {backend.dtype(bias)}. Quantize it to int32.")
         bias = backend.cast(bias, "float64")
     # Every backend convolves float64, which holds these sums exactly.
-    result = ops.conv(
+    float_conv: Callable[..., Any] = ops.conv
+    result = float_conv(
         _centred(backend, x, zero_point, "float64"),
         weight - points,
         bias,
@@ -76,33 +130,69 @@ def conv(
         raise OverflowError(
             "a sum does not fit int32. Split the input channels over several convs."
         )
-    y = backend.cast(held, "int32")
+    y: T = backend.cast(held, "int32")
     return y if lengths is None else (y, result[1])
 
 
 @unconverted
 def requantize(
-    sums: Tensor,
-    scale: float | Sequence[float] | Tensor,
+    sums: T,
+    scale: float | TensorLike,
     *,
     zero_point: int = 0,
-    dtype: str = "int8",
+    dtype: Literal["int8", "uint8"] = "int8",
     channels_last: bool = False,
-) -> Tensor:
-    """`round(sums * scale) + zero_point`, with ties to even, clamped to `"int8"` or `"uint8"`.
+) -> T:
+    """Compute `round(sums * scale) + zero_point`, with ties to even, and clamp it to a dtype.
 
-    For a conv, `scale` is `x_scale * weight_scale / y_scale`: one number, or one for each channel.
+    Args:
+        sums: The int32 result of `conv`.
+        scale: One number, or one for each channel. For a conv it is `x_scale * weight_scale /
+            y_scale`.
+        zero_point: The integer that stands for 0 in the result.
+        dtype: The dtype of the result.
+        channels_last: Whether the channels are the last axis.
+
+    Returns:
+        A tensor with the shape of `sums`.
+
+    Raises:
+        ValueError: `scale` has the wrong size, or the zero point is out of range.
+        TypeError: `dtype` is another one.
+
+    Example:
+        >>> requantize(np.int32([[[-20, 10, 999]]]), 0.25, zero_point=128, dtype="uint8").tolist()
+        [[[123, 130, 255]]]
     """
     backend = backend_of(sums)
     spatial_rank(backend, sums)
     sums = backend.cast(sums, "float64")
     scaled = sums * _per_channel(backend, "scale", scale, sums, -1 if channels_last else 1)
-    return _narrowed(backend, backend.round(scaled), zero_point, dtype)
+    y: T = _narrowed(backend, backend.round(scaled), zero_point, dtype)
+    return y
 
 
+@overload
+def max_pool(
+    x: T,
+    kernel: PerAxis,
+    *,
+    zero_point: int = ...,
+    lengths: None = None,
+    **options: Unpack[MaxPoolOptions],
+) -> T: ...
+@overload
+def max_pool(
+    x: T,
+    kernel: PerAxis,
+    *,
+    zero_point: int = ...,
+    lengths: LengthsLike,
+    **options: Unpack[MaxPoolOptions],
+) -> tuple[T, T]: ...
 @unconverted
 def max_pool(
-    x: Tensor,
+    x: T,
     kernel: PerAxis,
     *,
     zero_point: int = 0,
@@ -110,18 +200,55 @@ def max_pool(
     padding: PaddingLike = "valid",
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-    lengths: Any = None,
+    lengths: LengthsLike | None = None,
     channels_last: bool = False,
     behavior: BehaviorLike | None = None,
-) -> Any:
-    """The max of each window, at the input's scale and zero point."""
+) -> T | tuple[T, T]:
+    """Take the maximum of each window.
+
+    Args:
+        x: An int8 or uint8 tensor of shape `[batch, channels, *spatial]`.
+        zero_point: The integer that stands for 0 in `x`.
+        kernel, stride, padding, dilation: As in `rfpad.max_pool`.
+        ceil_mode, lengths, channels_last, behavior: As in `rfpad.max_pool`.
+
+    Returns:
+        The output, with the dtype, scale and zero point of `x`. With `lengths`, the pair of it and
+        the length of each output sequence.
+
+    Raises:
+        ValueError: An argument is invalid, or the zero point is outside the range of the dtype.
+        TypeError: A tensor is not int8 or uint8.
+
+    Example:
+        >>> max_pool(np.uint8([[[3, 9]]]), 2, padding=1, zero_point=5, behavior=2).tolist()
+        [[[5, 9]]]
+    """
     window = {"kernel": kernel, "stride": stride, "dilation": dilation, "ceil_mode": ceil_mode}
     return _pool(ops.max_pool, x, zero_point, padding, lengths, channels_last, behavior, window)
 
 
+@overload
+def avg_pool(
+    x: T,
+    kernel: PerAxis,
+    *,
+    zero_point: int = ...,
+    lengths: None = None,
+    **options: Unpack[AvgPoolOptions],
+) -> T: ...
+@overload
+def avg_pool(
+    x: T,
+    kernel: PerAxis,
+    *,
+    zero_point: int = ...,
+    lengths: LengthsLike,
+    **options: Unpack[AvgPoolOptions],
+) -> tuple[T, T]: ...
 @unconverted
 def avg_pool(
-    x: Tensor,
+    x: T,
     kernel: PerAxis,
     *,
     zero_point: int = 0,
@@ -130,54 +257,125 @@ def avg_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     count_include_pad: bool | None = None,
-    lengths: Any = None,
+    lengths: LengthsLike | None = None,
     channels_last: bool = False,
     behavior: BehaviorLike | None = None,
-) -> Any:
-    """`round(mean(x - zero_point)) + zero_point` for each window, with ties to even."""
+) -> T | tuple[T, T]:
+    """Compute `round(mean(x - zero_point)) + zero_point` for each window, with ties to even.
+
+    Args:
+        x: An int8 or uint8 tensor of shape `[batch, channels, *spatial]`.
+        zero_point: The integer that stands for 0 in `x`.
+        kernel, stride, padding, dilation: As in `rfpad.avg_pool`.
+        ceil_mode, count_include_pad, lengths, channels_last, behavior: As in `rfpad.avg_pool`.
+
+    Returns:
+        The output, with the dtype, scale and zero point of `x`. With `lengths`, the pair of it and
+        the length of each output sequence.
+
+    Raises:
+        ValueError: An argument is invalid, or the zero point is outside the range of the dtype.
+        TypeError: A tensor is not int8 or uint8.
+
+    Example:
+        >>> avg_pool(np.int8([[[1, 2, 2, 3]]]), 2, behavior=5).tolist()
+        [[[2, 2]]]
+    """
     window = {"kernel": kernel, "stride": stride, "dilation": dilation, "ceil_mode": ceil_mode}
     window["count_include_pad"] = count_include_pad
     return _pool(ops.avg_pool, x, zero_point, padding, lengths, channels_last, behavior, window)
 
 
+@overload
+def global_max_pool(
+    x: T, *, zero_point: int = ..., lengths: None = None, **options: Unpack[CommonOptions]
+) -> T: ...
+@overload
+def global_max_pool(
+    x: T, *, zero_point: int = ..., lengths: LengthsLike, **options: Unpack[CommonOptions]
+) -> tuple[T, T]: ...
 @unconverted
 def global_max_pool(
-    x: Tensor,
+    x: T,
     *,
     zero_point: int = 0,
     padding: PaddingLike = 0,
-    lengths: Any = None,
+    lengths: LengthsLike | None = None,
     channels_last: bool = False,
     behavior: BehaviorLike | None = None,
-) -> Any:
-    """The max over the spatial axes, at the input's scale and zero point."""
+) -> T | tuple[T, T]:
+    """Take the maximum over all spatial axes, which keep size 1.
+
+    Args:
+        x: An int8 or uint8 tensor of shape `[batch, channels, *spatial]`.
+        zero_point: The integer that stands for 0 in `x`.
+        padding, lengths, channels_last, behavior: As in `rfpad.global_max_pool`.
+
+    Returns:
+        The output, with the dtype, scale and zero point of `x`. With `lengths`, the pair of it and
+        the length of each output sequence.
+
+    Raises:
+        ValueError: An argument is invalid, or the zero point is outside the range of the dtype.
+        TypeError: A tensor is not int8 or uint8.
+
+    Example:
+        >>> global_max_pool(np.int8([[[-3, -1]]]), behavior=5).tolist()
+        [[[-1]]]
+    """
     return _pool(ops.global_max_pool, x, zero_point, padding, lengths, channels_last, behavior, {})
 
 
+@overload
+def global_avg_pool(
+    x: T, *, zero_point: int = ..., lengths: None = None, **options: Unpack[CommonOptions]
+) -> T: ...
+@overload
+def global_avg_pool(
+    x: T, *, zero_point: int = ..., lengths: LengthsLike, **options: Unpack[CommonOptions]
+) -> tuple[T, T]: ...
 @unconverted
 def global_avg_pool(
-    x: Tensor,
+    x: T,
     *,
     zero_point: int = 0,
     padding: PaddingLike = 0,
-    lengths: Any = None,
+    lengths: LengthsLike | None = None,
     channels_last: bool = False,
     behavior: BehaviorLike | None = None,
-) -> Any:
-    """The mean over the spatial axes, rounded as in `avg_pool`."""
+) -> T | tuple[T, T]:
+    """Take the mean over all spatial axes, which keep size 1. It is rounded as in `avg_pool`.
+
+    Args:
+        x: An int8 or uint8 tensor of shape `[batch, channels, *spatial]`.
+        zero_point: The integer that stands for 0 in `x`.
+        padding, lengths, channels_last, behavior: As in `rfpad.global_avg_pool`.
+
+    Returns:
+        The output, with the dtype, scale and zero point of `x`. With `lengths`, the pair of it and
+        the length of each output sequence.
+
+    Raises:
+        ValueError: An argument is invalid, or the zero point is outside the range of the dtype.
+        TypeError: A tensor is not int8 or uint8.
+
+    Example:
+        >>> global_avg_pool(np.int8([[[1, 2, 6]]]), behavior=5).tolist()
+        [[[3]]]
+    """
     return _pool(ops.global_avg_pool, x, zero_point, padding, lengths, channels_last, behavior, {})
 
 
 def _pool(
     op: Callable[..., Any],
-    x: Tensor,
+    x: T,
     zero_point: int,
     padding: PaddingLike,
     lengths: Any,
     channels_last: bool,
     behavior: BehaviorLike | None,
     window: dict[str, Any],
-) -> Any:
+) -> T | tuple[T, T]:
     backend, is_mean = backend_of(x), op in (ops.avg_pool, ops.global_avg_pool)
     common = {"lengths": lengths, "channels_last": channels_last, "behavior": behavior}
     centred = _centred(backend, x, zero_point, "float64" if is_mean else "int32")
@@ -213,7 +411,7 @@ def _narrowed(backend: Backend, centred: Tensor, zero_point: int, dtype: str) ->
 
 
 def _per_channel(backend: Backend, name: str, value: Any, like: Tensor, axis: int) -> Tensor:
-    """One number, or one for each index of an axis, as float64 that broadcasts against `like`."""
+    """Shape one number, or one for each index of an axis, to broadcast against `like`."""
     value = backend.as_tensor([value] if isinstance(value, (int, float)) else value, like)
     flat, shape = backend.reshape(backend.cast(value, "float64"), [-1]), backend.shape(like)
     count = backend.shape(flat)[0]

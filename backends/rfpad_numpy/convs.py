@@ -21,9 +21,9 @@ def conv(
     cells = windows(pad(x.astype(np.float64), pads, 0), kernel, stride, dilation)
     cells = cells.reshape(batch, groups, weight.shape[1], *cells.shape[2:])
     grouped = weight.astype(np.float64).reshape(groups, -1, *weight.shape[1:])
-    outputs, taps = "xyz"[: len(kernel)], "uvw"[: len(kernel)]
+    outputs, offsets = "xyz"[: len(kernel)], "uvw"[: len(kernel)]
     with np.errstate(invalid="ignore", over="ignore"):
-        y: Array = np.einsum(f"bgi{outputs}{taps},goi{taps}->bgo{outputs}", cells, grouped)
+        y: Array = np.einsum(f"bgi{outputs}{offsets},goi{offsets}->bgo{outputs}", cells, grouped)
         y = y.reshape(batch, len(weight), *y.shape[3:])
         if bias is not None:
             y = y + bias.astype(np.float64).reshape(-1, *[1] * len(kernel))
@@ -40,11 +40,11 @@ def conv_transpose(x: Array, weight: Array, stride: Counts, dilation: Counts, gr
     full = [r + span - 1 for r, span in zip(reach, spans, strict=True)]
     y = np.zeros((batch, groups, weight.shape[1], *full))
     with np.errstate(invalid="ignore", over="ignore"):
-        # Loop over whichever are fewer, the taps or the cells.
+        # Loop over whichever are fewer, the kernel's cells or the input's.
         if math.prod(kernel) <= math.prod(sizes):
-            for tap in np.ndindex(*kernel):
-                added = np.einsum("bgi...,gio->bgo...", cells, grouped[(..., *tap)])
-                y[_hit(tap, dilation, reach, stride)] += added
+            for offset in np.ndindex(*kernel):
+                added = np.einsum("bgi...,gio->bgo...", cells, grouped[(..., *offset)])
+                y[_hit(offset, dilation, reach, stride)] += added
         else:
             for cell in np.ndindex(*sizes):
                 added = np.einsum("bgi,gio...->bgo...", cells[(..., *cell)], grouped)

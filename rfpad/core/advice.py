@@ -2,13 +2,15 @@
 
 import sys
 import warnings
-from types import FrameType
+from collections.abc import Iterator
 
 from rfpad.core.layer import Layer
+from rfpad.core.plan import PastLength, Plan
 from rfpad.core.source import Inputs
+from rfpad.core.stack import Line, first_outside, line_of
 from rfpad.histories import Behavior
 
-Site = tuple[str, int]
+Site = Line
 
 LIBRARIES = ("rfpad", "behavior_versions", "torch", "keras", "tensorflow")
 
@@ -18,39 +20,63 @@ _recomputed: set[Site] = set()
 
 
 class BehaviorWarning(UserWarning):
-    """Results depend on a behavior that was not chosen, or not the one that was."""
+    """Results depend on a behavior that nobody chose, or on another one than was chosen.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     y = rfpad.max_pool(np.float32([[[-1, -2]]]), 2, padding=1)
+        >>> print(caught[0].message)
+        no behavior version is set, so this max_pool runs at version 1, where zero padding ...
+    """
 
 
 def call_site() -> Site:
-    """The innermost line outside rfpad and the frameworks."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    """Return the innermost line of code outside rfpad and the frameworks."""
+    return line_of(first_outside(sys._getframe(1), LIBRARIES))
 
 
 def warn_if_unpinned(
     layer: Layer, behavior: Behavior, sizes: tuple[int, ...], ragged: int, site: Site
 ) -> None:
-    """Warn, once for each site, if the newest version could change this call's result."""
+    """Warn, once for each line of code, if the newest version computes something else there."""
     if site in _warned or 0 in sizes:
         return
     newest = behavior.at(behavior.versions[-1])
     old, new = behavior.plan(layer), newest.plan(layer)
     if old.as_called(ragged) == new.as_called(ragged):
         return
-    from rfpad.upgrade.prover.proof import compare
-
-    if compare(old, new, Inputs(tuple(sizes), ragged)).is_equal:
+    inputs = Inputs(tuple(sizes), ragged)
+    if not _differ(old, new, inputs):
         return
+    effects = " and ".join(_effects(old, new, inputs)) or "it computes other numbers"
     _warn(
-        f"no behavior version is set, so this {layer.op} runs at version {behavior.version}, and "
-        f"version {newest.version} could give another result. Call "
-        f"rfpad.set_behavior_version({behavior.version}) to keep a trained model's numbers, or "
-        f"rfpad.set_behavior_version({newest.version}) for a new model.",
+        f"no behavior version is set, so this {layer.op} runs at version {behavior.version}, where "
+        f"{effects}. Call rfpad.set_behavior_version({behavior.version}) to keep a trained model's "
+        f"numbers, or rfpad.set_behavior_version({newest.version}) for a new model.",
         site,
     )
     _warned.add(site)
+
+
+def _differ(old: Plan, new: Plan, inputs: Inputs) -> bool:
+    from rfpad.upgrade.prover.proof import compare
+
+    return not compare(old, new, inputs).is_equal
+
+
+def _effects(old: Plan, new: Plan, inputs: Inputs) -> Iterator[str]:
+    """Yield a clause for each thing that the old plan does to these inputs and the new does not."""
+    if inputs.ragged and old.past_length is PastLength.READ is not new.past_length:
+        yield "`lengths` is ignored (the batch's padding is read as data)"
+    dense = inputs._replace(ragged=0)
+    if _differ(old, old._replace(zero_padding=new.zero_padding), dense):
+        is_max = old.op.endswith("max_pool")
+        yield "zero padding can win the max" if is_max else "zero padding counts in the mean"
+    if _differ(old, old._replace(axes=new.axes), dense):
+        is_global = old.op.startswith("global")
+        moved = 'the windows of "same" padding move with the size of the input'
+        yield "padding moves the window off the last cells" if is_global else moved
 
 
 def watch_recomputation(layer: Layer, behavior: Behavior, site: Site, *, recomputing: bool) -> None:

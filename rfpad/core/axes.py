@@ -12,29 +12,42 @@ Size = Any
 
 
 def at_least_zero(n: Size) -> Size:
-    """`max(n, 0)`, for arrays and symbols too."""
+    """Return `max(n, 0)`, for arrays and symbols too."""
     return (n + abs(n)) // 2
 
 
 class Split(NamedTuple):
-    """Padding in front that depends on the size: half of `total - (size - 1) % stride`."""
+    """Padding in front that depends on the size: half of `total - (size - 1) % stride`.
+
+    Example:
+        >>> axis = SlidingAxis(Window(kernel=3, stride=2), Split(total=2))
+        >>> axis.front(4), axis.front(5)
+        (0, 1)
+    """
 
     total: int
+    """The padding in front and behind together, at the sizes that need the most."""
     per_sequence: bool = False
-    """Each sequence's length stands for the size, rather than the tensor's."""
+    """Whether the size is each sequence's own length, rather than the tensor's size."""
     may_crop: bool = False
-    """Below 0, cells are cropped; otherwise the padding stops at 0."""
+    """Whether a negative result crops cells. Otherwise the padding stops at 0."""
     crop_rounding: int = 1
     """This is added to the number of unused cells before half of them are cropped."""
 
 
 class SlidingAxis(NamedTuple):
-    """An axis of a conv or a pool."""
+    """Where the windows of a conv or a pool lie on one axis.
+
+    Example:
+        >>> SlidingAxis(Window(kernel=3, stride=2), before=1, after=1).output_size(7)
+        4
+    """
 
     window: Window
     before: int | Split
+    """The padding in front."""
     after: int | None = None
-    """`None` is what the last of `ceil(size / stride)` windows needs."""
+    """The padding behind. `None` means as much as gives `ceil(size / stride)` windows."""
     overhang: int = 0
     """How far a last window may hang over the padding. Those cells are never read or counted."""
 
@@ -44,7 +57,7 @@ class SlidingAxis(NamedTuple):
 
     @property
     def slack(self) -> int:
-        """How far the last window's start may lie past the first's, less the size."""
+        """The last window starts at most `size + slack` cells after the first one."""
         if self.after is None or isinstance(self.before, Split):
             return -1
         return self.before + self.after + self.overhang - self.window.span
@@ -56,7 +69,7 @@ class SlidingAxis(NamedTuple):
         return isinstance(self.before, Split) or self.slack + self.window.span > self.before
 
     def front(self, size: Size) -> Size:
-        """The padding in front."""
+        """Return the padding in front of an input of this size."""
         if not isinstance(self.before, Split):
             return self.before
         total, stride = self.before.total, self.window.stride
@@ -69,13 +82,14 @@ class SlidingAxis(NamedTuple):
         return half if self.before.may_crop or total >= stride - 1 else at_least_zero(half)
 
     def back(self, size: Size) -> Size:
-        """The padding behind."""
+        """Return the padding behind an input of this size."""
         if self.after is not None:
             return self.after
         span, stride = self.window.span, self.window.stride
         return at_least_zero(span - 1 - (size + stride - 1) % stride - self.front(size))
 
     def output_size(self, size: Size) -> Size:
+        """Return the number of outputs for an input of this size."""
         # The stride is added first: exporters may round a negative quotient towards 0.
         reach = self.slack + self.window.stride
         return (size + reach if reach >= 0 else at_least_zero(size + reach)) // self.window.stride
@@ -91,13 +105,21 @@ class SlidingAxis(NamedTuple):
 
 
 class TransposedAxis(NamedTuple):
-    """An axis of a transposed conv: `size * stride + extra` cells, from cell `crop` on."""
+    """An axis of a transposed conv.
+
+    The output is `size * stride + extra` cells of the full result, from cell `crop` on.
+
+    Example:
+        >>> TransposedAxis(Window(kernel=3, stride=2), crop=0, extra=1).output_size(2)
+        5
+    """
 
     window: Window
     crop: int
     extra: int
 
     def output_size(self, size: Size) -> Size:
+        """Return the number of outputs for an input of this size."""
         cells = size * self.window.stride + self.extra
         return cells if self.extra >= 0 else at_least_zero(cells)
 
@@ -106,11 +128,19 @@ class TransposedAxis(NamedTuple):
 
 
 class GlobalAxis(NamedTuple):
-    """An axis of a global pool: one window as long as the input, `before` cells ahead of it."""
+    """An axis of a global pool.
+
+    Its one window is as long as the input, and starts `before` cells ahead of it.
+
+    Example:
+        >>> GlobalAxis(before=0).output_size(9)
+        1
+    """
 
     before: int
 
     def output_size(self, size: Size) -> Size:
+        """Return the number of outputs for an input of this size."""
         return size * 0 + 1
 
     def has_empty_window(self, size: int) -> bool:
@@ -131,7 +161,7 @@ def may_have_empty_window(axis: Axis, size: int | None) -> bool:
 
 
 def split_axis(window: Window, split: Split) -> SlidingAxis:
-    """An axis whose padding in front follows the size; with a plain number where it never moves."""
+    """Make an axis with this padding in front, or with a plain number if that never changes."""
     axis = SlidingAxis(window, split)
     most, least = axis.front(1), axis.front(window.stride)
     return SlidingAxis(window, most) if most == least else axis
@@ -140,7 +170,22 @@ def split_axis(window: Window, split: Split) -> SlidingAxis:
 def sliding_axis(
     window: Window, padding: Padding, *, ceil_mode: bool = False, per_sequence: bool = False
 ) -> SlidingAxis:
-    """Lay out any padding but `"same"`, which a behavior must first turn into another."""
+    """Lay out the windows of a conv or a pool on one axis.
+
+    Args:
+        window: The kernel, stride and dilation, as in `layer.windows`.
+        padding: A pair `(before, after)`, or a name. A history must first turn `"same"` into one of
+            the other names.
+        ceil_mode: Whether to add a last window that hangs over the end. Names ignore it.
+        per_sequence: Whether padding that depends on the size follows each sequence's length.
+
+    Returns:
+        The axis, for `Plan.axes`.
+
+    Example:
+        >>> sliding_axis(Window(kernel=3), "causal").front(10)
+        2
+    """
     span = window.span
     if not isinstance(padding, str):
         before, after = padding
@@ -154,7 +199,7 @@ def sliding_axis(
 
 
 def transposed_axis(window: Window, padding: Padding, output_padding: int) -> TransposedAxis:
-    """The transposed twin of `sliding_axis`."""
+    """Lay out one axis of a transposed conv, as `sliding_axis` does for a conv."""
     if not isinstance(padding, str):
         before, after = padding
         extra = window.span - window.stride - before - after + output_padding

@@ -1,4 +1,4 @@
-"""A layer: an op and its arguments, in the one spelling that planners and the checker read."""
+"""An op and its arguments, in the one form that histories and the checker read."""
 
 import operator
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Window(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The cells from the first one read to the last."""
+        """The number of cells from the first one that is read to the last."""
         return (self.kernel - 1) * self.dilation + 1
 
 
@@ -63,7 +63,15 @@ class OnnxNode(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Build one with `describe`. A global pool has no windows."""
+    """A conv or pool with its arguments spelt out for each axis. A history's `plan` gets one.
+
+    A global pool has no windows.
+
+    Example:
+        >>> layer = Layer("max_pool", windows=(Window(kernel=3, stride=2),), padding=("same",))
+        >>> layer.rank, layer.kernel, layer.stride
+        (1, (3,), (2,))
+    """
 
     op: str
     windows: tuple[Window, ...]
@@ -94,7 +102,7 @@ class Layer(NamedTuple):
         return tuple(window.dilation for window in self.windows)
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments that make the op run this layer, as JSON can hold them."""
+        """Return the keyword arguments with which the op runs this layer, as JSON values."""
         values = {name: getattr(self, name) for name in ARGUMENTS[self.op]}
         values["padding"] = _spell(self.padding)
         return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}

@@ -8,18 +8,30 @@ from rfpad.core.layer import Layer
 
 
 class NotModelledError(ValueError):
-    """A history has no result for this call: its toolkit lacks it, or returns nonsense."""
+    """A history has no result for this call, because its toolkit lacks it or returns nonsense.
+
+    Example:
+        >>> rfpad.max_pool(np.ones((1, 1, 4)), 2, padding=3, behavior="mxnet:1.9")
+        Traceback (most recent call last):
+        rfpad.core.plan.NotModelledError: ...
+    """
 
 
 class PastLength(enum.Enum):
-    """What becomes of the cells between a sequence's length and the tensor's end."""
+    """What a plan does with the cells between a sequence's length and the tensor's end.
+
+    Example:
+        >>> from rfpad.core.layer import describe
+        >>> rfpad.current_behavior().at(1).plan(describe("conv", 1, kernel=3)).past_length
+        <PastLength.READ: 'read'>
+    """
 
     READ = "read"
     """They are read as they are."""
     PADDING = "padding"
     """The sequence ends at its length, and its own padding follows."""
     BLANKED = "blanked"
-    """They never win a max; elsewhere they are 0, and count. Padding follows the tensor's end."""
+    """They never win a max, and count as 0 in other ops. Padding follows the tensor's end."""
 
 
 class Variant(NamedTuple):
@@ -32,21 +44,28 @@ class Variant(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Which cells each window reads, what the others are worth, and what a mean divides by."""
+    """Which cells each window reads, what padding is worth, and what a mean divides by.
+
+    Example:
+        >>> from rfpad.core.layer import Window
+        >>> plan = Plan("max_pool", (SlidingAxis(Window(2, 2), 1, 1),), zero_padding=False)
+        >>> plan.axes[0].output_size(4)
+        3
+    """
 
     op: str
     axes: tuple[Axis, ...]
     zero_padding: bool = True
-    """Padding is zeros, which can win a max and count in a mean. Otherwise it is left out."""
+    """Whether padding is zeros, which can win a max and count in a mean, or is ignored."""
     padding_mode: str = "zeros"
     past_length: PastLength = PastLength.READ
     zero_tail: bool = False
-    """Outputs past a sequence's output length are 0."""
+    """Whether outputs past a sequence's output length are 0."""
     needs_real_cells: bool = False
-    """A window with no real cell is refused, because the toolkit returns nonsense for it."""
+    """Whether to refuse a window with no real cell, for which the toolkit returns nonsense."""
 
     def as_called(self, ragged: int) -> "Plan":
-        """The plan without what is idle when only the first `ragged` axes have lengths."""
+        """Return the plan for a call with `ragged` ragged axes, without what has no effect."""
         if ragged:
             return self
         axes = tuple(

@@ -32,13 +32,42 @@ def _note_choice() -> None:
 
 
 def set_behavior_version(version: BehaviorLike, **flags: bool) -> None:
-    """Replace the behavior of the whole process. Flags win over the version's defaults."""
+    """Set the behavior of the whole process.
+
+    Layers that exist already keep the behavior that they were made with.
+
+    Args:
+        version: A version number, a `Behavior`, or its text, such as `"returnn-torch:24"`.
+        **flags: Flags to set by name. They win over the version's defaults.
+
+    Raises:
+        ConfigError: The version or a flag is unknown.
+
+    Example:
+        >>> rfpad.set_behavior_version(2, rf_use_mask=True)
+        >>> str(rfpad.current_behavior())
+        'rfpad:2,rf_use_mask=true'
+    """
     _note_choice()
     SETTING.set(version, **flags)
 
 
 def configure(config: str | os.PathLike[str] | Mapping[str, Any]) -> Behavior:
-    """Replace the behavior of the whole process from a TOML, YAML or JSON file, or a mapping."""
+    """Set the behavior of the whole process from a config.
+
+    Args:
+        config: The path of a TOML, YAML or JSON file, or a mapping.
+
+    Returns:
+        The behavior that is now in force.
+
+    Raises:
+        ConfigError: The config is invalid. The message names the file, the line and the fix.
+
+    Example:
+        >>> str(rfpad.configure({"behavior_version": 3}))
+        'rfpad:3'
+    """
     _note_choice()
     return SETTING.configure(config, extra_keys=["layers"])
 
@@ -46,12 +75,36 @@ def configure(config: str | os.PathLike[str] | Mapping[str, Any]) -> Behavior:
 def behavior(version: BehaviorLike | None = None, **flags: bool) -> Scope[Behavior]:
     """Use another behavior in a `with` block or a decorated function, in this thread or task.
 
-    Without a version, it is the current behavior with these flags changed.
+    Args:
+        version: A version number, a `Behavior`, or its text, such as `"returnn-torch:24"`. Without
+            it, only the flags change.
+        **flags: Flags to set by name. They win over the version's defaults.
+
+    Returns:
+        A context manager that also works as a decorator.
+
+    Raises:
+        ConfigError: The version or a flag is unknown.
+
+    Example:
+        >>> with rfpad.behavior(5, pool_ignore_pad=False):
+        ...     rfpad.max_pool(np.float32([[[-1]]]), 2, padding=[(1, 0)]).tolist()
+        [[[0.0]]]
     """
     _note_choice()
     return SETTING.scope(version, **flags)
 
 
 def current_behavior() -> RfpadBehavior:
-    """The behavior in force. Under another toolkit's history, it has that history's flags."""
+    """Return the behavior in force.
+
+    Returns:
+        The behavior, with each flag as an attribute. Under another toolkit's history, it has that
+        history's flags.
+
+    Example:
+        >>> with rfpad.behavior(3):
+        ...     rfpad.current_behavior().pool_ignore_pad
+        True
+    """
     return cast(RfpadBehavior, SETTING.current())

@@ -34,3 +34,22 @@ def test_other_calls_stay_silent(monkeypatch):
         monkeypatch.setenv("RFPAD_BEHAVIOR", "1")
         rfpad.max_pool(X, 2, padding=1)
     assert not caught
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "effects"),
+    [
+        (rfpad.max_pool, {"kernel": 2, "lengths": [2]}, ["`lengths` is ignored"]),
+        (rfpad.max_pool, {"kernel": 2, "padding": 1}, ["zero padding can win the max"]),
+        (rfpad.avg_pool, {"kernel": 2, "padding": 1, "lengths": [2]}, ["ignored", "in the mean"]),
+        (rfpad.global_avg_pool, {"padding": 1}, ["in the mean", "off the last cells"]),
+        (rfpad.conv, {"weight": [[[1, 1, 1]]], "stride": 2, "padding": "same"}, ["move with"]),
+    ],
+)
+def test_a_warning_says_what_version_1_did(monkeypatch, op, arguments, effects):
+    monkeypatch.setattr("rfpad.core.advice._warned", set())
+    with pytest.warns(rfpad.BehaviorWarning) as caught:
+        op(X, **arguments)
+    clauses = str(caught[0].message).partition("where ")[2].partition(". Call")[0].split(" and ")
+    assert len(clauses) == len(effects)
+    assert all(effect in clause for effect, clause in zip(effects, clauses, strict=True))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rfpad.engine.backend import Backend, Tensor
+from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import HostLengths
 from rfpad.engine.dense import kernel_arguments, run_dense
 from rfpad.engine.padded import BoundPlan
@@ -33,19 +33,21 @@ def _tails(ragged: RaggedBatch, rows: HostLengths, extent: tuple[int, ...]) -> T
     """Return a mask of the cells past the lengths, which broadcasts against the batch."""
     tails: Any = None
     for axis, (size, *lengths) in enumerate(zip(extent[1:], *rows, strict=True)):
-        past = _tail_table(ragged.backend, len(ragged.info.plan.axes), axis, size)[lengths]
+        past = _tail_table(ragged.backend.CHANNELS_LAST, len(ragged.info.plan.axes), axis, size)[
+            lengths
+        ]
         tails = past if tails is None else tails | past
     return ragged.host.from_numpy(tails)
 
 
 @functools.lru_cache(maxsize=256)
-def _tail_table(backend: Backend, rank: int, axis: int, size: int) -> Any:
+def _tail_table(channels_last: bool, rank: int, axis: int, size: int) -> Any:
     """Return an array whose row `n` is the mask of the cells past length `n` on a spatial axis."""
     import numpy as np  # `import rfpad` stays quick without it
 
     # All rows are views of one line, so the memory grows only with the size.
     rows = np.lib.stride_tricks.sliding_window_view(np.arange(2 * size) >= size, size)[::-1]
-    position = axis + (1 if backend.CHANNELS_LAST else 2)
+    position = axis + (1 if channels_last else 2)
     return np.expand_dims(rows, [each for each in range(1, rank + 2) if each != position])
 
 
@@ -69,10 +71,12 @@ class SmallCall:
         # Each table has one row for each possible length.
         out_lengths = info.plan.axes[0].output_size(np.arange(size + 1))
         self.out_lengths = host.as_table(out_lengths.astype(backend.dtype(lengths)))
-        self.tails = host.as_table(_tail_table(backend, rank, 0, size).copy())
+        self.tails = host.as_table(_tail_table(backend.CHANNELS_LAST, rank, 0, size).copy())
         self.out_tails = None
         if not np.array_equal(out_lengths, np.arange(size + 1)):
-            self.out_tails = host.as_table(_tail_table(backend, rank, 0, out_size)[out_lengths])
+            self.out_tails = host.as_table(
+                _tail_table(backend.CHANNELS_LAST, rank, 0, out_size)[out_lengths]
+            )
 
     def run(
         self, x: Tensor, weight: Tensor, bias: Tensor, lengths: Tensor
