@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.export.program import Program, build
+from rfpad.torch.export.program import Program, build, settings_of
 from rfpad.torch.export.refusal import Places, RefusedError, refused
 from rfpad_torch import internals
 
@@ -88,8 +88,13 @@ class WithLengths(nn.Module):
     def forward(self, x: Tensor, n: Any) -> tuple[Any, Any]:
         """Return the model's output for the padded batch `x`, and its lengths."""
         n = self._lengths(x, n)
-        number = self._program_number(*self._situation(x))
-        program = self._programs[number]
+        program = self._programs[self._program_number(*self._situation(x))]
+        if torch.compiler.is_dynamo_compiling():
+            # These hold now. Asking makes the compiler start again when one of them changes.
+            for module, settings in zip(self.model.modules(), program.settings, strict=True):
+                for name, value in settings:
+                    if getattr(module, name) != value:
+                        raise RuntimeError(f"{name} changed during compilation")
         n = self._checked(program, x, n)
         if program.own_gradient and self.model.training and torch.is_grad_enabled():
             raise refused(program.own_gradient, "it sets its own gradient, which a graph lacks")
@@ -210,12 +215,8 @@ def _state_of(model: nn.Module) -> list[Any]:
     """All of a model that a trace depends on, other than the values in its tensors."""
     state: list[Any] = []
     for module in model.modules():
-        state += id(module), type(module), internals.forward_hooks(module)
+        state += id(module), type(module), internals.forward_hooks(module), settings_of(module)
         for name, value in internals.own_attributes(module).items():
             if isinstance(value, Tensor):
                 state += name, value.shape, value.dtype, value.device
-            elif type(value) in (bool, int, float, str, type(None)):
-                state += name, value
-            elif name == "behavior" or type(value) is tuple:
-                state += name, repr(value)
     return state

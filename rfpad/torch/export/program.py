@@ -1,6 +1,7 @@
 """Turns a model into a function of a padded batch and its lengths."""
 
 import functools
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,15 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from behavior_versions.errors import printable
+from rfpad.histories import Behavior
 from rfpad.torch.export.graph import Graph, Value
 from rfpad.torch.export.isolation import isolated
 from rfpad.torch.export.refusal import CannotFollowError, FixedAxisError, RefusedError, refused
 from rfpad.torch.export.sizes.domain import Flags, Samples
 from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator
-from rfpad.torch.export.sizes.formulas import Term, at_least, both, either, varies
+from rfpad.torch.export.sizes.formulas import Term, both, either, varies
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
 from rfpad_torch import internals
+
+Settings = tuple[tuple[str, Any], ...]
 
 _MOST_TRACES = 8
 _FAR = 4096
@@ -36,10 +41,29 @@ class Program:
     conditions: tuple[str, ...]
     own_gradient: str
     is_repeatable: bool
+    settings: tuple[Settings, ...]
+    """Those of each module when it was traced."""
+
+
+def settings_of(module: nn.Module) -> Settings:
+    """The numbers, names and flags among a module's attributes, such as a dropout rate."""
+    return tuple((name, value) for name, value in vars(module).items() if _is_setting(value))
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_setting, value))
+    if type(value) is float:
+        return not math.isnan(value)
+    return value is None or type(value) in (bool, int, str) or isinstance(value, Behavior)
 
 
 class _ModelError(Exception):
-    """The model itself failed during a trace."""
+    """The model itself failed during a trace. The argument is the place."""
+
+    def refusal(self, when: str) -> RefusedError:
+        kind, text = type(self.__cause__).__name__, str(self.__cause__).strip().split("\n")[0]
+        return refused(self.args[0], f"{when} it raises {kind}: {printable(text)}")
 
 
 class _Trace:
@@ -71,9 +95,7 @@ class _Trace:
             if isinstance(error, CannotFollowError):
                 is_fixed = isinstance(error, FixedAxisError)
                 raise refused(place, str(error), axis_is_fixed=is_fixed) from None
-            first_line = str(error).strip().split("\n")[0]
-            reason = f"with a symbolic size it raises {type(error).__name__}: {first_line}"
-            raise _ModelError(place, reason) from error
+            raise _ModelError(place) from error
 
     def finish(self, batched: "_Trace") -> str:
         """Return the outputs as the model would for a batch. Give the source of the graph."""
@@ -133,9 +155,12 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
     first, batched = new_trace(0), new_trace(0)
     try:
         first.run()
+    except _ModelError as error:
+        raise error.refusal("with a symbolic size") from error.__cause__
+    try:
         batched.run(rows=2)
     except _ModelError as error:
-        raise refused(*error.args) from error.__cause__
+        raise error.refusal("on a batch of two") from error.__cause__
     source = first.finish(batched)
 
     def retrace(sample: int) -> tuple[_Trace, bool | None]:
@@ -162,6 +187,7 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
         texts,
         tracer.own_gradient,
         tracer.is_repeatable,
+        tuple(map(settings_of, model.modules())),
     )
 
 
@@ -216,12 +242,12 @@ def _checks(trace: _Trace, conditions: dict[Term, str]) -> tuple[Any, tuple[str,
     graph = Graph("n")
     [n], lengths = graph.arguments, trace.domain.samples.lengths
     values = Evaluator([n[:, column] for column in range(len(lengths))], ON_TENSORS)
-    tests = {f"1 <= {each} <= its padded size": (values(each) >= 1) for each in lengths}
+    tests = {f"{each} >= 1": values(each) >= 1 for each in lengths}
     for size in trace.domain.extents:
-        fits, text = values(size) <= values(size)[-1], f"1 <= {size} <= its padded size"
-        tests[text] = tests[text] & fits if text in tests else fits
+        tests[f"{size} to be at most its value for the padded size"] = (
+            values(size) <= values(size)[-1]
+        )
     for condition, place in conditions.items():
-        if condition not in [at_least(size, 1) for size in lengths]:
-            tests[f"{condition}, for {place}"] = values(condition)
+        tests[f"{condition}, for {place}"] = values(condition)
     graph.finish(graph.call(torch.stack, list(tests.values())))
     return graph.function(), tuple(tests)

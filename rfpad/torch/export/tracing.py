@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.export import rules
+from rfpad.torch.export.functions import Functions
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError, Places
 from rfpad.torch.export.sizes.domain import Domain, Samples
@@ -22,7 +21,6 @@ from rfpad_torch import internals
 
 aten = torch.ops.aten
 _FROM_DATA = "it turns a tensor's value into a Python value or a size, as `if x > 0` does"
-_READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
 _AUTOGRAD_FUNCTION = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
 
 
@@ -43,15 +41,16 @@ class Tracer(internals.DispatchMode):
         """The place of a `torch.autograd.Function`, whose backward pass the graph lacks."""
         self.read: dict[int, tuple[Tensor, Traced]] = {}
         """The real tensors that the model has used, by id."""
+        self._attributes: dict[tuple[str, ...], Any] = {(): self.builder.model}
         self._paths = {
-            id(tensor): (prefix, name)
+            id(tensor): (*filter(None, prefix.split(".")), name)
             for prefix, module in model.named_modules()
             for name, tensor in internals.own_attributes(module).items()
             if isinstance(tensor, Tensor)
         }
 
     def run(self, x: Traced) -> Any:
-        with internals.ops_kept_whole(), _Rewrites(self), self:
+        with internals.ops_kept_whole(), Functions(self.note_own_gradient), self:
             return self.model(x)
 
     def _frames(self) -> Any:
@@ -61,6 +60,9 @@ class Tracer(internals.DispatchMode):
     def place(self) -> str:
         return self.places(self._frames())
 
+    def note_own_gradient(self) -> None:
+        self.own_gradient = self.own_gradient or self.place()
+
     def traced(self, tensor: Tensor) -> Traced:
         """The stand-in for a tensor. The graph looks up the model's own tensors at each call."""
         if isinstance(tensor, Traced):
@@ -69,10 +71,7 @@ class Tracer(internals.DispatchMode):
             return tensor
         if id(tensor) not in self.read:
             if id(tensor) in self._paths:
-                prefix, name = self._paths[id(tensor)]
-                node = self.builder.model
-                for step in [*prefix.split("."), name] if prefix else [name]:
-                    node = self.builder.call(getattr, node, step)
+                node = self._attribute(self._paths[id(tensor)])
             else:
                 node = self.builder.constants[len(self.constants)]
                 self.constants.append(tensor)
@@ -85,6 +84,13 @@ class Tracer(internals.DispatchMode):
             stand_in.stored_at = node
             self.read[id(tensor)] = tensor, stand_in
         return self.read[id(tensor)][1]
+
+    def _attribute(self, path: tuple[str, ...]) -> Any:
+        if path not in self._attributes:
+            self._attributes[path] = self.builder.call(
+                getattr, self._attribute(path[:-1]), path[-1]
+            )
+        return self._attributes[path]
 
     def value(self, tensor: Tensor) -> Value:
         """What a tensor holds now. A view is taken again if its base was written to."""
@@ -112,14 +118,21 @@ class Tracer(internals.DispatchMode):
     def _compute(self, op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = _with_defaults(op, args, kwargs)
         rewrite = rules.find(rules.REWRITES, op)
-        if not (rewrite or rules.find(rules.RULES, op) or self._is_shared(op, args, kwargs)):
-            rewrite = internals.decomposition(op)
-            if rewrite is None:
+        if not (rewrite or rules.find(rules.RULES, op)):
+            is_shared = self._is_shared(op, args, kwargs)
+            # A view is split up even then, because a write through it must find its way back.
+            rewrite = internals.decomposition(op) if op.is_view or not is_shared else None
+            if rewrite is None and not is_shared:
                 is_dynamic = torch.Tag.dynamic_output_shape in op.tags
                 raise CannotFollowError(_FROM_DATA if is_dynamic else f"rfpad has no rule for {op}")
         if rewrite is not None:
-            with self:
-                return rewrite(*args, **kwargs)
+            try:
+                with self:
+                    return rewrite(*args, **kwargs)
+            except RuntimeError as error:
+                if "aten::size" in str(error) or "symbolic" in str(error):  # torch needs numbers.
+                    raise CannotFollowError(f"rfpad has no rule for {op}") from None
+                raise
         values, example = self._follow(op, args, kwargs)
         metas, structure = internals.flatten(example)
         inputs = [each for each in internals.flatten((args, kwargs))[0] if isinstance(each, Traced)]
@@ -206,7 +219,7 @@ class Tracer(internals.DispatchMode):
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Follow an op that works in place, as one that returns a new tensor."""
-        pure = rules.out_of_place(op)
+        pure, (args, kwargs) = rules.out_of_place(op), _with_defaults(op, args, kwargs)
         if (
             pure is None
             or args[0].meta.shape != (result := self._compute(pure, args, kwargs)).meta.shape
@@ -226,7 +239,7 @@ class Tracer(internals.DispatchMode):
             b.keep(x.stored_at.detach().copy_(value.shared.detach()))
             self.is_repeatable = False
         elif is_hidden and not x.made_without_grad and op is not aten.detach_.default:
-            self.own_gradient = self.own_gradient or self.place()
+            self.note_own_gradient()
         if x.stored_at is None:
             x.value = value
         x.writes += 1
@@ -239,64 +252,3 @@ def _with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], di
     rest = [each for each in internals.schema(op).arguments[len(args) :] if not each.kwarg_only]
     kwargs = dict(kwargs)
     return (*args, *(kwargs.pop(each.name, each.default_value) for each in rest)), kwargs
-
-
-class _Rewrites(TorchFunctionMode):
-    """Handles the few functions that would hide something from the tracer."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _READS_MEMORY or func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise CannotFollowError("it reads or replaces a tensor's memory, as .numpy() does")
-        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
-            return args[0].detach()
-        if func is Tensor.register_hook:
-            self._tracer.own_gradient = self._tracer.place()
-        if func is functional.batch_norm:
-            return _batch_norm(*args, **kwargs)
-        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], SYMBOLS):
-            dtype = (
-                kwargs.get("dtype")
-                or torch.tensor(self._tracer.domain.hint(args[0].node.term)).dtype
-            )
-            return torch.full((), args[0], dtype=dtype, device=kwargs.get("device"))
-        if func in (Tensor.__getitem__, Tensor.__setitem__):
-            args = (*_select_symbols(*args[:2]), *args[2:])
-        return func(*args, **kwargs)
-
-
-def _batch_norm(
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """`functional.batch_norm` without its demand for two cells, which other rows can meet."""
-    return torch.batch_norm(
-        input, weight, bias, running_mean, running_var, training, momentum, eps, True
-    )
-
-
-def _select_symbols(x: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """Apply the indices that are sizes, as in `x[:, t - 1]`. torch would ask for their value."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    if not any(isinstance(each, torch.SymInt) for each in items):
-        return x, index
-    if any(isinstance(each, Tensor | list | bool) for each in items):
-        return x, index
-    for place in reversed(range(len(items))):
-        if isinstance(items[place], torch.SymInt):
-            if Ellipsis in [each for each in items[:place] if each is Ellipsis]:
-                axis = -sum(each is not None for each in items[place:])
-            else:
-                axis = sum(each is not None for each in items[:place])
-            x = x.select(axis, items.pop(place))
-    return x, tuple(items)

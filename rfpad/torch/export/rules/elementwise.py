@@ -65,6 +65,35 @@ _TAME = frozenset(
     ]
 )
 """Ops whose values and gradients are finite for finite padding. Others get their padding masked."""
+_TAKE_TENSORS = frozenset(
+    [
+        "add",
+        "sub",
+        "subtract",
+        "rsub",
+        "mul",
+        "multiply",
+        "div",
+        "divide",
+        "true_divide",
+        "floor_divide",
+        "remainder",
+        "fmod",
+        "pow",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "where",
+        "clamp",
+        "clip",
+        "clamp_min",
+        "clamp_max",
+    ]
+)
+"""Ops that take a tensor in place of a number, which they need if the number is a size."""
 
 
 def broadcast_shape(b: Builder, shapes: Sequence[Shape]) -> Shape:
@@ -126,7 +155,10 @@ def _to(b: Builder, x: Value, *args: Any, device: Any = None, **kwargs: Any) -> 
 )
 def pointwise(b: Builder, *args: Any, **kwargs: Any) -> Value:
     op = b.op
-    if torch.Tag.nondeterministic_seeded in op.tags or any(map(varies, kwargs.values())):
+    if name_of(op) in ("add", "sub", "rsub") and len(args) == 3:
+        args, kwargs = args[:2], {"alpha": args[2]}
+    numbers = kwargs.values() if name_of(op) in _TAKE_TENSORS else (*args, *kwargs.values())
+    if torch.Tag.nondeterministic_seeded in op.tags or any(map(varies, numbers)):
         raise CannotFollowError(f"rfpad has no rule for {op} with these arguments")
     is_tame = name_of(op) in _TAME or not (b.dtype.is_floating_point or b.dtype.is_complex)
     is_tame |= name_of(op) == "pow" and args[1] in (2, 3)

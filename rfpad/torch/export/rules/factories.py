@@ -65,15 +65,6 @@ def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
     return Value((size,), b.dtype, rows=cells.to(b.dtype))
 
 
-@rule("linspace.default")
-def _linspace(b: Builder, start: Term, end: Term, size: Term, **kwargs: Any) -> Value:
-    if not b.dtype.is_floating_point:
-        raise CannotFollowError("rfpad has no rule for linspace of whole numbers")
-    gaps = b.per_row(b.domain.maximum(size - 1, 1))
-    cells = b.positions(size).double() / gaps * b.per_row(end - start) + b.per_row(start)
-    return Value((size,), b.dtype, rows=cells.to(b.dtype))
-
-
 @rewrite("eye")
 def _eye(
     rows: Any, columns: Any = None, *, dtype: Any = None, device: Any = None, **kwargs: Any

@@ -61,7 +61,6 @@ def _adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[Term]) -> list[Valu
 
 @rule(
     """upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec
-    _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
     upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec"""
 )
 def _interpolate(b: Builder, x: Value, sizes: Sequence[Term] | None, *options: Any) -> Value:
@@ -82,10 +81,11 @@ def _interpolate(b: Builder, x: Value, sizes: Sequence[Term] | None, *options: A
             for each in (x.shape[axis], size)
         )
         cells = b.positions(size := b.domain.extent(size))
-        if "nearest" in name:
-            x = b.take(x, axis, b.call(nearest, cells, old, new, factor, "exact" in name), size)
-            continue
         dtype = torch.promote_types(x.dtype, torch.float32)
+        if "nearest" in name:
+            index = b.call(nearest, cells, old, new, factor, dtype, _is_vectorized(b, sizes))
+            x = b.take(x, axis, index, size)
+            continue
         taps = b.call(
             cubic if "cubic" in name else linear, cells, old, new, factor, options[0], dtype
         )
@@ -95,6 +95,13 @@ def _interpolate(b: Builder, x: Value, sizes: Sequence[Term] | None, *options: A
         ]
         x = Value(resized(x, axis, size), dtype, rows=sum(parts[1:], parts[0]))
     return Value(x.shape, b.dtype, rows=x.rows.to(b.dtype))
+
+
+def _is_vectorized(b: Builder, sizes: Sequence[Term]) -> Node:
+    """Whether torch picks its kernel for channels last, which it also does for a small image."""
+    if b.example.shape[1] > 3 and len(sizes) > 1 and not b.example.is_contiguous():
+        return True
+    return len(sizes) == 2 and b.per_row(at_least(128, sum(sizes)))
 
 
 def _constant(b: Builder, size: int) -> Node:
@@ -116,9 +123,25 @@ def _step(old: Tensor, new: Tensor, factor: float | None, dtype: torch.dtype) ->
     )
 
 
-def nearest(cells: Tensor, old: Tensor, new: Tensor, factor: float | None, exact: bool) -> Tensor:
-    place = (cells.float() + 0.5 * exact) * _step(old, new, factor, torch.float32)
-    return torch.minimum(place.floor().long(), old - 1)
+def nearest(
+    cells: Tensor,
+    old: Tensor,
+    new: Tensor,
+    factor: float | None,
+    dtype: torch.dtype,
+    is_vectorized: Any,
+) -> Tensor:
+    """The old cell for each new one. torch's two kernels round differently."""
+
+    def rounded(dtype: torch.dtype) -> Tensor:
+        return (cells.to(dtype) * _step(old, new, factor, dtype)).float().floor().long()
+
+    index = rounded(dtype)
+    if is_vectorized is not False:
+        other = torch.where(new == 2 * old, cells // 2, rounded(torch.float32))
+        other = torch.where(new == old, cells, other)
+        index = other if is_vectorized is True else torch.where(is_vectorized, other, index)
+    return torch.minimum(index, old - 1)
 
 
 def _source(

@@ -13,8 +13,6 @@ from rfpad.torch.export.rules.elementwise import cast
 from rfpad.torch.export.rules.registry import rewrite, rule
 from rfpad.torch.export.sizes.formulas import Term, at_least, negation, varies
 
-_ENDLESS = 2**62
-
 
 def resized(x: Value, axis: int, size: Term) -> tuple[Term, ...]:
     return (*x.shape[:axis], size, *x.shape[axis + 1 :])
@@ -36,9 +34,7 @@ def bounds(b: Builder, size: Term, start: Term, end: Term, step: Term) -> tuple[
         raise CannotFollowError(f"it slices with the step {step}")
     domain = b.domain
     start = domain.maximum(_from_front(b, 0 if start is None else start, size), 0)
-    if end is None or (not varies(end) and end >= _ENDLESS):
-        end = size
-    end = domain.minimum(_from_front(b, end, size), size)
+    end = size if end is None else domain.minimum(_from_front(b, end, size), size)
     return start, domain.extent(domain.maximum((end - start + step - 1) // step, 0))
 
 

@@ -13,6 +13,9 @@ Term = Any
 Monomial = tuple["Formula", ...]
 Polynomial = dict[Monomial, int]
 
+ENDLESS = 2**61
+"""No size comes near this. torch spells the open end of a slice as a larger number."""
+
 _INFIX = {"floordiv": "//", "eq": "==", "ge": ">=", "add": "+", "mul": "*", "div": "/"}
 _INFIX |= {"pow": "**", "and": "and", "or": "or"}
 
@@ -136,6 +139,10 @@ def _compare(op: str, a: Term, b: Term) -> Term:
         if _least(difference) >= (op == "eq"):
             return op == "ge"
         offset = _polynomial(difference).get((), 0)
+        if abs(offset) >= ENDLESS:
+            return op == "ge" and offset > 0
+        if op == "ge" and all(k < 0 for atoms, k in _polynomial(difference).items() if atoms):
+            return negation(at_least(offset - difference, offset + 1))
         return Formula(op, (difference - offset, -offset), bool)
     else:
         a, b = difference, 0

@@ -43,6 +43,7 @@ class SizeNode:
     """The methods that torch calls on the node of a `SymInt`, `SymFloat` or `SymBool`."""
 
     constant = _hint = None
+    is_asked_at_once = False
 
     def __init__(self, domain: Domain, term: Term) -> None:
         self.domain, self.term = domain, term
@@ -57,9 +58,11 @@ class SizeNode:
         return formulas.kind_of(self.term) is bool
 
     def is_constant(self) -> bool:
-        return False
+        """torch turns a constant into a Python value at once, by asking `guard_bool`."""
+        return self.is_asked_at_once
 
-    is_nested_int = is_constant
+    def is_nested_int(self) -> bool:
+        return False
 
     def is_symbolic(self) -> bool:
         return True
@@ -105,10 +108,15 @@ class SizeNode:
     ge = _lifted(at_least)
     le = _lifted(lambda a, b: at_least(b, a))
     lt = _lifted(lambda a, b: negation(at_least(a, b)))
-    gt = _lifted(lambda a, b: negation(at_least(b, a)))
     sym_and = and_ = _lifted(formulas.both)
     sym_or = or_ = _lifted(formulas.either)
     sym_not = _lifted(negation)
+
+    def gt(self, other: "SizeNode") -> "SizeNode":
+        node = SizeNode(self.domain, negation(at_least(other.term, self.term)))
+        # Models write `is_causal = size > 1 and ...`, and attention takes only a real bool.
+        node.is_asked_at_once = other.term == 1
+        return node
 
     def round(self, digits: int | None = None) -> "SizeNode":
         return self._round() if digits is None else self.wrap_float(round(self.guard_int(), digits))
