@@ -98,21 +98,31 @@ def positional_names(method: Any) -> tuple[str, ...]:
 
 
 def wrap_method(undo: ExitStack, owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """Send a method's calls to `hook(original, self, *args, **kwargs)` until `undo` is closed."""
+    """Send a method's calls to `hook(original, self, *args, **kwargs)` until `undo` is closed.
+
+    Code that replaces the method later, and does not always call the one that it replaces, passes
+    its replacement through the wrapper's `keep_outermost`. `rfpad.torch.lengths` does that.
+    """
     original, is_active = vars(owner)[name], True
 
-    @functools.wraps(original)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_active:
-            return hook(original, self, *args, **kwargs)
-        return original(self, *args, **kwargs)
+    def wrap(method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_active:
+                return hook(method, self, *args, **kwargs)
+            return method(self, *args, **kwargs)
+
+        inner = getattr(method, "keep_outermost", lambda replacement: replacement)
+        vars(wrapper)["keep_outermost"] = lambda replacement: wrap(inner(replacement))
+        vars(wrapper)["autograph_info__"] = None  # tf.function then runs it without rewriting it.
+        return wrapper
 
     def restore() -> None:
         nonlocal is_active
         is_active = False  # Someone else may have wrapped the wrapper, and so it has to stay.
-        if vars(owner).get(name) is wrapper:
+        if vars(owner).get(name) is installed:
             setattr(owner, name, original)
 
-    vars(wrapper)["autograph_info__"] = None  # tf.function then runs it without rewriting it.
-    setattr(owner, name, wrapper)
+    installed = wrap(original)
+    setattr(owner, name, installed)
     undo.callback(restore)

@@ -42,7 +42,8 @@ class TorchRunner:
     ) -> None:
         self.model, self._x, self._args, self._kwargs = model, x, args, kwargs
         self.input_dtype = str(x.dtype).removeprefix("torch.")
-        scope = next((each for each in reversed(SCOPES.get()) if each.model is model), None)
+        plain = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        scope = next((each for each in reversed(SCOPES.get()) if each.model is plain), None)
         self._is_scoped = scope is not None
         self.is_exact = bool(SCOPES.get())
         if scope is not None:
