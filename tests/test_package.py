@@ -2,8 +2,10 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -73,3 +75,14 @@ def test_the_wheel_is_typed_and_runs_the_main_job_outside_the_checkout(tmp_path)
 def test_the_torch_layers_are_imported_on_first_use():
     code = "import rfpad, sys; assert 'torch' not in sys.modules; print(rfpad.torch.Conv1d)"
     assert "Conv1d" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_floors_are_the_same_in_the_package_the_manual_and_ci():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    needed = [each for name in ("torch", "tensorflow", "onnx", "plot") for each in extras[name]]
+    floors = dict(each.split(">=") for each in project["dependencies"] + needed)
+    pins = (ROOT / ".ci" / "floors.txt").read_text()
+    assert dict(re.findall(r"(?m)^(\w+)(?:-cpu)?==(.*)\.\*$", pins)) == floors
+    manual = (ROOT / "docs" / "releases.md").read_text()
+    assert dict(re.findall(r"(?m)^\| (\w+) \| [^|]+ \| ([\d.]+) \|", manual)) == floors
