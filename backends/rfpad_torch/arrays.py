@@ -1,4 +1,4 @@
-"""Tensor plumbing."""
+"""Basic operations on tensors."""
 
 import math
 from collections.abc import Sequence

@@ -43,7 +43,7 @@ def unwrapped_values(x: Tensor) -> Any:
         # A fake tensor names a real device, but like a meta tensor it holds no values.
         return None if x.untyped_storage().device.type == "meta" else x.tolist()
     while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        if torch._C._functorch.is_batchedtensor(x):
+        if is_batched_by_vmap(x):
             return None
         x = torch._C._functorch.get_unwrapped(x)
     with torch._C._DisableFuncTorch():  # torch 2.6 would wrap the tensor again
@@ -62,6 +62,21 @@ def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
         )
     )
     return torch.compiler.disable(function)(*args)
+
+
+def is_batched_by_vmap(x: Tensor) -> bool:
+    """Whether the tensor stands for a whole batch of tensors inside `torch.vmap`."""
+    return torch._C._functorch.is_batchedtensor(x)
+
+
+def no_torch_function() -> Any:
+    """Return a block in which neither tensor subclasses nor function modes see any call."""
+    return torch._C.DisableTorchFunction()
+
+
+def no_torch_dispatch() -> Any:
+    """Return a block in which neither tensor subclasses nor dispatch modes see any op."""
+    return torch._C._DisableTorchDispatch()
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -57,7 +57,7 @@ def global_max(x: Tensor) -> Tensor:
 
 
 def _pool_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> list[int] | None:
-    """The native pools refuse padding above half the kernel, and in 3-D an input below it."""
+    """Return the padding for a native pool, or None if that would refuse it or the input."""
     for size, k, (before, after) in zip(x.shape[2:], kernel, pads, strict=True):
         if not is_certain(2 * before <= k):
             return None
@@ -82,11 +82,11 @@ def _mean_pool(
 
 
 def _dilated_sums(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts) -> Tensor:
-    """Strided slices, axis by axis. A conv with ones would lose precision under autocast."""
+    """Add up strided slices. A conv with ones would lose precision under autocast."""
     for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
         reach = x.shape[axis] - (k - 1) * d
-        taps = [x[(slice(None),) * axis + (slice(t * d, t * d + reach, s),)] for t in range(k)]
-        x = taps[0]
-        for tap in taps[1:]:
-            x = x + tap
+        slices = [x[(slice(None),) * axis + (slice(t * d, t * d + reach, s),)] for t in range(k)]
+        x = slices[0]
+        for part in slices[1:]:
+            x = x + part
     return x

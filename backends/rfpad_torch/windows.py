@@ -9,7 +9,7 @@ from rfpad_torch.modes import is_certain
 def native_padding(
     x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
 ) -> list[int] | None:
-    """The even padding that gives the same windows as `pads`, if there is one."""
+    """Return the symmetric padding that gives the same windows as `pads`, or None."""
     for size, k, s, d, (before, after) in zip(
         x.shape[2:], kernel, stride, dilation, pads, strict=True
     ):

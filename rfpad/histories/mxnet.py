@@ -9,10 +9,10 @@ from rfpad.core.plan import NotModelledError, Plan
 from rfpad.histories.base import Behavior
 from rfpad.histories.dense import dense_plan
 
-_WAY_OUT = "Run the model under both releases, and compare the outputs."
+_ADVICE = "Run the model under both releases, and compare the outputs."
 _DECONVOLUTION = (
     "MXNet's result for a Deconvolution with both stride and dilation depends on the release, and "
-    f"on whether it was built with oneDNN. {_WAY_OUT}"
+    f"on whether it was built with oneDNN. {_ADVICE}"
 )
 
 
@@ -58,12 +58,12 @@ class MxnetBehavior(Behavior, history="mxnet", versions=[f"1.{minor}" for minor 
         if "1.7" in crossed and any(
             not isinstance(pads, str) and max(pads) >= window.kernel for window, pads in pairs
         ):
-            return f"Its padding is as wide as its kernel, which can raise from 1.7. {_WAY_OUT}"
+            return f"Its padding is as wide as its kernel, which can raise from 1.7. {_ADVICE}"
         is_mean = layer.op == "avg_pool"
         if "1.3" in crossed and is_mean and any(map(may_have_empty_window, axes, sizes)):
             return (
                 "At some size a window holds no cell of the input. Its mean can be NaN before "
-                f"1.3, and is 0 from then on. {_WAY_OUT}"
+                f"1.3, and is 0 from then on. {_ADVICE}"
             )
         return None
 

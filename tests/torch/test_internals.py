@@ -58,6 +58,30 @@ def test_values_can_be_read_inside_grad_but_not_inside_vmap():
     assert seen == [[1, 1], None]
 
 
+def test_a_tensor_inside_vmap_is_told_from_a_plain_one():
+    seen = [internals.is_batched_by_vmap(torch.ones(1))]
+    torch.vmap(lambda x: seen.append(internals.is_batched_by_vmap(x)) or x)(torch.ones(1))
+    assert seen == [False, True]
+
+
+def test_calls_can_be_hidden_from_function_modes_and_from_dispatch_modes():
+    with torch.device("meta"), internals.no_torch_function():
+        assert torch.ones(1).is_cpu
+    with FlopCounterMode(display=False) as counter, internals.no_torch_dispatch():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
+
+
+def test_compiled_code_can_call_a_function_outside_its_graph():
+    def shift(x):
+        return x + internals.call_outside_graph(torch.compiler.is_dynamo_compiling)
+
+    with pytest.raises(Exception, match="rfpad needs torch"):
+        torch.compile(shift, backend="eager", fullgraph=True)(torch.zeros(1))
+    torch.compiler.reset()
+    assert torch.compile(shift, backend="eager")(torch.zeros(1)).item() == 0
+
+
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
 def test_a_modules_hooks_are_found(register):
     module = nn.ReLU()

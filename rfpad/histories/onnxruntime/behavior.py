@@ -118,7 +118,7 @@ class OnnxRuntimeBehavior(
 
 
 def _in_numbers(layer: Layer, axes: Iterable[Axis]) -> Layer:
-    """The layer without `ceil_mode`, and with the padding of these axes written out."""
+    """Respell a layer without `ceil_mode`, and with the padding of these axes in numbers."""
     padding: list[Padding] = []
     for axis, own in zip(axes, layer.padding, strict=True):
         if (
@@ -132,14 +132,14 @@ def _in_numbers(layer: Layer, axes: Iterable[Axis]) -> Layer:
 
 
 def _with_own_pads(layer: Layer) -> Layer:
-    """The layer as rfpad's ops take it, with the pads that `auto_pad` gives at the node's size."""
+    """Respell a layer for rfpad's ops, with the pads that `auto_pad` gives at its size."""
     pairs = zip(windows.pool_pads(layer), layer.padding, strict=True)
     padding = tuple(pads if pads and min(pads) >= 0 else own for pads, own in pairs)
     return layer._replace(padding=padding, onnx=None)
 
 
 def _trimmed(axes: Iterable[Axis], sizes: Sizes) -> list[Axis]:
-    """The same windows, without the padding behind that none of them reaches."""
+    """Remove the padding at the end of each axis that no window reaches."""
     trimmed = []
     for axis, size in zip(axes, sizes, strict=True):
         if isinstance(axis, SlidingAxis) and axis.window.kernel == 1 and axis.after is None:

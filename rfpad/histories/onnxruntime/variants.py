@@ -1,4 +1,4 @@
-"""What a file leaves open, and what can still decide how ONNX Runtime runs a node."""
+"""The ways in which ONNX Runtime may run a node, where the file leaves its type or size open."""
 
 import itertools
 import math
@@ -47,7 +47,7 @@ def kernels(layer: Layer, sizes: Sizes) -> Iterator[tuple[OnnxNode, str]]:
 
 
 def _telling_sizes(layer: Layer, node: OnnxNode) -> Iterator[Sizes]:
-    """One size for each remainder by the stride, where no single plan covers all of them."""
+    """Yield one size for each remainder by the stride, if no single plan covers them all."""
     is_named = any(isinstance(padding, str) for padding in layer.padding)
     mixes_axes = layer.count_include_pad and layer.rank > 1
     if not (

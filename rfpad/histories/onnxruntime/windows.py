@@ -115,7 +115,7 @@ def _same_axis(window: Window, padding: str, crop_rounding: int) -> SlidingAxis:
 
 
 def pool_pads(layer: Layer) -> list[Pads | None]:
-    """Each axis's pads, which may be negative. `None` where they follow a size that is open."""
+    """Return each axis's pads, which may be negative, or None if they depend on an open size."""
     pads: list[Pads | None] = []
     for window, padding, size in zip(
         layer.windows, layer.padding, node_of(layer).sizes, strict=True

@@ -68,7 +68,7 @@ class Torch(Framework):
                     yield Weight(owner, f"{path[len(owner) :]}.{name}".lstrip("."), tensor)
 
     def revision(self, tensor: Any) -> object:
-        with torch._C.DisableTorchFunction():
+        with internals.no_torch_function():
             if tensor.is_inference() or tensor.is_nested or tensor.layout != torch.strided:
                 return None
             return self._identities.setdefault(tensor, object()), tensor._version, tensor.data_ptr()
@@ -82,7 +82,7 @@ class Torch(Framework):
         # Inside `rfpad.torch.lengths`, looking at a tensor must not count as the model's use of it.
         if hasattr(type(candidate), "as_padded"):
             candidate = candidate.as_padded()  # type: ignore[attr-defined]
-        with torch._C.DisableTorchFunction():
+        with internals.no_torch_function():
             tensor, dtype = candidate.detach(), str(candidate.dtype).removeprefix("torch.")
             if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask
                 tensor = tensor.to_padded_tensor(0)

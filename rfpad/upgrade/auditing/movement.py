@@ -98,11 +98,14 @@ def _norms(backend: Backend, x: Tensor) -> tuple[float, float]:
 def _has_values(backend: Backend, x: Tensor) -> bool:
     if backend.__name__ != "rfpad_torch":  # type: ignore[attr-defined]
         return not backend.is_tracing()
-    torch = sys.modules["torch"]
+    import torch
+
+    from rfpad_torch import internals
+
     return not (
         x.is_meta
         or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # fake or sharded
-        or torch._C._functorch.is_batchedtensor(x)
+        or internals.is_batched_by_vmap(x)
         or (x.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
@@ -113,9 +116,12 @@ def _without_side_effects(backend: Backend, x: Tensor) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         if backend.__name__ == "rfpad_torch":  # type: ignore[attr-defined]
-            torch = sys.modules["torch"]
-            stack.enter_context(torch._C.DisableTorchFunction())
-            stack.enter_context(torch._C._DisableTorchDispatch())
+            import torch
+
+            from rfpad_torch import internals
+
+            stack.enter_context(internals.no_torch_function())
+            stack.enter_context(internals.no_torch_dispatch())
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
         yield

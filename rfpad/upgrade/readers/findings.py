@@ -1,4 +1,4 @@
-"""What the readers of graphs collect on their way, and the words that they share."""
+"""Collects the layers that the ONNX and MXNet readers find, and words their messages."""
 
 import re
 from collections import Counter
@@ -9,12 +9,12 @@ from rfpad.core.layer import Layer
 from rfpad.core.source import FoundLayer, Inputs, Source, Unreadable
 from rfpad.histories import Behavior
 
-_WAY_OUT = "To find out, run the model before and after the change, and compare the outputs."
+_ADVICE = "To find out, run the model before and after the change, and compare the outputs."
 _MOST_OPS_NAMED = 5
 
 
 class UnreadableError(Exception):
-    """A layer that is valid, and that rfpad cannot describe. The text is a whole sentence."""
+    """A layer is valid, but rfpad cannot describe it. The message is a whole sentence."""
 
 
 def check_rank(layer: Layer) -> None:
@@ -40,7 +40,7 @@ class Findings:
         self._add(FoundLayer(name, layer.op, layer, inputs, line))
 
     def add_unreadable(self, name: str, op: str, reason: str, line: int | None = None) -> None:
-        self._add(FoundLayer(name, op, Unreadable(f"{reason} {_WAY_OUT}"), line=line))
+        self._add(FoundLayer(name, op, Unreadable(f"{reason} {_ADVICE}"), line=line))
 
     def source(self, path: Path, origin: str, behavior: Behavior | None = None) -> Source:
         layers, notes = tuple(self._layers.values()), tuple(dict.fromkeys(self.notes))
@@ -59,4 +59,4 @@ class Findings:
         named = ", ".join(map(quote, sorted(self.opaque_ops)[:_MOST_OPS_NAMED]))
         if (more := len(self.opaque_ops) - _MOST_OPS_NAMED) > 0:
             named += f" and {more} more"
-        return (f"rfpad cannot see inside {named}, where a conv or a pool may hide. {_WAY_OUT}",)
+        return (f"rfpad cannot see inside {named}, where a conv or a pool may hide. {_ADVICE}",)

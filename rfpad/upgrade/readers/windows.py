@@ -1,4 +1,4 @@
-"""What holds for a graph's layer under every behavior, since a reader knows no flags."""
+"""Facts about a layer that hold under every behavior. A reader uses these, and no flags."""
 
 from rfpad.core.axes import (
     Axis,
@@ -19,7 +19,7 @@ def pads(layer: Layer) -> bool:
 
 
 def output_sizes(layer: Layer, sizes: Sizes) -> Sizes:
-    """Each axis's output size, or `None` where it is unknown or the behaviors disagree."""
+    """Return each axis's output size, or None where it is unknown or behaviors disagree."""
     if not layer.windows:
         return (1,) * layer.rank
     options = [

@@ -23,7 +23,7 @@ def is_symbol_file(path: Path) -> bool:
 
 
 def read(path: Path) -> Source:
-    """The layers of a symbol file, and the release that saved it."""
+    """Read the layers of a symbol file, and the release that saved it."""
     from rfpad.upgrade.readers.mxnet.graph import source_of
 
     start = _start_of(path)

@@ -7,10 +7,10 @@ from behavior_versions.errors import quote
 from rfpad.core.source import Source
 from rfpad.histories.mxnet import MxnetBehavior
 from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_like_a_layer
+from rfpad.upgrade.readers.mxnet.harmless import is_harmless
 from rfpad.upgrade.readers.mxnet.layers import LAYER_OPS, read_layer
-from rfpad.upgrade.readers.mxnet.node import Node, field
+from rfpad.upgrade.readers.mxnet.node import SymbolNode, field
 from rfpad.upgrade.readers.mxnet.signs import is_nonnegative
-from rfpad.upgrade.readers.mxnet.stock import is_harmless
 from rfpad.upgrade.readers.windows import pool_keeps_sign
 
 
@@ -46,7 +46,7 @@ def _object(document: Document, value: object, what: str, start: int) -> Table:
 
 
 def _release(document: Document, graph: Table) -> tuple[int, int] | None:
-    """The major and the minor version: 10901 is 1.9.1."""
+    """Return the major and the minor version. The file spells 1.9.1 as 10901."""
     attributes = field(document, graph, "attrs", Table, Table())
     if "mxnet_version" not in attributes:
         return None
@@ -59,11 +59,11 @@ def _release(document: Document, graph: Table) -> tuple[int, int] | None:
 
 
 def _walk(document: Document, graph: Table, findings: Findings) -> None:
-    """A subgraph's inputs are variables of its own, so nothing is assumed of them."""
+    """Collect a graph's layers. Nothing is assumed about the inputs of a subgraph."""
     tables = field(document, graph, "nodes", list)
     signed: list[tuple[str, bool]] = []
     for table, start in zip(tables, tables.starts, strict=True):
-        node = Node(document, _object(document, table, "a node", start), start)
+        node = SymbolNode(document, _object(document, table, "a node", start), start)
         inputs = []
         for index, output in node.inputs(nodes_before=len(signed)):
             op, nonnegative = signed[index]
@@ -73,7 +73,7 @@ def _walk(document: Document, graph: Table, findings: Findings) -> None:
         signed.append((node.op, not node.subgraphs and _visit(node, inputs, findings)))
 
 
-def _visit(node: Node, inputs: list[bool], findings: Findings) -> bool:
+def _visit(node: SymbolNode, inputs: list[bool], findings: Findings) -> bool:
     """Record what the node is, and say whether its output is nonnegative."""
     if node.op in LAYER_OPS:
         try:

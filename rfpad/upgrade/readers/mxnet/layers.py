@@ -4,7 +4,7 @@ from rfpad.core.layer import ArgumentError, Layer, describe
 from rfpad.core.limits import check_limits
 from rfpad.core.source import Inputs
 from rfpad.upgrade.readers.findings import UnreadableError, check_rank
-from rfpad.upgrade.readers.mxnet.node import Node
+from rfpad.upgrade.readers.mxnet.node import SymbolNode
 from rfpad.upgrade.readers.windows import pads, pool_keeps_sign
 
 _CONVS = {"Convolution": "conv", "Convolution_v1": "conv", "Deconvolution": "conv_transpose"}
@@ -18,8 +18,8 @@ _ATTRIBUTE_OF = {
 }
 
 
-def read_layer(node: Node, nonnegative: bool) -> tuple[Layer, Inputs]:
-    """Raises `ConfigError` for a node that is invalid, and `UnreadableError` for one past us."""
+def read_layer(node: SymbolNode, nonnegative: bool) -> tuple[Layer, Inputs]:
+    """Describe a node, or raise `ConfigError` (invalid) or `UnreadableError` (not modelled)."""
     try:
         layer = _conv(node) if node.op in _CONVS else _pool(node)
         check_limits(layer, ())
@@ -46,13 +46,13 @@ def _full_v1(layer: Layer) -> Layer:
     return layer._replace(padding=padding, ceil_mode=False)
 
 
-def _kernel(node: Node) -> list[int]:
+def _kernel(node: SymbolNode) -> list[int]:
     if kernel := node.integers("kernel"):
         return kernel
     raise node.error("kernel", "is missing. Give one size for each spatial axis.")
 
 
-def _conv(node: Node) -> Layer:
+def _conv(node: SymbolNode) -> Layer:
     kernel, groups = _kernel(node), node.integers("num_group") or [1]
     # Old files spell out the two-axis defaults of these, whatever the kernel's rank.
     dilation, extra = node.integers("dilate"), node.integers("adj")
@@ -71,7 +71,7 @@ def _conv(node: Node) -> Layer:
     return layer
 
 
-def _pool(node: Node) -> Layer:
+def _pool(node: SymbolNode) -> Layer:
     kind = node.choice("pool_type", ("max", "avg", "sum", "lp"))
     convention = node.choice("pooling_convention", ("valid", "full", "same"))
     op, pad = "max_pool" if kind == "max" else "avg_pool", node.integers("pad")

@@ -8,13 +8,13 @@ from behavior_versions.config import Document, Table
 from behavior_versions.errors import ConfigError, quote, suggest
 
 _ATTRIBUTE_KEYS = ("param", "attr", "attrs")
-"""From the oldest spelling to the newest. Old files have two of them."""
+"""The keys that may hold a node's attributes, oldest first. Old files use two of them."""
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False, "none": None}
 _KINDS: dict[type, str] = {str: "a string", list: "a list", Table: "an object"}
 
 
 def field(document: Document, table: Table, key: str, kind: type, default: Any = None) -> Any:
-    """A value of the given type. Without a default, it must be there."""
+    """Return a key's value, and check its type. Without a default, the key must exist."""
     document.refuse_repeated(table, key)
     if key not in table:
         if default is not None:
@@ -27,7 +27,7 @@ def field(document: Document, table: Table, key: str, kind: type, default: Any =
     return table[key]
 
 
-class Node:
+class SymbolNode:
     def __init__(self, document: Document, table: Table, start: int) -> None:
         self._document, self._table, self._start = document, table, start
         self.op: str = field(document, table, "op", str)
@@ -40,7 +40,7 @@ class Node:
         return self._document.line(self._start)
 
     def inputs(self, nodes_before: int) -> list[tuple[int, int]]:
-        """The node and the output that each input comes from."""
+        """Return, for each input, the index of its node and of that node's output."""
         entries = field(self._document, self._table, "inputs", list)
         for entry in entries:
             is_entry = isinstance(entry, list) and [type(n) for n in entry[:2]] == [int, int]
@@ -59,7 +59,7 @@ class Node:
         return str(values.pop()).strip() if values else default
 
     def choice(self, name: str, known: tuple[str, ...]) -> str:
-        """The first of the known names is the default."""
+        """Read an attribute that must be one of the known names. The first is the default."""
         text = self.text(name, known[0])
         if text not in known:
             raise self.error(name, f"{quote(text)} is unknown. {suggest(text, known)}")
@@ -72,14 +72,14 @@ class Node:
         return _SWITCHES[text.lower()]
 
     def number(self, name: str, default: float = math.nan) -> float:
-        """NaN where it is no number, so that no sign rests on it."""
+        """Read a number. Anything else gives NaN, which proves nothing about a sign."""
         try:
             return float(self.text(name, str(default)))
         except ValueError:
             return math.nan
 
     def integers(self, name: str) -> list[int]:
-        """A tuple as any front end writes it: `(3, 3)`, `[3,3]`, `(3L,)` or `3`."""
+        """Read a tuple as any front end writes it: `(3, 3)`, `[3,3]`, `(3L,)` or `3`."""
         text = self.text(name)
         inner = text[1:-1].strip() if text[:1] + text[-1:] in ("()", "[]") else text
         if inner in ("", "None"):

@@ -1,9 +1,9 @@
-"""When a node's output is certain to have no cell below 0.
+"""Rules that say when a node's output is certain to have no cell below 0.
 
 A symbol file holds no dtypes: sums and products are taken to be of floats, which do not wrap.
 """
 
-from rfpad.upgrade.readers.mxnet.node import Node
+from rfpad.upgrade.readers.mxnet.node import SymbolNode
 
 _NEVER_NEGATIVE = {"relu", "sigmoid", "hard_sigmoid", "abs", "exp", "square", "softmax"}
 _KEEP_THE_FIRST = {
@@ -20,8 +20,8 @@ _NEED_ONE = {"_maximum", "_Maximum", "broadcast_maximum"}
 _WITH_A_SCALAR = {"_plus_scalar", "_PlusScalar", "_mul_scalar", "_MulScalar", "_minimum_scalar"}
 
 
-def is_nonnegative(node: Node, inputs: list[bool]) -> bool:
-    """`inputs` says the same of each input. An op that is not named here has no known sign."""
+def is_nonnegative(node: SymbolNode, inputs: list[bool]) -> bool:
+    """Whether the output has no cell below 0, given the same fact about each input."""
     first = inputs[:1] == [True]
     match node.op:
         case "Activation":

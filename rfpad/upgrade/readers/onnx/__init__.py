@@ -10,13 +10,13 @@ __all__ = ["read"]
 
 
 def read(path: Path) -> Source:
-    """The layers of a binary ONNX file. External weights are never opened."""
+    """Read the layers of a binary ONNX file. External weights are never opened."""
     try:
         if importlib.util.find_spec("onnx") is None:
             raise ConfigError('reading ONNX needs the onnx package. Run: pip install "rfpad[onnx]"')
         from rfpad.upgrade.readers.onnx.model import load
-        from rfpad.upgrade.readers.onnx.walk import Walk
+        from rfpad.upgrade.readers.onnx.walk import GraphWalker
 
-        return Walk(load(path)).run().source(path, "onnx")
+        return GraphWalker(load(path)).run().source(path, "onnx")
     except ConfigError as error:
         raise ConfigError(printable(f"{path}: {error}")) from None

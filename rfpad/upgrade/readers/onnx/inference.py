@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper, numpy_helper, shape_inference
 
-from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.node import ResolvedNode
 from rfpad.upgrade.readers.onnx.values import (
-    HOLE,
+    UNKNOWN_SIZE,
     Shape,
-    Value,
+    TensorFacts,
     from_array,
     from_sizes,
     from_tensor,
@@ -27,7 +27,7 @@ from rfpad.upgrade.readers.onnx.values import (
 
 _MOVING = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _FOLDED = _MOVING | {"Add", "Cast", "ConstantOfShape", "Div", "Mul", "Neg", "Sub"}
-"""What exporters compute shapes, pads and bounds with."""
+"""The ops that are run on small constants. Exporters compute shapes and pads with them."""
 
 _CONSTANT_DTYPES = {
     AttributeProto.INT: np.int64,
@@ -39,21 +39,21 @@ _CONSTANT_DTYPES = {
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(domain: str, op: str, opset: int) -> defs.OpSchema | None:
-    """The standard's definition of an op, if it has one."""
+    """Return the standard's definition of an op, or None if it has none."""
     try:
         return defs.get_schema(op, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
 
 
-def infer(node: Node) -> list[Value]:
-    """The outputs of a standard node that has no subgraph."""
+def infer(node: ResolvedNode) -> list[TensorFacts]:
+    """Work out what is known of the outputs of a standard node that has no subgraph."""
     if node.op == "Constant":
         return [_constant(node)]
     shape = node.input(0).shape
     if node.op == "Shape" and shape is not None:
         sizes = shape[node.integer("start", 0) : node.integer("end", len(shape))]
-        return [from_sizes(np.array([size or HOLE for size in sizes], np.int64))]
+        return [from_sizes(np.array([size or UNKNOWN_SIZE for size in sizes], np.int64))]
     if (partial := _partial_shape(node)) is not None:
         return [typed(node.input(0).dtype, partial)]
 
@@ -71,7 +71,9 @@ def infer(node: Node) -> list[Value]:
             {name: numpy_helper.from_array(array) for name, array in constants.items()},
             opset_imports=[helper.make_opsetid(node.domain, node.opset)],
         )
-        outputs = [from_type(types[name]) if name in types else Value() for name in alone.output]
+        outputs = [
+            from_type(types[name]) if name in types else TensorFacts() for name in alone.output
+        ]
     except Exception:  # onnx raises many kinds, with no common base
         return []
     if node.op in _FOLDED and outputs and is_small(outputs[0]):
@@ -79,8 +81,8 @@ def infer(node: Node) -> list[Value]:
     return outputs
 
 
-def _standalone(node: Node) -> NodeProto:
-    """The node with names that cannot clash, and with no reference to a function's attributes."""
+def _standalone(node: ResolvedNode) -> NodeProto:
+    """Copy a node, with fresh names and with a function's attributes filled in."""
     alone = NodeProto(op_type=node.op, domain=node.domain)
     alone.input.extend(f"in{index}" if value else "" for index, value in enumerate(node.inputs))
     alone.output.extend(f"out{index}" for index in range(len(node.proto.output)))
@@ -90,26 +92,26 @@ def _standalone(node: Node) -> NodeProto:
     return alone
 
 
-def _constant(node: Node) -> Value:
+def _constant(node: ResolvedNode) -> TensorFacts:
     if len(node.attributes) != 1:
-        return Value()
+        return TensorFacts()
     (attribute,) = node.attributes.values()
     if attribute.type == AttributeProto.TENSOR:
         return from_tensor(attribute.t)
     if attribute.type not in _CONSTANT_DTYPES:
-        return Value()
+        return TensorFacts()
     array = np.array(helper.get_attribute_value(attribute), _CONSTANT_DTYPES[attribute.type])
     value = from_array(array)
     return value if is_small(value) else value._replace(constant=None)
 
 
-def _fold(node: Node, alone: NodeProto, inferred: Value) -> Value:
-    """Run a node whose inputs are small constants. Holes may be moved, and never computed with."""
+def _fold(node: ResolvedNode, alone: NodeProto, inferred: TensorFacts) -> TensorFacts:
+    """Run a node on small constants. It may move an unknown size, but not compute with one."""
     feeds = {}
     for index, value in enumerate(node.inputs):
         if value is not None:
             is_moved = node.op == "Concat" or (node.op in _MOVING and index == 0)
-            feeds[f"in{index}"] = _with_holes(value) if is_moved else value.constant
+            feeds[f"in{index}"] = _with_unknown_sizes(value) if is_moved else value.constant
     if any(array is None for array in feeds.values()):
         return inferred
     if node.op == "ConstantOfShape" and inferred.dtype != TensorProto.INT64:
@@ -129,16 +131,16 @@ def _fold(node: Node, alone: NodeProto, inferred: Value) -> Value:
     return folded if (folded.dtype, folded.shape) == inferred[:2] else inferred
 
 
-def _with_holes(value: Value) -> NDArray[Any] | None:
+def _with_unknown_sizes(value: TensorFacts) -> NDArray[Any] | None:
     if value.constant is not None:
         return value.constant
     if value.partial is None and value.dtype == TensorProto.INT64 and value.shape == (1,):
-        return np.array([HOLE], np.int64)  # a size that was computed from an unknown one
+        return np.array([UNKNOWN_SIZE], np.int64)  # a size that was computed from an unknown one
     return value.partial
 
 
-def _partial_shape(node: Node) -> Shape | None:
-    """The output's sizes where only some can be known, since onnx then gives up on all."""
+def _partial_shape(node: ResolvedNode) -> Shape | None:
+    """Infer an output's shape where only some sizes are known. onnx gives up on all of them."""
     shape, target = node.input(0).shape, None
     if node.op == "Slice" and shape and (axes := node.input(3).constant) is not None:
         if node.input(1).constant is None or node.input(2).constant is None:

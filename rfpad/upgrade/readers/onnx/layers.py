@@ -9,9 +9,9 @@ from rfpad.core.layer import ArgumentError, Layer, OnnxNode, Padding, describe
 from rfpad.core.limits import check_limits
 from rfpad.core.source import Inputs
 from rfpad.upgrade.readers.findings import UnreadableError, check_rank
-from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.node import ResolvedNode
 from rfpad.upgrade.readers.onnx.signs import is_nonnegative
-from rfpad.upgrade.readers.onnx.values import Shape, Value, typed
+from rfpad.upgrade.readers.onnx.values import Shape, TensorFacts, typed
 from rfpad.upgrade.readers.windows import output_sizes, pool_keeps_sign
 
 LAYER_OPS = {
@@ -49,8 +49,8 @@ _ATTRIBUTES = {
 }
 
 
-def read_layer(node: Node) -> tuple[Layer, Inputs]:
-    """Raises `ConfigError` for a node that is invalid, and `UnreadableError` for one past us."""
+def read_layer(node: ResolvedNode) -> tuple[Layer, Inputs]:
+    """Describe a node, or raise `ConfigError` (invalid) or `UnreadableError` (not modelled)."""
     op, x = LAYER_OPS[node.op], node.input(0)
     try:
         layer = _global_layer(op, x) if op.startswith("global") else _sliding_layer(op, node)
@@ -64,12 +64,12 @@ def read_layer(node: Node) -> tuple[Layer, Inputs]:
         raise UnreadableError(f"It has the attribute {strange[0]}, which {node.op} does not take.")
     # A quantized conv reads its input less a zero point.
     is_quantized = node.op in ("ConvInteger", "QLinearConv")
-    layer = layer._replace(onnx=_facts(node, sizes))
+    layer = layer._replace(onnx=_kernel_facts(node, sizes))
     return layer, Inputs(sizes, nonnegative=x.nonnegative and not is_quantized)
 
 
-def layer_output(node: Node, layer: Layer, inputs: Inputs) -> Value:
-    """The first output, as far as all behaviors agree on it."""
+def layer_output(node: ResolvedNode, layer: Layer, inputs: Inputs) -> TensorFacts:
+    """Return what all behaviors agree on about the node's first output."""
     x = node.input(0)
     has_rank = x.shape is not None and len(x.shape) == layer.rank + 2
     batch, channels = x.shape[:2] if x.shape and has_rank else (None, None)
@@ -84,7 +84,7 @@ def layer_output(node: Node, layer: Layer, inputs: Inputs) -> Value:
     return typed(dtype, shape if has_rank or layer.windows else None).with_sign(nonnegative)
 
 
-def _facts(node: Node, sizes: Shape) -> OnnxNode:
+def _kernel_facts(node: ResolvedNode, sizes: Shape) -> OnnxNode:
     x = node.input(0)
     channels = x.shape[1] if x.shape and len(x.shape) > 2 else None
     is_plain = x.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16) if x.dtype else None
@@ -96,27 +96,27 @@ def _facts(node: Node, sizes: Shape) -> OnnxNode:
     return facts
 
 
-def _sizes(x: Value, rank: int) -> Shape:
+def _sizes(x: TensorFacts, rank: int) -> Shape:
     if x.shape is None or len(x.shape) != rank + 2:
         return (None,) * rank
     return tuple(size or None for size in x.shape[2:])
 
 
-def _weight_shape(node: Node) -> Shape:
+def _weight_shape(node: ResolvedNode) -> Shape:
     return node.input(3 if node.op == "QLinearConv" else 1).shape or ()
 
 
-def _output_channels(node: Node, layer: Layer) -> int | None:
+def _output_channels(node: ResolvedNode, layer: Layer) -> int | None:
     first, second, *_ = (*_weight_shape(node), None, None)
     return first if layer.op == "conv" else second and second * layer.groups
 
 
-def _global_layer(op: str, x: Value) -> Layer:
+def _global_layer(op: str, x: TensorFacts) -> Layer:
     # It has no padding, so where the rank is unknown, any rank gives the same verdict.
     return describe(op, len(x.shape) - 2 if x.shape and len(x.shape) > 2 else 2)
 
 
-def _sliding_layer(op: str, node: Node) -> Layer:
+def _sliding_layer(op: str, node: ResolvedNode) -> Layer:
     kernel = _kernel(op, node)
     rank = len(kernel)
     arguments: dict[str, Any] = {
@@ -134,7 +134,7 @@ def _sliding_layer(op: str, node: Node) -> Layer:
     return describe(op, rank, padding=padding, **arguments)
 
 
-def _kernel(op: str, node: Node) -> list[int]:
+def _kernel(op: str, node: ResolvedNode) -> list[int]:
     stated = node.integers("kernel_shape")
     if op.endswith("pool"):
         if not stated:
@@ -153,7 +153,7 @@ def _kernel(op: str, node: Node) -> list[int]:
     return stated or of_weight
 
 
-def _switch(node: Node, name: str) -> bool | None:
+def _switch(node: ResolvedNode, name: str) -> bool | None:
     if name not in node.attributes:
         return None
     value = node.integer(name, 0)
@@ -162,7 +162,7 @@ def _switch(node: Node, name: str) -> bool | None:
     return bool(value)
 
 
-def _padding(node: Node, rank: int) -> list[Padding]:
+def _padding(node: ResolvedNode, rank: int) -> list[Padding]:
     pads, spelt = node.integers("pads") or [0] * 2 * rank, node.text("auto_pad", "NOTSET")
     auto_pad = spelt.lower()
     if auto_pad not in _AUTO_PADS:
@@ -176,8 +176,10 @@ def _padding(node: Node, rank: int) -> list[Padding]:
     return [auto_pad] * rank
 
 
-def _transposed_padding(node: Node, uncropped: Layer, padding: list[Padding]) -> list[Padding]:
-    """Spell out in numbers the two ways to fix the output's size that rfpad has no name for."""
+def _transposed_padding(
+    node: ResolvedNode, uncropped: Layer, padding: list[Padding]
+) -> list[Padding]:
+    """Turn `output_shape`, or `auto_pad` with `output_padding`, into padding in numbers."""
     wanted, rank = node.integers("output_shape"), uncropped.rank
     if wanted:
         if len(wanted) not in (rank, rank + 2):

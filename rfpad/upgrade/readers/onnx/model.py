@@ -12,9 +12,9 @@ from behavior_versions.errors import ConfigError, quote
 MAX_BYTES = 2**31 - 1
 """Protobuf's own limit. Larger models keep their weights in other files."""
 MAX_NODES = 250_000
-"""With each function counted once for each call."""
+"""A function's nodes count once for each call."""
 MAX_DEPTH = 64
-"""Of subgraphs and function calls inside each other."""
+"""How deeply subgraphs and function calls may be nested."""
 
 FunctionKey = tuple[str, str, str]
 
@@ -40,12 +40,12 @@ def load(path: Path) -> ModelProto:
             "is not a whole ONNX model: it is cut short, nested too deeply or in another format "
             "(a Git LFS pointer, say). Export or copy the model again, in ONNX's binary format."
         )
-    _Extent(model).measure(model.graph.node, depth=0)
+    _NodeCounter(model).measure(model.graph.node, depth=0)
     return model
 
 
 def domain_of(name: str) -> str:
-    """The standard domain has two spellings."""
+    """Return a domain's name. The standard one is "", and may also be spelt "ai.onnx"."""
     return "" if name == "ai.onnx" else name
 
 
@@ -69,8 +69,8 @@ def subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
         yield from attribute.graphs
 
 
-class _Extent:
-    """Counts what a walk would visit, without the walk: a small file can call exponentially."""
+class _NodeCounter:
+    """Counts the nodes that a walk would visit. Nested calls can make that number huge."""
 
     def __init__(self, model: ModelProto) -> None:
         self._functions = functions_of(model)

@@ -1,4 +1,4 @@
-"""A node at one place of the walk: its inputs looked up, and its attributes resolved."""
+"""A node together with what is known of its inputs, and with its attributes' values."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, NodeProto, helper
 
 from behavior_versions.errors import ConfigError, quote
-from rfpad.upgrade.readers.onnx.values import Value
+from rfpad.upgrade.readers.onnx.values import TensorFacts
 
 
-class Node(NamedTuple):
+class ResolvedNode(NamedTuple):
     name: str
     proto: NodeProto
     domain: str
     op: str
     opset: int
-    inputs: tuple[Value | None, ...]
+    inputs: tuple[TensorFacts | None, ...]
     """`None` is an optional input that is left out."""
     attributes: Mapping[str, AttributeProto]
 
-    def given(self, index: int) -> Value | None:
+    def given(self, index: int) -> TensorFacts | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
-    def input(self, index: int) -> Value:
-        return self.given(index) or Value()
+    def input(self, index: int) -> TensorFacts:
+        return self.given(index) or TensorFacts()
 
     def integer(self, name: str, default: int) -> int:
         return int(self._get(name, AttributeProto.INT, "a whole number", default))

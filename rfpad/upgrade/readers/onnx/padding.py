@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.node import ResolvedNode
 from rfpad.upgrade.readers.onnx.values import most_zeros_added
 
 _UNKNOWN_WIDTH = sys.maxsize
@@ -16,7 +16,7 @@ _REMOVABLE = {
 """An optimizer may remove or move these nodes, so that a `Pad` comes to stand next to a pool."""
 
 
-def zeros_added(node: Node) -> int | None:
+def zeros_added(node: ResolvedNode) -> int | None:
     """Return how many zeros `Pad` nodes may have added to one end of an axis of the output.
 
     None means that the output does not come from a `Pad`. Even one that adds nothing is merged.

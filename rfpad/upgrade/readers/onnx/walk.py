@@ -13,10 +13,10 @@ from rfpad.upgrade.readers.onnx import contrib
 from rfpad.upgrade.readers.onnx.inference import infer, schema_of
 from rfpad.upgrade.readers.onnx.layers import LAYER_OPS, layer_output, read_layer
 from rfpad.upgrade.readers.onnx.model import called_by, domain_of, functions_of, subgraphs
-from rfpad.upgrade.readers.onnx.node import Node
+from rfpad.upgrade.readers.onnx.node import ResolvedNode
 from rfpad.upgrade.readers.onnx.padding import zeros_added
 from rfpad.upgrade.readers.onnx.signs import is_nonnegative
-from rfpad.upgrade.readers.onnx.values import Value, either, from_tensor, from_type, typed
+from rfpad.upgrade.readers.onnx.values import TensorFacts, either, from_tensor, from_type, typed
 from rfpad.upgrade.readers.windows import pads
 
 _WINDOW_ATTRIBUTES = {"auto_pad", "kernel_shape", "kernel_size", "ksize"}
@@ -24,16 +24,16 @@ _WRAPPERS = {"ATen", "EPContext", "PythonOp", "Snpe"}
 """These stand for any op, or for a whole compiled graph, so they are listed as layers."""
 
 
-class _Scope(NamedTuple):
-    values: ChainMap[str, Value]
+class _GraphScope(NamedTuple):
+    values: ChainMap[str, TensorFacts]
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto] | None = None
     """The attributes of the function call that this is inside."""
     prefix: str = ""
 
 
-class Walk:
-    """One pass over a model."""
+class GraphWalker:
+    """Walks a model once, and collects its layers."""
 
     def __init__(self, model: ModelProto) -> None:
         self._model = model
@@ -47,10 +47,12 @@ class Walk:
             for weight in graph.initializer:
                 inputs.pop(weight.name, None)
         opsets = {"": 1, **_versions(self._model.opset_import)}
-        self._graph(graph, _Scope(ChainMap(), opsets), inputs)
+        self._graph(graph, _GraphScope(ChainMap(), opsets), inputs)
         return self._findings
 
-    def _graph(self, graph: GraphProto, outer: _Scope, inputs: Mapping[str, Value]) -> list[Value]:
+    def _graph(
+        self, graph: GraphProto, outer: _GraphScope, inputs: Mapping[str, TensorFacts]
+    ) -> list[TensorFacts]:
         values = {each.name: from_tensor(each) for each in graph.initializer}
         for sparse in graph.sparse_initializer:
             values[sparse.values.name] = typed(sparse.values.data_type, tuple(sparse.dims))
@@ -58,21 +60,23 @@ class Walk:
         scope = outer._replace(values=outer.values.new_child(values))
         return self._body(graph.node, scope, [each.name for each in graph.output])
 
-    def _subgraph(self, graph: GraphProto, outer: _Scope) -> list[Value]:
+    def _subgraph(self, graph: GraphProto, outer: _GraphScope) -> list[TensorFacts]:
         # A loop may change the sign and the size of what it carries, whatever the body declares.
         inputs = {each.name: typed(each.type.tensor_type.elem_type) for each in graph.input}
         return self._graph(graph, outer, inputs)
 
-    def _body(self, nodes: Sequence[NodeProto], scope: _Scope, results: list[str]) -> list[Value]:
+    def _body(
+        self, nodes: Sequence[NodeProto], scope: _GraphScope, results: list[str]
+    ) -> list[TensorFacts]:
         # In a graph that is out of order, a name must not be taken for an outer one.
-        scope.values.update({name: Value() for proto in nodes for name in proto.output})
+        scope.values.update({name: TensorFacts() for proto in nodes for name in proto.output})
         used = (_names_read(nodes) | set(results)) - {""}
         for index, proto in enumerate(nodes):
             outputs = self._node(_resolve(proto, index, scope), scope, used)
             scope.values.update(zip(proto.output, outputs, strict=False))
-        return [scope.values.get(name, Value()) for name in results]
+        return [scope.values.get(name, TensorFacts()) for name in results]
 
-    def _node(self, node: Node, scope: _Scope, used: set[str]) -> list[Value]:
+    def _node(self, node: ResolvedNode, scope: _GraphScope, used: set[str]) -> list[TensorFacts]:
         """Record what the node is, and return what is known of its first outputs."""
         is_standard = schema_of(node.domain, node.op, node.opset) is not None
         if (function := self._functions.get(called_by(node.proto))) is not None:
@@ -94,7 +98,9 @@ class Walk:
         elif branches:
             return [typed(value.dtype) for value in _loop_results(node, branches[0])]
         elif not node.domain:
-            outputs = [*infer(node), *[Value()] * len(node.proto.output)][: len(node.proto.output)]
+            outputs = [*infer(node), *[TensorFacts()] * len(node.proto.output)][
+                : len(node.proto.output)
+            ]
             zeros = zeros_added(node)
             return [
                 each.with_sign(is_nonnegative(node, index))._replace(zeros_added=zeros)
@@ -102,7 +108,7 @@ class Walk:
             ]
         return []
 
-    def _layer(self, node: Node, used: set[str]) -> list[Value]:
+    def _layer(self, node: ResolvedNode, used: set[str]) -> list[TensorFacts]:
         is_norm = node.op.endswith("LpPool")
         op = node.op if is_norm else LAYER_OPS[node.op]
         try:
@@ -124,16 +130,18 @@ class Walk:
             self._findings.add(node.name, layer, inputs)
         return [layer_output(node, layer, inputs)]
 
-    def _custom(self, node: Node) -> None:
+    def _custom(self, node: ResolvedNode) -> None:
         if node.op in _WRAPPERS or not _WINDOW_ATTRIBUTES.isdisjoint(node.attributes):
             self._unreadable(node, "The op {} may be a conv or a pool, and rfpad cannot read it.")
         elif node.domain != contrib.DOMAIN or node.op not in contrib.HARMLESS_OPS:
             self._findings.opaque_ops.add(_full_op(node))
 
-    def _unreadable(self, node: Node, reason: str) -> None:
+    def _unreadable(self, node: ResolvedNode, reason: str) -> None:
         self._findings.add_unreadable(node.name, node.op, reason.format(quote(_full_op(node))))
 
-    def _call(self, function: FunctionProto, node: Node, caller: _Scope) -> list[Value]:
+    def _call(
+        self, function: FunctionProto, node: ResolvedNode, caller: _GraphScope
+    ) -> list[TensorFacts]:
         arguments = {**{each.name: each for each in function.attribute_proto}, **node.attributes}
         # A graph that is passed in is read once, here, with nothing known of the names it sees.
         for name, argument in list(arguments.items()):
@@ -141,7 +149,7 @@ class Walk:
                 arguments.pop(name, None)
                 self._subgraph(graph, caller._replace(values=ChainMap(), prefix=f"{node.name}/"))
         given = {name: node.given(index) for index, name in enumerate(function.input)}
-        scope = _Scope(
+        scope = _GraphScope(
             ChainMap({name: value or _LEFT_OUT for name, value in given.items()}),
             {**caller.opsets, **_versions(function.opset_import)},
             arguments,
@@ -150,19 +158,19 @@ class Walk:
         return self._body(function.node, scope, list(function.output))
 
 
-_LEFT_OUT = Value()
-"""Stands, by its identity, for an optional input that a function's caller did not give."""
+_LEFT_OUT = TensorFacts()
+"""Marks an optional input that a function's caller left out. It is compared with `is`."""
 
 
-def _resolve(proto: NodeProto, index: int, scope: _Scope) -> Node:
+def _resolve(proto: NodeProto, index: int, scope: _GraphScope) -> ResolvedNode:
     # Protobuf hands out bytes for a name that is not UTF-8.
     op, domain = str(proto.op_type), str(domain_of(proto.domain))
     name = proto.name or next(iter(proto.output), "") or f"{op}_{index}"
-    found = (scope.values.get(each, Value()) if each else _LEFT_OUT for each in proto.input)
+    found = (scope.values.get(each, TensorFacts()) if each else _LEFT_OUT for each in proto.input)
     inputs = tuple(None if value is _LEFT_OUT else value for value in found)
     attributes: dict[str, AttributeProto] = {}
     opset = scope.opsets.get(domain, 1)
-    node = Node(f"{scope.prefix}{name}", proto, domain, op, opset, inputs, attributes)
+    node = ResolvedNode(f"{scope.prefix}{name}", proto, domain, op, opset, inputs, attributes)
     for attribute in proto.attribute:
         key, reference = str(attribute.name), attribute.ref_attr_name
         if key in attributes:
@@ -180,12 +188,12 @@ def _versions(opsets: Iterable[Opset]) -> dict[str, int]:
     return {domain_of(each.domain): each.version for each in opsets}
 
 
-def _full_op(node: Node) -> str:
+def _full_op(node: ResolvedNode) -> str:
     return f"{node.domain}.{node.op}" if node.domain else node.op
 
 
-def _loop_results(node: Node, body_results: list[Value]) -> list[Value]:
-    """The body's results that have the dtypes of the node's outputs."""
+def _loop_results(node: ResolvedNode, body_results: list[TensorFacts]) -> list[TensorFacts]:
+    """Pick the results of a loop's body that have the dtypes of the loop's outputs."""
     return {"Loop": body_results[1:], "Scan": body_results}.get(node.op, [])
 
 
