@@ -24,7 +24,10 @@ OWN_WATCHER = "_own_watcher"
 
 _GO_BETWEENS = ("dataclasses", "torch")
 """Packages that read a flag only on behalf of their caller."""
+_REVEALING = ("flag_values", "pins")
+"""The properties of a behavior that hand every flag's value to their caller."""
 
+_thread = threading.local()
 _lock = threading.RLock()
 _watchers: list[Watcher] = []
 _always_intercepted: "weakref.WeakSet[type[Behavior]]" = weakref.WeakSet()
@@ -59,8 +62,9 @@ class Reads(dict[str, list[str]]):
 def watch_reads(watcher: Watcher) -> Iterator[None]:
     """Call a function whenever any thread reads a flag or the version of any behavior.
 
-    This includes registries that are defined during the block. Printing, comparing, hashing and
-    pickling a behavior are not reads.
+    This includes registries that are defined during the block. `flag_values` and `pins` read every
+    flag, and comparing two behaviors reads their version. Printing, hashing and pickling a behavior
+    are not reads.
 
     Args:
         watcher: It is called in the reading thread, with the behavior, the name and the frame.
@@ -126,16 +130,22 @@ def _interceptor(name: str) -> property:
 
 def _notify(behavior: Behavior, name: str) -> None:
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and _package(frame) in _GO_BETWEENS:
+    called = None  # the function of this library that the reading code has called, if any
+    while frame is not None and (_is_ours(frame) or _package(frame) in _GO_BETWEENS):
+        if _is_ours(frame) or called:
+            called = frame.f_code.co_name
         frame = frame.f_back
-    if frame is None or _package(frame) == "behavior_versions":
+    is_read = called in (None, *_REVEALING) or (called == "__eq__" and name == "version")
+    if frame is None or not is_read or getattr(_thread, "is_notifying", False):
         return
-    if frame.f_code.co_name in ("__eq__", "__hash__") and frame.f_code.co_filename == "<string>":
-        return  # the methods that dataclasses generates
-    for watcher in tuple(_watchers):
-        watcher(behavior, name, frame)
-    if own := behavior.__dict__.get(OWN_WATCHER):
-        own(behavior, name, frame)
+    _thread.is_notifying = True  # a watcher may look at the behavior too
+    try:
+        for watcher in tuple(_watchers):
+            watcher(behavior, name, frame)
+        if called is None and (own := behavior.__dict__.get(OWN_WATCHER)):
+            own(behavior, name, frame)
+    finally:
+        _thread.is_notifying = False
 
 
 # torch.compile cannot trace a look at the stack. With this mark it calls the function instead.
@@ -144,3 +154,10 @@ _notify._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    """Whether a frame is this library's, or that of a method that dataclasses has generated."""
+    code = frame.f_code
+    is_generated = code.co_name in ("__eq__", "__hash__") and code.co_filename == "<string>"
+    return is_generated or _package(frame) == "behavior_versions"

@@ -184,7 +184,7 @@ class Behavior(_Frozen):
 
     @property
     def flag_values(self) -> dict[str, Any]:
-        """The value of every flag. It is meant for tools, and is not recorded as a read."""
+        """The value of every flag. To an audit, this reads them all."""
         return {name: getattr(self, name) for name in self.flags}
 
     @property

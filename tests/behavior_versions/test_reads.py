@@ -33,10 +33,26 @@ def test_a_read_is_recorded_with_its_line_once_also_from_an_earlier_behavior():
 def test_handling_a_behavior_reads_no_flag_but_unpacking_it_reads_all():
     setting = Setting(Tokenizer, "TOK_BEHAVIOR")
     with setting.record() as reads, setting.scope(2, split_digits=True) as now:
-        assert {now} == {pickle.loads(pickle.dumps(now)), Tokenizer.parse(str(now))}
+        assert hash(now) == hash(pickle.loads(pickle.dumps(now))) == hash(Tokenizer.parse(str(now)))
         assert (reads, reads.version) == ({}, [])
         dataclasses.asdict(now)
     assert list(reads) == list(Tokenizer.flags)
+
+
+@pytest.mark.parametrize("name", ["flag_values", "pins"])
+def test_taking_all_values_reads_every_flag(name):
+    setting = toolkit()
+    with setting.record() as reads:
+        getattr(setting.current(), name)
+    assert list(reads) == ["double", "offset"]
+    assert reads["offset"][0].startswith(__file__)
+
+
+def test_comparing_behaviors_is_a_branch_on_the_version():
+    setting = toolkit()
+    with setting.record() as reads:
+        assert setting.current() == setting.registry.at(1)
+    assert (reads, len(reads.version)) == ({}, 1)
 
 
 def test_other_threads_and_registries_defined_later_are_seen():

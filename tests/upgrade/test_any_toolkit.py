@@ -1,5 +1,6 @@
 """`check` and `migrate` on flags that have nothing to do with padding."""
 
+import dataclasses
 import enum
 import json
 import os
@@ -68,6 +69,19 @@ def test_the_prover_covers_the_flags_that_plans_read():
         assert covered_flags(histories.history_named(name)) == set(
             histories.history_named(name).flags
         )
+
+
+@pytest.mark.parametrize("unpack", [dataclasses.asdict, lambda behavior: behavior.flag_values])
+def test_a_plan_that_takes_all_flags_at_once_covers_none_by_that(unpack):
+    class Unpacking(histories.Behavior, history="unpacking", versions=[1, 2]):
+        ignore_pad: bool = flag(since=2, **WORDS)
+        attention_scale: bool = flag(since=2, **WORDS)
+
+        def plan(self, layer):
+            unpack(self)
+            return Plan(layer.op, (), not self.ignore_pad)
+
+    assert covered_flags(Unpacking) == {"ignore_pad"}
 
 
 @pytest.mark.parametrize(

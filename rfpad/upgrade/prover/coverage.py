@@ -8,7 +8,9 @@ planner on sample layers. A flag that it misses is only called unknown, never un
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 from behavior_versions import Behavior, Version
@@ -16,6 +18,7 @@ from behavior_versions.reads import watch_reads
 from rfpad import histories
 from rfpad.core.layer import ARGUMENTS, OPS, PADDING_NAMES, Layer, describe
 from rfpad.core.source import Source
+from rfpad.core.stack import frames_from, package_of
 
 _ORIGINS = ("onnx", "mxnet", "config")
 
@@ -65,8 +68,9 @@ def _find_planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozense
     ends = [history.at(history.versions[index]) for index in (0, -1)]
     probes, reads = list(ends), set[str]()
 
-    def note(behavior: Behavior, name: str, _: object) -> None:
-        if name not in reads and any(behavior is each for each in probes):
+    def note(behavior: Behavior, name: str, frame: FrameType) -> None:
+        is_new = name not in reads and any(behavior is each for each in probes)
+        if is_new and (name == "version" or not _is_bulk_read(frame)):
             reads.add(name)
             # One flag may hide the read of another, so each is also tried with its other value.
             for end, other in itertools.permutations(ends):
@@ -83,6 +87,15 @@ def _find_planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozense
 
 # The annotation is for mypy, which does not take a class to be hashable.
 _planner_reads: Callable[..., frozenset[str]] = functools.lru_cache(256)(_find_planner_reads)
+
+
+def _is_bulk_read(reader: FrameType) -> bool:
+    """Whether a planner takes all flags at once, which does not show that it models any of them."""
+    between = itertools.takewhile(lambda each: each is not reader, frames_from(sys._getframe()))
+    return any(
+        package_of(each) == "dataclasses" or each.f_code.co_name in ("flag_values", "pins")
+        for each in between
+    )
 
 
 def _run_planner(behavior: histories.Behavior, layer: Layer) -> None:
