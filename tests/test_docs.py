@@ -33,7 +33,9 @@ def test_the_examples_of_a_released_manual_still_run(page, tmp_path, monkeypatch
 @pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES[1:]], ids=page_id)
 def test_the_links_of_a_page_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    paths = [(page.parent / target).resolve() for target in targets]
+    root = ROOT if page.parent == ROOT else ROOT / "docs"  # the site holds nothing else
+    assert [path for path in paths if not (path.exists() and path.is_relative_to(root))] == []
 
 
 def test_the_sites_navigation_lists_every_page_once():
