@@ -120,7 +120,7 @@ def _interceptor(name: str) -> property:
     def read(behavior: Behavior) -> Any:
         if _watchers or OWN_WATCHER in behavior.__dict__:
             _notify(behavior, name)
-        return behavior.__dict__[name]
+        return vars(behavior)[name]  # torch 2.6 would compile `__dict__[name]` to this property
 
     def initialize(behavior: Behavior, value: object) -> None:
         behavior.__dict__[name] = value

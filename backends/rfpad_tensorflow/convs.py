@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, pad, reshape, shape, with_sizes
+from rfpad_tensorflow.modes import is_certain
 from rfpad_tensorflow.windows import (
     explicit_padding,
     native_padding,
@@ -54,7 +55,11 @@ def _conv(
     # conv3d shifts "SAME" when the stride exceeds the kernel.
     padding: Any = native_padding(x, kernel, stride, pads) if is_flat and not is_dilated else None
     if padding is None and is_flat and not is_dilated and groups == 1:
-        padding = explicit_padding(x, pads)
+        # With oneDNN, TensorFlow 2.18 can crash where a window holds only explicit padding.
+        is_narrow = all(
+            is_certain(n < k) for k, pair in zip(kernel, pads, strict=True) for n in pair
+        )
+        padding = explicit_padding(x, pads) if is_narrow else None
     if padding is None:
         x, padding = pad(x, pads, 0), "VALID"
 

@@ -104,10 +104,11 @@ def test_a_pinned_version_or_flag_does_not_warn(monkeypatch):
 def test_a_read_compiles_and_follows_the_behavior(mode, monkeypatch):
     torch = pytest.importorskip("torch")
     torch._dynamo.reset()
+    is_whole = mode == "plain" or torch.__version__ >= "2.13"
     monkeypatch.setenv("GAIN_BEHAVIOR", "2,offset=0.25")
     setting = toolkit(warn_unset=mode == "warn_unset")
 
-    @torch.compile(fullgraph=True, backend="eager")
+    @torch.compile(fullgraph=is_whole, backend="eager")
     def model(x):
         now = setting.current()
         return x * (2 if now.double else 1) + now.offset

@@ -199,3 +199,10 @@ def test_a_mean_whose_window_is_longer_than_the_input_has_the_right_gradient(fra
     call = {"x": np.ones((1, 1, 4), np.float32), "kernel": 5, "stride": 1, "padding": "same"}
     found = framework.gradients("avg_pool", np.float32([[[0, 4, 0, 0]]]), **call, behavior=5)
     assert found["x"].tolist() == [[[1, 1, 1, 1]]]
+
+
+def test_a_window_may_hold_only_padding(backend):
+    x, weight = np.ones((3, 2, 2, 2), np.float32), np.ones((2, 2, 3, 1), np.float32)
+    options = {"stride": (1, 4), "padding": [(0, 1), (2, 2)], "behavior": 5}
+    y = rfpad.conv(backend.array(x), backend.array(weight), **options)
+    assert backend.values(y) == [[[[0, 0]]] * 2] * 3

@@ -195,6 +195,7 @@ def test_save_pretrained_carries_the_behavior(wav2vec2, tmp_path):
 
 
 def test_from_pretrained_adopts_the_behavior(tmp_path):
+    pytest.importorskip("transformers", minversion="5")
     from transformers import PretrainedConfig, PreTrainedModel
 
     class Model(PreTrainedModel):
