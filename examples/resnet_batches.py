@@ -60,8 +60,7 @@ def main(photographs: Sequence[Image.Image]) -> None:
     print(f"Largest relative error of the features: {error(features(model, x), alone):.1e}")
     print(rfpad.torch.batch_dependence(model, x, n))
 
-    print("\nConverted, inside rfpad.torch.lengths")
-    model = rfpad.torch.convert(model, behavior=5)
+    print("\nInside rfpad.torch.lengths")
     with rfpad.torch.lengths(model, n):
         print(f"Largest relative error of the features: {error(features(model, x), alone):.1e}")
         print(rfpad.torch.batch_dependence(model, x, n))

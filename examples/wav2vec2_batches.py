@@ -88,8 +88,7 @@ def main(paths: Sequence[Path]) -> None:
     show(logits(model, processor, recordings))
     print(rfpad.torch.batch_dependence(model, x, n, attention_mask=mask))
 
-    print("\nConverted, inside rfpad.torch.lengths")
-    model = rfpad.torch.convert(model, behavior=5)
+    print("\nInside rfpad.torch.lengths")
     show(logits(model, processor, recordings, with_lengths=True))
     with rfpad.torch.lengths(model, n):
         print(rfpad.torch.batch_dependence(model, x, n, attention_mask=mask))

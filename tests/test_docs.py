@@ -1,5 +1,6 @@
 """Every example in the README and the manual runs, and the generated pages are current."""
 
+import importlib
 import re
 import tomllib
 
@@ -7,7 +8,7 @@ import pytest
 
 from docs.generate import GENERATED
 from tests.support.manual import FENCE, matches_in_any_order, run_page
-from tests.support.shared import ROOT
+from tests.support.shared import ROOT, unavailable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RELEASED = ROOT / "tests" / "fixtures" / "manual"
@@ -19,6 +20,11 @@ def page_id(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    for model in set(re.findall(r'"((?:facebook|google-t5)/[\w-]+)"', page.read_text())):
+        try:
+            importlib.import_module("transformers").AutoModel.from_pretrained(model)
+        except OSError as error:
+            unavailable(f"{model} cannot be downloaded: {error}")
     run_page(page, ROOT / "examples", tmp_path, monkeypatch)
 
 

@@ -5,6 +5,7 @@ Importing this package changes nothing in torch.
 
 from rfpad.torch import stored_names as _stored_names
 from rfpad.torch.conversion import convert, restore_behavior, revert
+from rfpad.torch.dependence import batch_dependence
 from rfpad.torch.distributed import connect_once_chosen as _connect_once_chosen
 from rfpad.torch.export import with_lengths
 from rfpad.torch.layers import (
@@ -23,7 +24,7 @@ from rfpad.torch.layers import (
     MaxPool2d,
     MaxPool3d,
 )
-from rfpad.torch.whole_model import batch_dependence, lengths
+from rfpad.torch.ragged import attach, lengths, lengths_of, mask_of
 
 __all__ = [
     "AvgPool1d",
@@ -40,9 +41,12 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "attach",
     "batch_dependence",
     "convert",
     "lengths",
+    "lengths_of",
+    "mask_of",
     "restore_behavior",
     "revert",
     "with_lengths",

@@ -1,22 +1,28 @@
-"""What code that observes a model, such as `batch_dependence`, needs to know of `lengths`."""
+"""The open `lengths` blocks. Threads and tasks inherit them, so no call's state is kept here."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any
 
 from torch import nn
 
-
-class OpenScope(Protocol):
-    """The arguments of one `lengths` block."""
-
-    @property
-    def model(self) -> nn.Module: ...
-    @property
-    def axes(self) -> int | Sequence[int] | None: ...
-    @property
-    def side(self) -> str: ...
+SCOPES: ContextVar[tuple[Any, ...]] = ContextVar("rfpad.torch.scopes", default=())
+"""The `Scope` of each open block, innermost last. While it is empty, no block affects any model."""
 
 
-SCOPES: ContextVar[tuple[OpenScope, ...]] = ContextVar("rfpad.torch.scopes", default=())
-"""The open `lengths` blocks, innermost last. While it is empty, no block affects any model."""
+@contextlib.contextmanager
+def using(scopes: tuple[Any, ...]) -> Iterator[None]:
+    token = SCOPES.set(scopes)
+    try:
+        yield
+    finally:
+        SCOPES.reset(token)
+
+
+def scope_of(model: nn.Module) -> Any:
+    """The innermost open scope of this module, or `None`."""
+    for scope in reversed(SCOPES.get()):
+        if scope.model is model:
+            return scope
+    return None

@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from rfpad.torch import batch_dependence, convert, lengths
+from rfpad.torch import attach, batch_dependence, convert, lengths
 from tests.support.shared import ROOT, unavailable
 
 
@@ -79,7 +79,37 @@ def test_resnet_gives_each_photograph_of_a_batch_its_features_alone(example):
         assert batch_dependence(model, x, n).module is None
 
 
-def test_masking_moves_whispers_encoder_by_37_percent(example):
-    module = example("whisper_padding")
-    [recording] = speech(module, "librivox/*0930.wav")
-    assert module.shift(*downloaded(module), recording) == pytest.approx(0.37, abs=0.01)
+@pytest.mark.parametrize("blank", [0, 7])
+def test_the_transcripts_are_right_with_no_attention_mask(example, blank):
+    module = example("wav2vec2_batches")
+    recordings = speech(module, "cards/00[1-4].wav")
+    model, processor = downloaded(module)
+    order = torch.arange(32)
+    order[[0, blank]] = order[[blank, 0]]  # swaps the blank with another token
+    model.lm_head.weight.data, model.lm_head.bias.data = (
+        each[order] for each in (model.lm_head.weight, model.lm_head.bias)
+    )
+
+    def transcripts(logits):
+        return processor.batch_decode(order[logits.argmax(-1)])
+
+    x, mask = module.batch(processor, recordings)
+    n = mask.sum(1)
+    with torch.no_grad():
+        alone = [transcripts(model(x[i : i + 1, : n[i]]).logits)[0] for i in range(4)]
+        with lengths(model, n, fill=torch.eye(32)[blank]):
+            assert transcripts(model(x).logits) == alone
+    assert all(alone)
+
+
+def test_the_pipeline_gives_the_same_transcripts_at_batch_sizes_1_and_4(example):
+    from transformers import pipeline
+
+    module = example("wav2vec2_batches")
+    recordings = speech(module, "cards/00[1-4].wav")
+    downloaded(module)
+    recognize = pipeline("automatic-speech-recognition", module.MODEL)
+    alone = recognize(list(recordings), batch_size=1)
+    assert recognize(list(recordings), batch_size=4) != alone
+    attach(recognize.model, "attention_mask")
+    assert [recognize(list(recordings), batch_size=size) for size in (1, 4)] == [alone, alone]

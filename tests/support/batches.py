@@ -50,3 +50,14 @@ def assert_same_as_alone(model, x, n, axes=None, scope=None, **tolerances):
         alone = model(each.clone())
         torch.testing.assert_close(real_cells(y, row, alone), alone, **tolerances)
     return y
+
+
+def joined(model, x, n, *more):
+    """The results alone of a model that returns one row for each sequence."""
+    rows = enumerate(sequences(x, n))
+    return torch.cat([model(each.clone(), *(m[i : i + 1] for m in more)) for i, each in rows])
+
+
+def gradients(loss, model, *inputs):
+    tensors = [*inputs, *model.parameters()]
+    return torch.autograd.grad(loss, tensors, allow_unused=True, materialize_grads=True)

@@ -43,7 +43,8 @@ def assert_as_alone(model, module, rows, tolerance=1e-9, spare=0):
     if _score(y).requires_grad or _score(alone).requires_grad:
         weights = list(model.parameters())
         ours, theirs = (
-            torch.autograd.grad(_score(each), weights, materialize_grads=True) for each in (y, alone)
+            torch.autograd.grad(_score(each), weights, materialize_grads=True)
+            for each in (y, alone)
         )
         torch.testing.assert_close(ours, theirs, rtol=tolerance * 1e3, atol=tolerance * 1e3)
 

@@ -1,9 +1,6 @@
 """The part of `batch_dependence` that torch and Keras share."""
 
 from rfpad.measure.dependence.report import Cause, DependenceReport, LayerError
-from rfpad.measure.dependence.whole_model import Comparison as Comparison
-from rfpad.measure.dependence.whole_model import first_difference as first_difference
-from rfpad.measure.dependence.whole_model import worst as worst
 from rfpad.measure.frameworks.base import Array as Array
 from rfpad.measure.rounding import rounding as rounding
 

@@ -1,0 +1,127 @@
+"""Runs a module once for each sequence."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.alone.joining import Joiner
+from rfpad.torch.ragged.alone.lockstep import run_in_lockstep
+from rfpad.torch.ragged.alone.sequence_run import SequenceRun
+from rfpad.torch.ragged.alone.trials import Trials
+from rfpad.torch.ragged.errors import LengthsError, is_final
+from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems
+from rfpad.torch.ragged.values.tensor import Sequences
+
+
+class SequenceError(Exception):
+    """The module fails on one sequence alone. The failure is this error's cause."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+class _NeedsLockstep(BaseException):
+    """A run has reached a batch norm in training that no module showed."""
+
+
+def mutable_parts(value: Any) -> list[Any]:
+    """The lists, sets and dicts in an argument, and the attributes of its objects."""
+    parts = (each for _, each in trees.walk(value) if not trees.is_atom(each))
+    found = [e if isinstance(e, MUTABLE) else getattr(e, "__dict__", None) for e in parts]
+    return [each for each in found if each is not None]
+
+
+def run_alone(
+    batch: SequenceBatch,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    arguments: tuple[Any, dict[str, Any]],
+    prepare: Callable[[SequenceRun], None],
+    *,
+    is_root: bool,
+) -> Any:
+    """The joined result of `forward`. If it cannot be joined, the batch diverges."""
+    inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
+    empty = loop.empty_rows(inputs, batch.count)
+    results: dict[int, Any] = {}
+
+    def function(args: Any, kwargs: dict[str, Any]) -> Any:
+        given = list(map(SavedItems, () if is_root else mutable_parts((*args, *kwargs.values()))))
+        try:
+            result = forward(*args, **kwargs)
+            if any(each.has_changed() for each in given):
+                batch.diverge("a part that runs once per sequence changes one of its arguments")
+            return result
+        finally:
+            for restore in given:
+                restore()
+
+    def work(run: SequenceRun) -> None:
+        try:
+            results[run.row] = run.call(function, *arguments)
+        except Exception as error:
+            if is_final(error):
+                raise
+            if run.row not in empty:
+                raise SequenceError(run.row) from error
+
+    def new_run(row: int, **options: Any) -> SequenceRun:
+        run = SequenceRun(batch, row, **options)
+        prepare(run)
+        run.enter(module)
+        return run
+
+    runs = {run.row: run for run in _run_all(batch, module, new_run, work) if run.row in results}
+    if batch.divergence is not None:
+        raise batch.divergence
+    trials = Trials(module, runs, inputs, new_run, (function, *arguments))
+    try:
+        joiner = Joiner(module, runs, inputs, trials, is_root=is_root)
+        return joiner.join({row: results[row] for row in runs})
+    except trees.StructureError as error:
+        batch.diverge(f"the results of {type(module).__name__} cannot be joined: {error}")
+
+
+def _run_all(
+    batch: SequenceBatch,
+    module: nn.Module,
+    new_run: Callable[[int], SequenceRun],
+    work: Callable[[SequenceRun], None],
+) -> list[SequenceRun]:
+    layers = list(module.modules()) if batch.count > 1 else []
+    if any(map(_hides_batch_statistics, layers)):
+        raise LengthsError(
+            "a scripted module has a batch norm in training, which rfpad cannot give the "
+            "statistics of the whole batch. Use the plain module, or call eval()."
+        )
+    if not any(map(_uses_batch_statistics, layers)):
+        with contextlib.suppress(_NeedsLockstep):
+            runs = [new_run(row) for row in range(batch.count)]
+            for run in runs:
+                run.meet = _ask_for_lockstep if batch.count > 1 else None
+                work(run)
+            return runs
+    runs = [new_run(row) for row in range(batch.count)]
+    run_in_lockstep(runs, work, module)
+    return runs
+
+
+def _ask_for_lockstep(run: SequenceRun, x: Tensor, given: Any) -> NoReturn:
+    raise _NeedsLockstep
+
+
+def _uses_batch_statistics(layer: nn.Module) -> bool:
+    if not isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        return False
+    return layer.training or layer.running_mean is None
+
+
+def _hides_batch_statistics(layer: nn.Module) -> bool:
+    is_scripted = isinstance(layer, torch.jit.ScriptModule)
+    return is_scripted and "BatchNorm" in getattr(layer, "original_name", "") and layer.training

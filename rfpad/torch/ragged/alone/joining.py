@@ -1,0 +1,199 @@
+"""Joins what the sequences' runs have returned, and what they have changed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.alone.scalars import Rebuilder
+from rfpad.torch.ragged.alone.sequence_run import SequenceRun
+from rfpad.torch.ragged.alone.trials import KEPT, Trials
+from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.following import combining, loop, writes
+from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
+from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged, ragged_axes
+from rfpad.torch.ragged.values.tensor import Aliases, Sequences
+
+
+class Joiner:
+    """Makes followed values from the runs of one call of a module."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        runs: dict[int, SequenceRun],
+        inputs: Sequence[Sequences],
+        trials: Trials,
+        *,
+        is_root: bool,
+    ) -> None:
+        self._module, self._runs, self._inputs, self._is_root = module, runs, inputs, is_root
+        self._trials, self._tried = trials, trials.shortest
+        self._batch = runs[self._tried].batch
+        self._aliases: dict[int, Aliases] = {}
+        self._joined: dict[tuple[int, ...], Any] = {}
+        reason = f"it uses a tensor that {type(module).__name__} has kept for one sequence"
+        self._refusal: Callable[[], Any]
+        self._refusal = functools.partial(self._batch.diverge, reason, whole_model=True)
+
+    def join(self, results: dict[int, Any]) -> Any:
+        is_complete = self._is_root and len(results) == self._batch.count
+        parts = trees.walk(results[self._tried]) if is_complete else ()
+        lists = {path for path, each in parts if self._trials.has_item_for_each(path, each)}
+
+        def join(path: trees.Path, leaves: Sequence[Any]) -> Any:
+            if path not in lists:
+                return self._leaf(path, leaves)
+            if isinstance(leaves[0], np.ndarray):
+                return _joined_arrays(leaves)
+            return type(leaves[0])(item for each in leaves for item in each)
+
+        result = trees.zip_leaves(join, list(results.values()), lists)
+        self._join_state()
+        if not self._is_root:
+            self._write_back()
+            joined = set(map(id, self._joined.values()))
+            for run in self._runs.values():
+                for tensor in [reference() for reference in run.made.values()]:
+                    if tensor is not None and id(tensor) not in joined:
+                        self._batch.escaped[tensor] = self._refusal
+        return result
+
+    def _leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
+        rows, first = dict(zip(self._runs, leaves, strict=True)), leaves[0]
+        is_weight = isinstance(first, nn.Parameter | nn.Module)
+        if all(each is first for each in leaves):
+            if len(leaves) > 1 or is_weight or not isinstance(first, Tensor) or KEPT in path:
+                return first
+        elif is_weight and KEPT in path:
+            raise LengthsError(
+                f"{type(self._module).__name__} makes weights while it runs, so each sequence "
+                "would get its own. Call the model once outside lengths first."
+            )
+        if not all(isinstance(each, Tensor) for each in leaves):
+            return loop.join_plain(self._batch, rows)
+        key = tuple(map(id, leaves))
+        if key not in self._joined:
+            self._joined[key] = self._tensor(path, rows)
+        return self._joined[key]
+
+    def _tensor(self, path: trees.Path, rows: dict[int, Tensor]) -> Any:
+        first = rows[self._tried]
+        for key, (given, _) in self._runs[self._tried].inputs.items():
+            copies = [run.inputs.get(key, (None, None))[1] for run in self._runs.values()]
+            if list(map(id, copies)) == list(map(id, rows.values())):
+                return given
+        if KEPT in path and all(torch.equal(each, first) for each in rows.values()):
+            return first
+        value = loop.join_tensors(self._batch, rows, self._inputs)
+        is_complete = KEPT not in path and len(rows) == self._batch.count
+        if is_complete and len(ragged_axes(value.extents)) < self._trials.ragged_rank:
+            found = self._trials.stretched_axes(path, rows[self._trials.longest])
+            value.extents = tuple(
+                ragged([each] * len(rows)) if axis in found and isinstance(each, int) else each
+                for axis, each in enumerate(value.extents)
+            )
+        if self._place_batch(path, value, rows):
+            return first
+        for row, run in self._runs.items():
+            if not run.has_made(rows[row]):
+                memory = loop.memory_of(rows[row])
+                owners = [x for x, own in run.inputs.values() if loop.memory_of(own) == memory]
+                self._aliases[loop.memory_of(first)] = owners[0].aliases if owners else Aliases(-1)
+        value.aliases = self._aliases.setdefault(loop.memory_of(first), value.aliases)
+        value.writes_seen = value.aliases.writes
+        return value
+
+    def _place_batch(self, path: trees.Path, value: Sequences, rows: dict[int, Tensor]) -> bool:
+        """Set the batch axis, or how to combine the sequences. Return whether it is a constant."""
+        ones = [axis for axis, extent in enumerate(value.extents) if extent == 1]
+        given = [each.batch_axis for each in self._inputs if each.batch_axis is not None]
+        if len(ones) == 1 < len(value.extents) and BatchAxis(ones[0]) in given and KEPT not in path:
+            value.batch_axis = BatchAxis(ones[0])
+            return False
+        first = rows[self._tried]
+        grown, is_unmoved = self._trials.grown_axes(path, first)
+        is_dense = not ragged_axes(value.extents)
+        if is_unmoved and is_dense and all(torch.equal(each, first) for each in rows.values()):
+            return True
+        if grown:
+            value.batch_axis = BatchAxis(grown[0])
+        elif grown is None and given and value.extents and KEPT not in path:
+            value.batch_axis = BatchAxis(ones[0]) if ones else STACKED
+        if is_dense and (len(grown or ()) > 1 or value.batch_axis is None):
+            value.combine = functools.cache(functools.partial(self._combine, path, rows))
+        elif KEPT not in path and value.batch_axis in (None, STACKED):
+            self._batch.size_was_read = True  # it may be the one item of a loop over the batch
+        return False
+
+    def _combine(self, path: trees.Path, rows: dict[int, Tensor]) -> Any:
+        run, found = self._trials.doubled
+        own = [self._runs[row].formulas.of(each) for row, each in rows.items()]
+        rebuilder = Rebuilder(self._batch, list(rows), self._tried)
+        result = rebuilder.rebuild(own, run.formulas.of(found.get(path)))
+        return combining.combined(result) if type(result) is Sequences else result
+
+    def _join_state(self) -> None:
+        """Give the modules the attributes and buffers that the runs have left."""
+        runs = self._runs.values()
+        updates: list[tuple[Any, Any]] = []
+        for key, saved in {k: each for run in runs for k, each in run.before.items()}.items():
+            now = type(saved)(saved.target)
+            own: list[Any] = [run.after.get(key, now) for run in runs]
+            if isinstance(now, SavedValues):
+                self._join_values(now.target, [each.values for each in own])
+            elif any(each.has_changed() for each in own):
+                updates.append((now.target, self._join_items(key, [each.items for each in own])))
+        for target, joined in updates:
+            self._batch.journal.add(SavedItems(target))
+            refill(target, joined)
+
+    def _join_items(self, key: int, items: list[Any]) -> Any:
+        try:
+            return trees.zip_leaves(self._leaf, items, path=(KEPT, key))
+        except trees.StructureError:
+            if not self._is_root:
+                raise
+            return items[list(self._runs).index(self._trials.longest)]
+
+    def _join_values(self, target: Tensor, values: list[Tensor]) -> None:
+        if all(torch.equal(each, target) for each in values):
+            return
+        self._batch.journal.save_tensor(target)
+        if all(torch.equal(each, values[0]) for each in values):
+            target.data.copy_(values[0])
+            return
+        stacked = torch.stack(values)
+        target.data.copy_(stacked.mean(0) if target.is_floating_point() else stacked.amax(0))
+        if not self._is_root:
+            # Statistics may be averaged, but no sequence may read what another has written.
+            memory = loop.memory_of(target)
+            buffers = [each for each in self._module.buffers() if loop.memory_of(each) == memory]
+            if not buffers:
+                raise trees.StructureError("each sequence writes other values into a shared tensor")
+            for each in buffers:
+                self._batch.escaped[each] = self._refusal
+
+    def _write_back(self) -> None:
+        """Repeat on the followed inputs what the runs have written into their copies."""
+        runs = self._runs.values()
+        copies = [(run, *each) for run in runs for each in run.inputs.values()]
+        for value in {id(x): x for run, x, own in copies if id(own) in run.written}.values():
+            rows = {run.row: run.tensor_of(value) for run in runs}
+            if all(
+                own.equal(value.row(row)) and not own.requires_grad for row, own in rows.items()
+            ):
+                continue
+            if any(each.aliases is value.aliases and each is not value for each in self._inputs):
+                raise trees.StructureError("it writes into one of two inputs that share memory")
+            writes.write(value, loop.join_tensors(self._batch, rows, [value]))
+
+
+def _joined_arrays(arrays: Sequence[Any]) -> Any:
+    if len({each.shape for each in arrays}) > 1:
+        raise trees.StructureError("the shape of a NumPy array differs between the sequences")
+    return np.concatenate(arrays)

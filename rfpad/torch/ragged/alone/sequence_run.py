@@ -1,0 +1,182 @@
+"""One sequence's run through a module, on plain tensors."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rfpad import engine
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.alone.scalars import Formulas
+from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.following.dispatch import QUERIES, plain
+from rfpad.torch.ragged.rules import norms, windows
+from rfpad.torch.ragged.running import hooks
+from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.journal import Journal, SavedItems, SavedValues, containers_of
+from rfpad.torch.ragged.values.shapes import STACKED, ragged_axes
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad.torch.scopes import scope_of
+
+_NOTICED = {windows.rfpad_op, torch.batch_norm_stats, *norms.BATCH_NORMS, *norms.INSTANCE_NORMS}
+
+Meet = Callable[["SequenceRun", Tensor, norms.NormArguments], Tensor]
+
+
+class SequenceRun(TorchFunctionMode):
+    """Watches one sequence, and keeps what it changes away from the others.
+
+    A trial is a run whose result only tells rfpad something about the model. It fires no hooks,
+    and may hold several copies of the sequence, or stretch its ragged axes.
+    """
+
+    def __init__(
+        self, batch: SequenceBatch, row: int, *, copies: int = 0, stretch: float = 1
+    ) -> None:
+        super().__init__()
+        self.batch, self.row, self.stretch = batch, row, stretch
+        self.copies, self.is_trial = max(copies, 1), copies > 0
+        self.meet: Meet | None = None
+        """Computes a batch norm in training, together with the other sequences."""
+        self.is_in_lockstep = False
+        self.why_alone: str | None = None
+        """Set if the batch has padding, which an old layer would have to see."""
+        self.stack: list[nn.Module] = []
+        self.scopes: list[Any] = []
+        self.journal = Journal()
+        self.formulas = Formulas()
+        self.inputs: dict[int, tuple[Sequences, Tensor]] = {}
+        """By the id of each followed tensor, that tensor and this sequence's copy of it."""
+        self.written: set[int] = set()
+        """The ids of those copies that the run may have changed."""
+        self.made: dict[int, weakref.ref[Tensor]] = {}
+        self.before: dict[int, SavedItems | SavedValues] = {}
+        self.after: dict[int, SavedItems | SavedValues] = {}
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run on this sequence's part of the arguments. What it changes ends up in `after`."""
+        try:
+            with watched_by(None, batch=self.batch, row=self.row, run=self):
+                own = trees.map_leaves(self._own, args)
+                with watched_by(self):
+                    return function(*own)
+        finally:
+            self.suspend()
+
+    def _own(self, value: Any) -> Any:
+        if type(value) in SIZE_TYPES and value.batch is self.batch and self.is_trial:
+            own = value.values[self.row] * (self.copies if value.together else 1)
+            return self._stretched(own) if value.is_ragged and type(own) is int else own
+        return plain(value)
+
+    def _stretched(self, length: int) -> int:
+        return math.ceil(length * self.stretch)
+
+    def tensor_of(self, value: Sequences) -> Tensor:
+        if id(value) not in self.inputs:
+            with watched_by(None, row=None, run=None), torch.set_grad_enabled(not self.is_trial):
+                own, where = value.row(self.row), value.batch_axis
+                for axis in ragged_axes(value.extents) if self.stretch != 1 else ():
+                    size = self._stretched(own.shape[axis])
+                    own = torch.cat([own, own], axis).narrow(axis, 0, size)
+                if self.copies > 1 and where is not None:
+                    parts = [own] * self.copies
+                    own = torch.stack(parts) if where == STACKED else torch.cat(parts, where.axis)
+                self.inputs[id(value)] = value, own.clone(memory_format=torch.contiguous_format)
+        return self.inputs[id(value)][1]
+
+    def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hooks.has_hooks(module):
+            return self._forward(module, args, kwargs)
+        invoke = None if self.is_trial else hooks.directly
+        return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, self.journal)
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        scope = scope_of(module)
+        self.enter(module)
+        try:
+            if scope is None or scope in self.scopes:
+                return module.forward(*args, **kwargs)
+            return scope.run_inside(module.forward, *args, **kwargs)
+        finally:
+            self.stack.pop()
+
+    def enter(self, module: nn.Module) -> None:
+        self.stack.append(module)
+        self.save_module(module, is_changing=False)
+
+    def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
+        for each in containers_of(module, is_changing=is_changing):
+            if id(each) not in self.before and not self.journal.is_paused:
+                self.before[id(each)] = SavedItems(each)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory belongs to this run."""
+        return (reference := self.made.get(id(tensor))) is not None and reference() is tensor
+
+    def _before_write(self, tensor: Tensor) -> None:
+        if self.journal.is_paused or self.has_made(tensor):
+            return
+        memory = loop.memory_of(tensor)
+        given = [id(own) for _, own in self.inputs.values() if loop.memory_of(own) == memory]
+        self.written.update(given)
+        if not given and memory not in self.before:
+            self.before[memory] = SavedValues(tensor if tensor._base is None else tensor._base)
+
+    def suspend(self) -> None:
+        """Put the model back as this sequence found it."""
+        with watched_by(None):
+            self.after = {key: type(each)(each.target) for key, each in self.before.items()}
+            for restore in self.before.values():
+                restore()
+
+    def resume(self) -> None:
+        with watched_by(None):
+            for restore in self.after.values():
+                restore()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, escaped = kwargs or {}, self.batch.escaped
+        if func in QUERIES and args and type(args[0]) is Tensor and args[0] not in escaped:
+            if func is Tensor.numpy:
+                self._before_write(args[0])  # NumPy may write into the same memory
+            return func(*args, **kwargs)
+        tensors: list[Any] = []
+        symbols: list[Any] = []
+        trees.collect_arguments((*args, *kwargs.values()) if kwargs else args, tensors, symbols)
+        if symbols or Sequences in map(type, tensors):
+            args, kwargs = trees.map_arguments(self._own, (args, kwargs))
+            tensors = list(map(self._own, tensors))
+        if escaped and any(each in escaped for each in tensors):
+            self.batch.diverge("it uses a tensor that another module has kept", whole_model=True)
+        targets = writes.targets_of(func, args, kwargs)
+        for each in targets:
+            self._before_write(each)
+        result = self._noticed(func, args, kwargs) if func in _NOTICED else func(*args, **kwargs)
+        shared = [loop.memory_of(each) for each in tensors if not self.has_made(each)]
+        for each in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(each, Tensor) and not (shared and loop.memory_of(each) in shared):
+                self.made[id(each)] = weakref.ref(each)
+        self.formulas.record(result, func, args, kwargs, targets)
+        return result
+
+    def _noticed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch.batch_norm_stats:
+            loop.refuse_across_processes(func.__name__)
+        if func is windows.rfpad_op:
+            layer, behavior = args[:2]
+            if self.why_alone and windows.depends_on_padding(engine.cached_plan(behavior, layer)):
+                raise windows.refusal_of_old_layer(behavior, f", because {self.why_alone}")
+            return engine.run_observed(*args, **kwargs)
+        given = norms.NormArguments.of(func, args, kwargs)
+        if given.training and func in norms.BATCH_NORMS and self.meet is not None:
+            return self.meet(self, args[0] if args else kwargs["input"], given)
+        for each in given.statistics if given.training else ():
+            self._before_write(each)
+        return func(*args, **kwargs)

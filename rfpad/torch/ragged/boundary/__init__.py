@@ -1,0 +1,1 @@
+"""Takes the padded arguments of a call apart, and puts its results together."""

@@ -1,0 +1,163 @@
+"""Gives the user padded tensors, and remembers where their real cells are."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.following import combining
+from rfpad.torch.ragged.following.dispatch import recovered
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.journal import SavedItems, refill
+from rfpad.torch.ragged.values.padding import LAYOUTS, Fill, Layout, fits, to_user
+from rfpad.torch.ragged.values.shapes import STACKED, ragged_axes
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.tensor import Sequences
+
+
+def lengths_of(y: Tensor) -> Tensor | None:
+    """Give each sequence's length in a result.
+
+    Args:
+        y: A tensor that a model returned inside `lengths`, or while it was attached.
+
+    Returns:
+        The lengths on the CPU: `[batch]` for one ragged axis, and `[batch, k]` for k of them, in
+        the order of the axes. `None` if `y` has no ragged axis.
+
+    Raises:
+        ValueError: If `y` is another tensor, such as one that was computed from a result.
+
+    Example:
+        >>> model = torch.nn.MaxPool1d(2)
+        >>> with rfpad.torch.lengths(model, [8, 5]):
+        ...     y = model(torch.ones(2, 1, 8))
+        >>> rfpad.torch.lengths_of(y).tolist()
+        [4, 2]
+    """
+    return _layout_of(y).lengths()
+
+
+def mask_of(y: Tensor) -> Tensor:
+    """Mark the real cells of a result.
+
+    Args:
+        y: A tensor that a model returned inside `lengths`, or while it was attached.
+
+    Returns:
+        A boolean tensor that broadcasts to `y`, and is `True` on real cells.
+
+    Raises:
+        ValueError: If `y` is another tensor, such as one that was computed from a result.
+
+    Example:
+        >>> model = torch.nn.MaxPool1d(2)
+        >>> with rfpad.torch.lengths(model, [6, 3]):
+        ...     y = model(torch.ones(2, 1, 6))
+        >>> rfpad.torch.mask_of(y).tolist()
+        [[[True, True, True]], [[True, False, False]]]
+    """
+    return _layout_of(y).mask(y.device)
+
+
+def _layout_of(y: Tensor) -> Layout:
+    layout = LAYOUTS.get(y)
+    if layout is None:
+        raise LengthsError(
+            f"this {type(y).__name__} is not a tensor that a model returned inside "
+            "rfpad.torch.lengths, or while it was attached. Pass the very tensor that it returned."
+        )
+    return layout
+
+
+def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone: bool) -> Any:
+    """A model's result, with plain tensors and numbers."""
+    if batch.escaped:
+        result = trees.map_leaves(lambda each: recovered(batch, each), result)
+    followed = {id(each): each for each in trees.tensors_in(result) if type(each) is Sequences}
+    if batch.size_was_read and not ran_alone and batch.count > 1:
+        for each in followed.values():
+            is_combined = each.combine is not None and not ragged_axes(each.extents)
+            if is_combined or each.batch_axis == STACKED:
+                batch.diverge("its Python code uses the batch size, and it combines the sequences")
+    shapes = [each.extents for each in followed.values() if ragged_axes(each.extents)]
+    if fill is not None and shapes and not any(fits(fill, each) for each in shapes):
+        raise LengthsError(
+            f"fill has {np.shape(fill)[0]} numbers, but no ragged result has an axis of that size."
+        )
+    tensors = {key: _tensor(each, fill) for key, each in followed.items()}
+
+    def plain(value: Any) -> Any:
+        if type(value) is torch.Size:
+            return torch.Size(getattr(each, "plain", each.__int__)() for each in value)
+        if _is_list_of_sizes(value):
+            return list(value[0].values)
+        if type(value) in SIZE_TYPES:
+            return _number(value)
+        if isinstance(value, Tensor) and id(value) not in tensors and value not in LAYOUTS:
+            LAYOUTS[value] = Layout(tuple(value.shape), None, batch.count, batch.left)
+        return tensors.get(id(value), value)
+
+    return trees.map_leaves(plain, result, lambda e: type(e) is torch.Size or _is_list_of_sizes(e))
+
+
+def _is_list_of_sizes(value: Any) -> bool:
+    return type(value) is list and len(value) == 1 and type(value[0]) in SIZE_TYPES
+
+
+def _tensor(value: Sequences, fill: Fill | None) -> Tensor:
+    batch = value.batch
+    try:
+        tensor = combining.for_whole_batch(value)
+    except combining.CannotCombineError as error:
+        raise _unjoinable(f"a tensor of shape {list(value.extents)}", str(error)) from error
+    if tensor is None:
+        tensor, layout = to_user(value, fill)
+        tensor = tensor.contiguous()
+    else:
+        layout = Layout(tuple(tensor.shape), None, batch.count, batch.left)
+    LAYOUTS[tensor] = layout
+    return tensor
+
+
+def _number(size: Any) -> Any:
+    if size.together is not None and not np.isnan(size.combined):
+        return size.combined
+    if size.is_uniform and size.together is None:
+        return size.values[0]
+    if size.padded is None:
+        raise _unjoinable("a Python number", "it differs between the sequences")
+    return torch.tensor(size.values)
+
+
+def _unjoinable(what: str, why: str) -> LengthsError:
+    return LengthsError(
+        f"the model returns {what} that has no known value for the whole batch: {why}. Return a "
+        "tensor with a row for each sequence, and combine the rows outside the model."
+    )
+
+
+def settle_attributes(batch: SequenceBatch, longest: int) -> None:
+    """Leave no followed value in a module. A cache gets what the longest sequence left in it."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in SIZE_TYPES and value.batch is batch:
+            return value.combined if value.together is not None else value.values[longest]
+        if type(value) is not Sequences or value.batch is not batch:
+            return value
+        if (whole := combining.whole_or_none(value)) is not None:
+            return whole
+        if value.batch_axis is None:
+            return value.row(longest)
+        tensor, layout = to_user(value)
+        LAYOUTS[tensor] = layout
+        return tensor
+
+    saved = [each.undo for each in batch.journal.changes if isinstance(each.undo, SavedItems)]
+    for target in {id(each.target): each.target for each in saved if each.has_changed()}.values():
+        items = SavedItems(target).items
+        if (settled := trees.map_leaves(plain, items)) is not items:
+            refill(target, settled)

@@ -1,0 +1,45 @@
+"""The errors that users see, and the signals that make rfpad take a slower path."""
+
+from typing import NoReturn
+
+import torch
+
+
+class LengthsError(ValueError):
+    """A call that cannot give each sequence its result alone. No fallback is tried after it."""
+
+
+class NoBatchedFormError(Exception):
+    """A rule does not cover these arguments, so the op runs once per sequence."""
+
+
+class Divergence(BaseException):
+    """The sequences no longer take one path through the Python code of a module.
+
+    The module then runs once per sequence. This is no `Exception`, so that a model's own
+    `except Exception` does not catch it.
+    """
+
+    def __init__(self, reason: str, *, whole_model: bool = False) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.whole_model = whole_model
+        """Whether no smaller part than the whole model can be trusted to run per sequence."""
+
+
+class Restart(BaseException):
+    """The call must start again with its padding kept, because an old layer reads it."""
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether an exception must reach the caller, with no other way tried."""
+    # Activation checkpointing ends its second run early with an exception.
+    is_signal = type(error).__module__ == "torch.utils.checkpoint"
+    return is_signal or isinstance(error, LengthsError | Warning | torch.OutOfMemoryError)
+
+
+def refuse_to_compile() -> NoReturn:
+    raise LengthsError(
+        "a model cannot be compiled or exported inside rfpad.torch.lengths, or while it is "
+        "attached. Use rfpad.torch.with_lengths(model, example), which gives a module that can."
+    )

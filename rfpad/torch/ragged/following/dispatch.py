@@ -1,0 +1,174 @@
+"""Sends each torch function to its rule, or to the loop over sequences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.errors import LengthsError, is_final
+from rfpad.torch.ragged.following import combining, loop, writes
+from rfpad.torch.ragged.following.op import Op, follow
+from rfpad.torch.ragged.following.registry import RULES, Rule, name_of
+from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, row_of
+from rfpad.torch.ragged.values.padding import to_user
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.tensor import Aliases, Sequences, View
+
+QUERIES: dict[Any, Callable[..., Any]] = {}
+"""Functions that only ask about a tensor, such as `dim`. They need no `Op`."""
+
+_COPIES = {Tensor.clone, torch.clone, torch.zeros_like, Tensor.new_zeros, Tensor.repeat}
+
+
+class FollowingMode(TorchFunctionMode):
+    """Also sees the functions that get no followed tensor, such as `torch.arange(length)`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        return dispatch(func, args, kwargs or {})
+
+
+def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    query = QUERIES.get(func)
+    if query is not None and args and type(args[0]) is Sequences and is_followed(args[0].batch):
+        return query(*args, **kwargs)
+    tensors: list[Any] = []
+    symbols: list[Any] = []
+    trees.collect_arguments(args, tensors, symbols)
+    if kwargs:
+        trees.collect_arguments(kwargs.values(), tensors, symbols)
+    sizes = [each for each in symbols if type(each) in SIZE_TYPES] if symbols else symbols
+    running = THREAD.batch if THREAD.row is None else None
+    if running is not None and running.escaped and any(t in running.escaped for t in tensors):
+        args, kwargs = trees.map_arguments(lambda t: recovered(running, t), (args, kwargs))
+        return dispatch(func, args, kwargs)
+
+    batch = None
+    for each in (*tensors, *sizes):
+        if type(each) is Sequences or type(each) in SIZE_TYPES:
+            if not is_followed(each.batch):
+                if running is not None:
+                    running.diverge("it uses a tensor or a size that an earlier call has left")
+                args, kwargs = trees.map_arguments(plain, (args, kwargs))
+                return dispatch(func, args, kwargs)
+            if batch not in (None, each.batch):
+                raise LengthsError("tensors of two calls that are running at once were combined.")
+            batch = each.batch
+    targets = writes.targets_of(func, args, kwargs)
+    if batch is None:
+        return _run_plain(
+            running, func, args, kwargs, targets, is_new=not tensors or func in _COPIES
+        )
+    if targets:
+        return writes.run_in_place(batch, func, args, kwargs, targets)
+    if batch.has_gradients and is_in_custom_function():
+        batch.diverge("it calls a custom autograd Function")
+    return _run_followed(Op(batch, func, args, kwargs, tensors, sizes))
+
+
+Sequences.dispatch = dispatch
+
+
+def is_in_custom_function() -> bool:
+    """torch turns forward gradients off inside a custom Function, whose backward is hidden."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def recovered(batch: SequenceBatch, value: Any) -> Any:
+    """The followed form of a plain tensor that a hook or a per-sequence run has kept."""
+    if isinstance(value, Tensor) and (recover := batch.escaped.get(value)) is not None:
+        return recover()
+    return value
+
+
+def plain(value: Any) -> Any:
+    """What a followed value is for a sequence that runs alone, or after the call."""
+    if type(value) in SIZE_TYPES and not is_followed(value.batch):
+        return value.plain()
+    if type(value) is not Sequences or is_followed(value.batch):
+        return value
+    if row_of(value.batch) is not None:
+        return THREAD.run.tensor_of(value)
+    if "_after_call" not in vars(value):
+        with torch.enable_grad():
+            vars(value)["_after_call"] = to_user(value)[0]
+    return vars(value)["_after_call"]
+
+
+def _run_plain(
+    batch: SequenceBatch | None,
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    targets: list[Tensor],
+    *,
+    is_new: bool,
+) -> Any:
+    if batch is None:
+        return func(*args, **kwargs)
+    if func is torch._C._set_grad_enabled:
+        batch.has_gradients |= bool(args[0])
+    for each in targets:
+        batch.journal.save_tensor(each)
+    result = func(*args, **kwargs)
+    if is_new and type(result) is Tensor:
+        batch.journal.made[result] = batch.journal.clock
+    return result
+
+
+def _run_followed(op: Op) -> Any:
+    rule = RULES.get(op.func)
+    if rule is not None:
+        op.name = rule.name
+        try:
+            result = rule.compute(op)
+        except Exception as error:
+            if is_final(error):
+                raise
+            # The loop is the definition. If the call itself is wrong, it raises torch's error.
+        else:
+            if not rule.is_composite:
+                _record(op, rule, result)
+            return result
+    name = name_of(op.func)
+    loop.refuse_across_processes(name)
+    result = loop.run_per_sequence(op)
+    op.batch.report(f"{name}() has no batched form for these arguments")
+    combining.record(op, _results(op, result), is_cellwise=False)
+    return result
+
+
+def _results(op: Op, result: Any) -> list[Sequences]:
+    found = result if isinstance(result, tuple | list) else [result]
+    return [
+        each
+        for each in found
+        if type(each) is Sequences and not any(each is operand for operand in op.followed)
+    ]
+
+
+def _record(op: Op, rule: Rule, result: Any) -> None:
+    results = _results(op, result)
+    combining.record(op, results, rule.is_cellwise)
+    for value in results:
+        if rule.is_cellwise and op.followed:
+            value.is_cellwise = all(each.is_cellwise for each in op.followed)
+        if rule.aliasing != "never" and op.is_view:
+            _share_memory(op, value, is_certain=rule.aliasing == "always")
+
+
+def _share_memory(op: Op, value: Sequences, *, is_certain: bool) -> None:
+    x = op.args[0] if op.args else op.kwargs["input"]
+    if type(x) is not Sequences:
+        value.aliases = Aliases(-1)
+        return
+    value.aliases, value.writes_seen = x.aliases, x.aliases.writes
+    if is_certain and op.args:
+        func, rest, kwargs = op.func, op.args[1:], op.kwargs
+        value.view_of = View(x, lambda parent: follow(func, parent, *rest, **kwargs))

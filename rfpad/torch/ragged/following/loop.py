@@ -1,0 +1,244 @@
+"""Runs any op once per sequence, and works out the shape of the joined result."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.following import combining
+from rfpad.torch.ragged.following.op import Op
+from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.shapes import (
+    STACKED,
+    BatchAxis,
+    Extent,
+    Ragged,
+    Shape,
+    cell_counts,
+    ragged,
+    ragged_axes,
+)
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES, make_size
+from rfpad.torch.ragged.values.storage import Apart
+from rfpad.torch.ragged.values.tensor import Aliases, Sequences
+
+_doubled_axes: dict[Any, list[list[int]] | None] = {}
+
+
+def run_per_sequence(op: Op) -> Any:
+    """The op's result, whatever the op is."""
+    run = op.row_runner(contiguous=True)
+    empty = empty_rows(op.followed, op.count)
+    results: dict[int, Any] = {}
+    for row in range(op.count):
+        with contextlib.suppress(*([Exception] if row in empty else [])):
+            results[row] = run(row)
+    first = next(iter(results))
+    tensors = trees.tensors_in(results[first])
+    doubled = _probe(op, min(set(results) - empty, default=first)) if tensors else None
+    padded = _padded_sizes(op) if tensors else None
+    places = iter(range(len(tensors)))
+
+    def join(path: trees.Path, leaves: Sequence[Any]) -> Any:
+        if not all(isinstance(each, Tensor) for each in leaves):
+            return join_plain(op.batch, dict(zip(results, leaves, strict=True)))
+        place, rows = next(places), dict(zip(results, leaves, strict=True))
+        sizes = padded[place] if padded and len(padded) == len(tensors) else None
+        value = join_tensors(op.batch, rows, op.followed, sizes)
+        axes = doubled[place] if doubled and len(doubled) == len(tensors) else None
+        _place_batch(op, value, axes)
+        _note_aliasing(op, value)
+        return value
+
+    try:
+        return trees.zip_leaves(join, list(results.values()))
+    except trees.StructureError as error:
+        op.batch.diverge(f"the results of {name_of(op.func)}() cannot be joined: {error}")
+
+
+def empty_rows(values: Sequence[Sequences], count: int) -> set[int]:
+    """The sequences with no cells. Where the model cannot run one, it gets zeros."""
+    counts = [cell_counts(each.extents, count) for each in values if ragged_axes(each.extents)]
+    empty = {row for each in counts for row, cells in enumerate(each) if not cells}
+    return empty if len(empty) < count else set()
+
+
+def join_plain(batch: SequenceBatch, rows: dict[int, Any]) -> Any:
+    """Join values that are not tensors."""
+    values = list(rows.values())
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and not any(isinstance(each, Tensor) for each in values):
+        with contextlib.suppress(ValueError):  # arrays have no truth value
+            if all(each is values[0] or each == values[0] for each in values):
+                return values[0]
+    if kinds in ({int}, {float}):
+        return make_size(batch, [rows.get(row, 0 * values[0]) for row in range(batch.count)])
+    raise trees.StructureError(f"a {type(values[0]).__name__} differs between the sequences")
+
+
+def join_tensors(
+    batch: SequenceBatch,
+    rows: dict[int, Tensor],
+    inputs: Sequence[Sequences],
+    padded: Sequence[int] | None = None,
+) -> Sequences:
+    """Join the results of the sequences. `padded` is the shape that the padded batch would get."""
+    tensors = list(rows.values())
+    like = tensors[0]
+    if len({(each.dim(), each.dtype, each.device) for each in tensors}) > 1:
+        raise trees.StructureError("a tensor's rank or dtype differs between the sequences")
+    if like.layout != torch.strided or like.is_nested or like.is_quantized:
+        raise trees.StructureError("a tensor is sparse, nested or quantized")
+    padded = padded if padded is not None and len(padded) == like.dim() else None
+    extents = tuple(
+        _extent(batch.count, rows, axis, inputs, None if padded is None else padded[axis])
+        for axis in range(like.dim())
+    )
+    if len(rows) < batch.count:
+        nothing = like.new_zeros([0 if isinstance(each, Ragged) else each for each in extents])
+        tensors = [rows.get(row, nothing) for row in range(batch.count)]
+    return Sequences.make(batch, Apart(tensors), extents, None)
+
+
+def _extent(
+    count: int, rows: dict[int, Tensor], axis: int, inputs: Sequence[Sequences], padded: int | None
+) -> Extent:
+    lengths = tuple(rows[row].shape[axis] if row in rows else 0 for row in range(count))
+    found = {each.shape[axis] for each in rows.values()}
+    if padded is not None:
+        return padded if found == {padded} else ragged(lengths, padded)
+    rank = next(iter(rows.values())).dim()
+    for value in inputs:
+        for place, extent in enumerate(value.extents):
+            # Where all lengths are equal, only its place tells a ragged axis from another.
+            is_in_place = rank == len(value.extents) and place == axis
+            is_alike = isinstance(extent, Ragged) and extent.lengths == lengths
+            if is_alike and (len(found) > 1 or is_in_place):
+                return extent
+    return ragged(lengths) if len(found) > 1 else max(found)
+
+
+def _trial(op: Op, change: Any) -> list[torch.Size] | None:
+    """The shapes of the op's results on other arguments, or `None` if it fails on them."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            args, kwargs = op.mapped(change)
+            result = op.func(*args, **kwargs)
+    except Exception:
+        return None
+    return [each.shape for each in trees.tensors_in(result)]
+
+
+def _padded_sizes(op: Op) -> list[torch.Size] | None:
+    """Where no sequence fills the batch, only the op can tell what size its padded result has."""
+    axes = [each for value in op.followed for each in value.extents if isinstance(each, Ragged)]
+    is_filled = all(max(each.lengths) == each.size for each in axes)
+    if is_filled and all(each.padded in (None, *each.values) for each in op.sizes):
+        return None
+
+    def padded(value: Any) -> Any:
+        if type(value) is Sequences:
+            return value.padded(may_share=True)[0].contiguous()
+        if type(value) in SIZE_TYPES:
+            return max(value.values) if value.padded is None else value.padded
+        return value
+
+    return _trial(op, padded)
+
+
+def _probe(op: Op, row: int) -> list[list[int]] | None:
+    """For each result, the axes that grow when the op gets two copies of a sequence."""
+    held = [each for each in op.followed if each.batch_axis not in (None, STACKED)]
+    if not held and all(each.together is None for each in op.sizes):
+        return None
+
+    def outline(value: Any) -> Any:
+        if type(value) is Sequences:
+            return [each == 1 for each in value.extents], value.batch_axis
+        if type(value) in SIZE_TYPES:
+            return "size", value.together is None
+        return ("tensor", value.dim()) if isinstance(value, Tensor) else value
+
+    def copies(times: int) -> Any:
+        def change(value: Any) -> Any:
+            if type(value) is Sequences:
+                own, where = value.rows()[row], value.batch_axis
+                return own if where in (None, STACKED) else torch.cat([own] * times, where.axis)
+            if type(value) in SIZE_TYPES:
+                return value.values[row] * (1 if value.together is None else times)
+            return value
+
+        return change
+
+    key = op.func, repr(op.mapped(outline))
+    if key not in _doubled_axes:
+        if len(_doubled_axes) > 4096:
+            _doubled_axes.clear()
+        one, two = _trial(op, copies(1)), _trial(op, copies(2))
+        is_known = one is not None and two is not None and len(one) == len(two)
+        _doubled_axes[key] = list(map(grown_axes, one or (), two or ())) if is_known else None
+    return _doubled_axes.get(key)
+
+
+def grown_axes(one: Sequence[int], two: Sequence[int]) -> list[int]:
+    """The axes that hold the batch, from a result's shapes for one and for two sequences."""
+    if len(one) != len(two):
+        return [STACKED.axis]
+    pairs = list(enumerate(zip(one, two, strict=True)))
+    ones = [axis for axis, sizes in pairs if sizes == (1, 2)]
+    return ones or [axis for axis, (single, double) in pairs if double == 2 * single > 0]
+
+
+def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> None:
+    known = [each.batch_axis for each in op.followed if each.batch_axis is not None]
+    is_dense = not any(ragged_axes(each.extents) for each in op.followed)
+    op.mixes_rows = is_dense  # nothing is known of the op, so a loss must run it on the batch
+    if grown is not None and len(grown) == 1:
+        value.batch_axis = BatchAxis(grown[0])
+    elif grown is None and known and _has_one_at(value.extents, known[0].axis):
+        value.batch_axis = known[0]
+    elif known and not is_dense and not value.extents:
+        op.combine = combining.refusal(f"{name_of(op.func)}()")
+    elif known and (not is_dense or grown is None):
+        value.batch_axis = STACKED
+
+
+def _has_one_at(shape: Shape, axis: int) -> bool:
+    return 0 <= axis < len(shape) and shape[axis] == 1
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that tensors share if they share memory."""
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (NotImplementedError, RuntimeError):
+        return id(tensor)
+
+
+def _note_aliasing(op: Op, value: Sequences) -> None:
+    """The loop ran on copies, so only the op's schema can tell whether it returns a view."""
+    packet = getattr(torch.ops.aten, name_of(op.func).strip("_"), None)
+    schemas = [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
+    returns = [each.alias_info for schema in schemas for each in schema.returns]
+    is_view = any(each is not None and not each.is_write for each in returns)
+    if schemas and not is_view and not name_of(op.func).endswith("_tensors"):
+        held = {memory_of(each.held.tensor) for each in op.followed}
+        if memory_of(value.held.tensor) not in held:
+            return
+    sources = [each for each in op.tensors if each.dtype == value.dtype or is_view]
+    if len(sources) == 1 and type(sources[0]) is Sequences:
+        value.aliases, value.writes_seen = sources[0].aliases, sources[0].aliases.writes
+    elif sources:
+        value.aliases = Aliases(-1)
+
+
+def refuse_across_processes(name: str) -> None:
+    if name.startswith("batch_norm_"):
+        raise LengthsError(
+            f"{name}() would count the padding. In place of SyncBatchNorm, use BatchNorm."
+        )

@@ -1,0 +1,64 @@
+"""Chooses how to run an op that has a rule. The choice follows from shapes, never from timings."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.shapes import Ragged, Shape, has_padding, sizes_of
+from rfpad.torch.ragged.values.storage import Apart, Packed, Padded
+from rfpad.torch.ragged.values.tensor import Sequences
+
+# Rough costs on one CPU core, counted in multiplications of a large matrix product.
+CALL = 2e6
+"""Starting a kernel once more."""
+COPY = 20
+"""Moving one cell."""
+
+LARGE_ROW = 1 << 14
+"""From this many cells for each sequence on, padding them costs more than a loop."""
+
+
+def may_skip_padding(batch: SequenceBatch, x: Sequences) -> bool:
+    """An accelerator is fastest on the whole batch, and an old layer needs its padding."""
+    return x.device.type == "cpu" and not batch.keeps_padding
+
+
+def filled_share(shape: Shape) -> float:
+    """The share of the padded batch's cells that are real."""
+    axes = [each for each in shape if isinstance(each, Ragged)]
+    cells = sum(map(math.prod, zip(*(each.lengths for each in axes), strict=True)))
+    room = math.prod(each.size for each in axes) * len(axes[0].lengths) if axes else 0
+    return cells / room if room else 1.0
+
+
+def loop_is_faster(
+    batch: SequenceBatch, operands: Sequence[Sequences], shape: Shape, work: float
+) -> bool:
+    for each in operands:
+        is_loose = type(each.held) is not Padded
+        if is_loose and math.prod(sizes_of(each.extents)) >= LARGE_ROW and has_padding(shape):
+            return may_skip_padding(batch, each) and _has_no_empty_row(shape)
+    if not work or not operands or not may_skip_padding(batch, operands[0]):
+        return False
+    if work == math.inf:
+        return _has_no_empty_row(shape)
+    saved = work * (1 - filled_share(shape)) / torch.get_num_threads()
+    return saved > batch.count * CALL and _has_no_empty_row(shape)
+
+
+def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:
+    """Whether to gather the real cells before a linear layer with this many outputs."""
+    if not has_padding(x.extents) or batch.keeps_padding:
+        return False
+    if type(x.held) in (Packed, Apart):
+        return True
+    cells = batch.count * math.prod(sizes_of(x.extents))
+    saved = cells * outputs * (1 - filled_share(x.extents))
+    return may_skip_padding(batch, x) and saved > CALL + 2 * COPY * cells
+
+
+def _has_no_empty_row(shape: Shape) -> bool:
+    # torch refuses many ops on an empty sequence, while the batched forms accept it.
+    return all(min(each.lengths) for each in shape if isinstance(each, Ragged))

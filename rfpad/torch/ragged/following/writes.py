@@ -1,0 +1,195 @@
+"""In-place ops. Each is computed out of place, and then replaces what its tensor holds.
+
+So the result never depends on how the sequences are stored, and a write is easy to undo.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rfpad.torch.ragged.following.combining import refusal
+from rfpad.torch.ragged.following.op import follow
+from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.padding import lift
+from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, resized, same_lengths, sizes_of
+from rfpad.torch.ragged.values.storage import Padded, Storage
+from rfpad.torch.ragged.values.tensor import Sequences
+
+_OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
+_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
+_NO_WRITES = ("requires_grad_", "share_memory_")
+
+
+@functools.lru_cache(maxsize=4096)
+def _written_places(func: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that a function always writes into."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    if isinstance(func, torch._ops.OpOverload):
+        arguments = enumerate(func._schema.arguments)
+        return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+    name = name_of(func)
+    is_method = name.endswith("_") and not name.endswith("__") and name not in _NO_WRITES
+    return ((0, "tensor"),) if is_method or name in (*_AUGMENTED, "__setitem__") else ()
+
+
+def targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call writes into."""
+    places = _written_places(func)
+    if not places and not kwargs:
+        return []
+    found = [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
+    found += [args[0] if kwargs.get("inplace") and args else None, kwargs.get("out")]
+    flat = [t for each in found for t in (each if isinstance(each, list | tuple) else [each])]
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+def assign(x: Tensor, index: Any, value: Any) -> Tensor:
+    """`x[index] = value`, out of place."""
+    y = x.clone()
+    y[index] = value
+    return y
+
+
+def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    """`x.copy_(source)`, out of place."""
+    return x.clone().copy_(source)
+
+
+@functools.lru_cache(maxsize=4096)
+def out_of_place(func: Any) -> Callable[..., Any]:
+    name = name_of(func)
+    special = {"__setitem__": assign, "copy_": copy, "zero_": torch.zeros_like, "fill_": torch.fill}
+    for space in (Tensor, torch, functional):
+        if getattr(space, name, None) == func:
+            twin = special.get(name) or getattr(space, _AUGMENTED.get(name, name[:-1]), None)
+            if callable(twin):
+                return twin  # type: ignore[no-any-return]
+
+    def on_copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = x.clone()
+        func(x, *args, **kwargs)
+        return x
+
+    on_copy.__name__ = name
+    return on_copy
+
+
+def run_in_place(
+    batch: SequenceBatch, func: Any, args: Any, kwargs: dict[str, Any], targets: list[Tensor]
+) -> Any:
+    target, name = targets[0], name_of(func)
+    is_first = bool(args) and target is args[0] and "out" not in kwargs
+    if len(targets) > 1 or not (is_first or target is kwargs.get("out")):
+        batch.diverge(f"it calls {name}(), which writes into its arguments")
+    if type(target) is not Sequences:
+        _adopt(batch, target)
+    assert isinstance(target, Sequences)
+    if not is_first:
+        result = follow(func, *args, **{k: v for k, v in kwargs.items() if k != "out"})
+    elif kwargs.get("inplace"):
+        result = follow(func, *args, **{**kwargs, "inplace": False})
+    else:
+        result = follow(out_of_place(func), *args, **kwargs)
+    if name != "detach_" and target.needs_gradient and not torch.is_grad_enabled():
+        batch.diverge(f"it hides the write of {name}() from autograd")
+    is_reshaping = name in ("transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_")
+    if type(result) is not Sequences or is_reshaping:
+        batch.diverge(f"it changes a tensor in place with {name}()")
+    write(target, result)
+    return None if name == "__setitem__" else target
+
+
+def _adopt(batch: SequenceBatch, tensor: Tensor) -> None:
+    """Turn a tensor that the model has just made, such as `zeros(3)`, into one per sequence."""
+    reason = "it writes values of a sequence into a tensor that all sequences share"
+    is_own = (
+        batch.journal.made.pop(tensor) is not None
+        and type(tensor) is Tensor
+        and tensor._base is None
+    )
+    if not is_own or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
+        batch.diverge(reason)
+    other = lift(batch, tensor.clone())
+    other.aliases.born = 0  # any module that is running may have to undo the write
+    try:
+        torch.utils.swap_tensors(tensor, other)
+    except RuntimeError:
+        batch.diverge(reason)
+
+
+def write(target: Sequences, value: Sequences) -> None:
+    """Give a tensor new values, and pass them on to the tensors that it is a view of."""
+    batch, aliases = target.batch, target.aliases
+    if aliases.born < 0:
+        batch.diverge("it writes in place into a tensor that may be a view of a shared one")
+    extents = target.extents, value.extents
+    if len(extents[0]) != len(extents[1]) or not all(map(same_lengths, *extents)):
+        batch.diverge("it changes the shape of a tensor in place")
+    if not torch.can_cast(value.dtype, target.dtype):
+        batch.diverge(f"it writes {value.dtype} into a tensor of {target.dtype}")
+    updates = [(target, value)]
+    while (view := updates[-1][0].view_of) is not None:
+        updates.append((view.parent, scatter(view.parent, view.make, updates[-1][1])))
+    saved = [(each, dict(vars(each))) for each, _ in updates]
+    stored = [_storage_for(each, new) for each, new in updates]
+    writes = aliases.writes
+
+    def undo() -> None:
+        aliases.writes = writes
+        for each, state in saved:
+            vars(each).clear()
+            vars(each).update(state)
+
+    batch.journal.add(undo, aliases.born)
+    aliases.writes += 1
+    for (each, new), held in zip(updates, stored, strict=True):
+        each.held, each.writes_seen, each._sizes = held, aliases.writes, None
+        each.batch_axis = new.batch_axis or each.batch_axis
+        each.combine, each.is_cellwise = new.combine, new.is_cellwise
+
+
+def _storage_for(target: Sequences, value: Sequences) -> Storage:
+    held = value.current()
+    if value.extents != target.extents:
+        padded = value.padded(may_share=True)
+        for axis, size in enumerate(sizes_of(target.extents)):
+            padded = resized(padded, axis, size)
+        held = Padded(padded)
+    return held if value.dtype == target.dtype else held.map(lambda each: each.to(target.dtype))
+
+
+def scatter(x: Sequences, select: Callable[[Sequences], Sequences], value: Any) -> Sequences:
+    """`x`, with `value` in the cells that `select` picks."""
+    batch, padded = x.batch, x.padded()
+    cells = torch.arange(math.prod(padded.shape), device=x.device).view(padded.shape)
+    chosen = select(Sequences.make(batch, Padded(cells), x.extents, x.batch_axis))
+    source = follow(copy, follow(torch.zeros_like, chosen, dtype=x.dtype), value)
+    flat = padded.flatten().index_put((chosen.packed().flatten(),), source.packed().flatten())
+    where = x.batch_axis
+    if where is None and getattr(value, "batch_axis", None) is not None:
+        where = BatchAxis(0) if x.extents[:1] == (1,) else STACKED
+    result = Sequences.make(batch, Padded(flat.view(padded.shape)), x.extents, where)
+    if x.combine is not None or getattr(value, "combine", None) is not None:
+        result.combine = refusal("a write into a view")
+    return result

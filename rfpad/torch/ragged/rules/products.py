@@ -1,0 +1,194 @@
+"""Linear layers and products. A sum over a ragged axis runs over real cells."""
+
+import math
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged.following import combining, strategy
+from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
+from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.rules.common import (
+    aligned,
+    broadcast,
+    extents_of,
+    features,
+    filled,
+    holds_batch,
+    matched,
+    note_layer,
+    shared_batch_axis,
+)
+from rfpad.torch.ragged.values.shapes import (
+    STACKED,
+    BatchAxis,
+    Extent,
+    Ragged,
+    ragged_axes,
+    size_of,
+)
+from rfpad.torch.ragged.values.storage import Packed
+from rfpad.torch.ragged.values.tensor import Sequences
+
+
+@rule("F.linear")
+def linear(op: Op) -> Any:
+    x = op.x
+    weight, bias = op.parse(weight=REQUIRED, bias=None)
+    if type(weight) is Sequences or type(bias) is Sequences or weight.dim() != 2:
+        y = follow(torch.matmul, op.args[0], weight.t())
+        return y if bias is None else y + bias
+    features(op, x, -1)
+    op.mixes_rows = holds_batch(x, [len(x.extents) - 1])
+    shape = (*x.extents[:-1], weight.shape[0])
+    if type(x.extents[-1]) is int and strategy.packing_is_faster(op.batch, x, weight.shape[0]):
+        return op.wrap(Packed(op.func(x.packed(), weight, bias)), shape, x.batch_axis)
+    return op.wrap(op.func(x.padded(may_share=True), weight, bias), shape, x.batch_axis)
+
+
+@rule("matmul T.__matmul__ bmm mm mv dot")
+def matmul(op: Op) -> Any:
+    a, b = op.tensors
+    ranks = len(extents_of(a)), len(extents_of(b))
+    expected = {"bmm": (3, 3), "mm": (2, 2), "mv": (2, 1), "dot": (1, 1)}.get(op.name, ranks)
+    if ranks != expected or not min(ranks) or op.kwargs:
+        decline()
+    leading = string.ascii_uppercase[: max(*ranks, 2) - 2]
+    rows, columns = "i" * (ranks[0] > 1), "k" * (ranks[1] > 1)
+    terms = [(leading + rows + "j")[-ranks[0] :], (leading + "j" + columns)[-ranks[1] :]]
+
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        left = left if rows else left.unsqueeze(-2)
+        right = right if columns else right.unsqueeze(-1)
+        left, right = (
+            t[(slice(None), *[None] * (len(leading) + 3 - t.dim()))] for t in (left, right)
+        )
+        # A weight stays a matrix, so that torch folds the batch instead of copying it.
+        y = left @ (right.flatten(0, -2) if math.prod(right.shape[:-2]) == 1 else right)
+        y = y if columns else y.squeeze(-1)
+        return y if rows else y.squeeze(-1 - len(columns))
+
+    return _contract(op, terms, leading + rows + columns, product, strict="j")
+
+
+@rule("torch.einsum")
+def einsum(op: Op) -> Any:
+    equation = op.args[0]
+    left, _, output = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if "->" not in equation:
+        letters = sorted(each for each in left if each.isalpha() and left.count(each) == 1)
+        output = "..." * ("..." in left) + "".join(letters)
+    row, *spare = (each for each in string.ascii_letters if each not in equation)
+    pairs = zip(op.tensors, terms, strict=True)
+    widths = [len(extents_of(x)) - len(term.replace("...", "")) for x, term in pairs]
+    dots = "".join(spare[: max(widths)])
+    terms = [t.replace("...", dots[len(dots) - n :]) for t, n in zip(terms, widths, strict=True)]
+    output = output.replace("...", dots)
+
+    def product(*padded: Tensor) -> Tensor:
+        own = [row + t if len(x) > 1 else t for x, t in zip(padded, terms, strict=True)]
+        is_shared = all(len(x) == 1 for x in padded)
+        spelt = f"{','.join(own)}->{'' if is_shared else row}{output}"
+        y = torch.einsum(spelt, *(x if len(x) > 1 else x[0] for x in padded))
+        return y[None] if is_shared else y
+
+    return _contract(op, terms, output, product)
+
+
+def _contract(
+    op: Op, terms: Sequence[str], output: str, product: Callable[..., Tensor], strict: str = ""
+) -> Any:
+    """Sum products over the letters that the output lacks. `strict` ones do not broadcast."""
+    tensors = list(op.tensors)
+    extents: dict[str, Extent] = {}
+    for x, term in zip(tensors, terms, strict=True):
+        if len(set(term)) != len(term):
+            decline()
+        for letter, extent in zip(term, extents_of(x), strict=True):
+            known = extents.get(letter, 1)
+            is_better = known == 1 or (isinstance(extent, Ragged) and type(known) is int)
+            extents[letter] = extent if is_better else known
+    weights = {
+        c for x, t in zip(tensors, terms, strict=True) if type(x) is not Sequences for c in t
+    }
+    for place, term in enumerate(terms):
+        for axis, letter in enumerate(term):
+            x = tensors[place]
+            if letter in weights and letter not in output:
+                if type(x) is Sequences:
+                    note_layer(op, x, axis)
+                if isinstance(extents[letter], Ragged) and extents[letter].is_padded:  # type: ignore[union-attr]
+                    decline()  # weights have a fixed size
+            if extents_of(x)[axis] != 1 or letter in strict:
+                tensors[place] = matched(op, x, axis, extents[letter])
+    operands = [op.lift(each) for each in tensors]
+    places = []
+    for x, term in zip(operands, terms, strict=True):
+        where = x.batch_axis
+        if where is not None and where != STACKED:
+            letter = term[where.axis]
+            op.mixes_rows = op.mixes_rows or letter not in output
+            where = where._replace(axis=output.index(letter)) if letter in output else STACKED
+        places.append(where)
+    shape, where = tuple(extents[each] for each in output), shared_batch_axis(op, places)
+    if op.mixes_rows and not ragged_axes(shape):
+        where = None
+        if any(ragged_axes(each.extents) for each in operands):
+            op.combine = lambda: _combined(op, operands, terms, output)
+
+    def compute() -> Tensor:
+        summed = [[i for i, each in enumerate(term) if each not in output] for term in terms]
+        pairs = zip(operands, summed, strict=True)
+        return product(*(filled(x.padded(may_share=True), x.extents, 0, axes) for x, axes in pairs))
+
+    return op.give(shape, where, compute, work=op.count * math.prod(map(size_of, extents.values())))
+
+
+def _combined(op: Op, operands: Sequence[Sequences], terms: Sequence[str], output: str) -> Tensor:
+    """A sum over the batch and over time is the sum of the sequences' own results."""
+    letters = {t[x.batch_axis.axis] for x, t in zip(operands, terms, strict=True) if x.batch_axis}
+    if len(letters) > 1 or letters & set(output):
+        combining.refusal(f"{op.name}() over the ragged axes of two sequences")()
+    return torch.stack(list(map(op.row_runner(), range(op.count)))).sum(0)
+
+
+@rule("addmm baddbmm", composite=True)
+def add_product(op: Op) -> Any:
+    names = ("mat1", "mat2") if op.name == "addmm" else ("batch1", "batch2")
+    a, b, beta, alpha = op.parse(**dict.fromkeys(names, REQUIRED), beta=1, alpha=1)
+    base = op.args[0]
+    if op.name == "addmm" and (beta, alpha) == (1, 1) and base.dim() == 1:
+        return follow(torch.nn.functional.linear, a, b.t(), base)
+    y = follow(torch.mm if op.name == "addmm" else torch.bmm, a, b)
+    y = y if alpha == 1 else y * alpha
+    return y if beta == 0 else y.add(base.to(y.dtype), alpha=beta)
+
+
+@rule("outer", composite=True)
+def outer(op: Op) -> Any:
+    a, b = op.tensors
+    return a[:, None] * b if a.dim() == b.dim() == 1 else decline()
+
+
+@rule("torch.cdist")
+def distances(op: Op) -> Any:
+    other, p, mode = op.parse(
+        x2=REQUIRED, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"
+    )
+    (a, b), shape, where = broadcast(op, [op.args[0], other], ignored=[-2])
+    shape = (*shape[:-2], extents_of(a)[-2], extents_of(b)[-2])
+    if ragged_axes([extents_of(a)[-1], extents_of(b)[-1]]):
+        decline()
+    op.mixes_rows = op.mixes_rows or any(holds_batch(x, [len(x.extents) - 2]) for x in op.followed)
+
+    def compute() -> Tensor:
+        return op.func(*(aligned(op.lift(each), len(shape)) for each in (a, b)), p, mode)  # type: ignore[no-any-return]
+
+    if type(a) is not Sequences and holds_batch(op.lift(b), [len(extents_of(b)) - 2]):
+        where = BatchAxis(len(shape) - 1)
+    # torch picks its formula by the number of rows, so only a loop rounds as it does alone.
+    return op.give(shape, where, compute, work=math.inf)

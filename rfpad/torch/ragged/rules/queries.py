@@ -1,0 +1,172 @@
+"""Functions that ask about a tensor, or take its values out into Python."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged.following import combining
+from rfpad.torch.ragged.following.dispatch import QUERIES
+from rfpad.torch.ragged.following.registry import functions
+from rfpad.torch.ragged.values.shapes import cell_counts
+from rfpad.torch.ragged.values.sizes import make_size
+from rfpad.torch.ragged.values.tensor import Sequences
+
+Query = Callable[..., Any]
+
+
+def query(names: str) -> Callable[[Query], Query]:
+    def register(answer: Query) -> Query:
+        QUERIES.update({func: answer for _, func in functions(names)})
+        return answer
+
+    return register
+
+
+def _ask_storage(func: Any) -> Query:
+    return lambda x, *args, **kwargs: func(x.held.tensor, *args, **kwargs)
+
+
+def _diverge(name: str) -> Query:
+    return lambda x, *_, **__: x.batch.diverge(f"it uses Tensor.{name}, which rfpad cannot follow")
+
+
+_OF_STORAGE = """
+    T.dtype T.device T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_nested
+    T.is_sparse T.is_quantized T.is_mkldnn T.is_leaf T.grad_fn T.itemsize T.element_size
+    T.get_device T.is_contiguous T.is_inference is_floating_point is_complex is_signed
+"""
+_OF_MEMORY = """
+    T.numpy T.__array__ T.__dlpack__ T.data_ptr T.stride T.storage_offset T.untyped_storage
+    T.storage T._base as_strided T.register_hook T.retain_grad T.backward T.grad T.__reduce_ex__
+"""
+QUERIES.update({func: _ask_storage(func) for _, func in functions(_OF_STORAGE)})
+QUERIES.update({func: _diverge(name) for name, func in functions(_OF_MEMORY)})
+QUERIES[Tensor.data.__set__] = _diverge("data")  # type: ignore[attr-defined]
+
+
+@query("T.dim T.ndim T.ndimension")
+def rank(x: Sequences) -> int:
+    return len(x.extents)
+
+
+@query("T.size T.shape")
+def size(x: Sequences, dim: int | None = None) -> Any:
+    return x.sizes() if dim is None else x.sizes()[dim]
+
+
+@query("numel T.nelement")
+def numel(x: Sequences) -> Any:
+    return math.prod(x.sizes())
+
+
+@query("T.__len__")
+def length(x: Sequences) -> int:
+    if not x.extents:
+        raise TypeError("len() of a 0-d tensor")
+    return int(x.sizes()[0])
+
+
+@query("T.requires_grad")
+def requires_grad(x: Sequences) -> bool:
+    return x.needs_gradient
+
+
+@query("T.requires_grad_")
+def set_requires_grad(x: Sequences, requires_grad: bool = True) -> Sequences:
+    if x.needs_gradient != requires_grad:
+        x.held = x.current().map(lambda each: each.detach().requires_grad_(requires_grad))
+    return x
+
+
+QUERIES[Tensor.requires_grad.__set__] = set_requires_grad  # type: ignore[attr-defined]
+
+
+@query("T.__hash__")
+def identity(x: Sequences) -> int:
+    return id(x)
+
+
+@query("T.__repr__")
+def text(x: Sequences, **options: Any) -> str:
+    return " | ".join(map(repr, x.rows()))
+
+
+@query("T.__format__")
+def formatted(x: Sequences, spec: str) -> str:
+    return text(x) if x.extents else format(item(x), spec)
+
+
+@query("T.__deepcopy__")
+def deep_copy(x: Sequences, memo: Any) -> Any:
+    return x.clone()
+
+
+def _numbers(x: Sequences) -> Any:
+    """The one value of each sequence, as a `Size`."""
+    count = x.batch.count
+    if set(cell_counts(x.extents, count)) != {1}:
+        x.batch.diverge("it takes a number from a tensor that has several")
+    values = [
+        int(each) if isinstance(each, bool) else each for each in x.packed().view(-1).tolist()
+    ]
+    together = None
+    if x.combine is not None:
+        try:
+            together = (combining.combined(x).item(),) * (count + 1)
+        except (combining.CannotCombineError, RuntimeError):
+            together = (math.nan,) * (count + 1)
+    return make_size(x.batch, values, None, together)
+
+
+@query("T.item")
+def item(x: Sequences) -> Any:
+    return bool(_numbers(x)) if x.dtype == torch.bool else _numbers(x)
+
+
+@query("T.__bool__ is_nonzero")
+def truth(x: Sequences) -> bool:
+    return bool(_numbers(x))
+
+
+@query("T.__int__")
+def whole_number(x: Sequences) -> int:
+    return int(_numbers(x))
+
+
+@query("T.__index__")
+def index(x: Sequences) -> int:
+    if x.dtype.is_floating_point or set(cell_counts(x.extents, x.batch.count)) != {1}:
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    return int(_numbers(x))
+
+
+@query("T.__float__")
+def fraction(x: Sequences) -> float:
+    return float(_numbers(x))
+
+
+@query("T.tolist")
+def to_list(x: Sequences) -> Any:
+    rows = x.rows()
+    if len({each.shape for each in rows}) > 1:
+        x.batch.diverge("it makes a list of a ragged tensor")
+    if not x.extents:
+        return item(x)
+    x.batch.size_was_read |= x.batch_axis is not None
+
+    def joined(values: Any) -> Any:
+        if isinstance(values[0], list):
+            return [joined(each) for each in zip(*values, strict=True)]
+        if isinstance(values[0], bool):
+            return bool(make_size(x.batch, list(map(int, values))))
+        return make_size(x.batch, values)
+
+    return joined([each.tolist() for each in rows])
+
+
+@query("T.__iter__")
+def iterate(x: Sequences) -> Any:
+    return iter(x.unbind(0))

@@ -1,0 +1,349 @@
+"""Ops that move, merge, split and repeat axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged.following.op import (
+    REQUIRED,
+    Op,
+    axes_in,
+    axis_in,
+    constant,
+    decline,
+    follow,
+    number,
+)
+from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.rules.common import (
+    batch_axis_among,
+    broadcast,
+    extent_from,
+    extents_of,
+    filled,
+    holds_batch,
+    matched,
+    moved,
+    per_row,
+    remapped,
+    without,
+)
+from rfpad.torch.ragged.values.shapes import (
+    STACKED,
+    BatchAxis,
+    Extent,
+    Ragged,
+    Shape,
+    cell_counts,
+    is_padded,
+    lengths_along,
+    ragged,
+    ragged_axes,
+    replaced,
+    resized,
+    same_lengths,
+    shape_alone,
+    size_of,
+    sizes_of,
+)
+from rfpad.torch.ragged.values.storage import Packed, Padded, split_for_packing
+from rfpad.torch.ragged.values.tensor import Sequences
+
+
+@rule(
+    "transpose swapaxes swapdims permute movedim moveaxis t T.T T.mT",
+    aliasing="always",
+    cellwise=True,
+)
+def permute(op: Op) -> Any:
+    x = op.x
+    # Let torch say where the axes go, with a stand-in whose sizes name them.
+    stand_in = torch.empty([*range(1, len(x.extents) + 1)], device="meta")
+    order = [size - 1 for size in op.run_on(stand_in).shape]
+    where = x.batch_axis
+    if where is not None and where != STACKED:
+        where = where._replace(axis=order.index(where.axis))
+    shape = tuple(x.extents[axis] for axis in order)
+    return op.give(
+        shape, where, lambda: x.padded(may_share=True).permute(0, *(a + 1 for a in order))
+    )
+
+
+@rule("unsqueeze", aliasing="always", cellwise=True)
+def unsqueeze(op: Op) -> Any:
+    x = op.x
+    axis, where = axis_in(x, op.parse(dim=REQUIRED)[0], extra=1), x.batch_axis
+    if where == STACKED and axis == 0:
+        where = BatchAxis(0)
+    elif where is not None and where.axis >= axis:
+        where = moved(where, 1)
+    return _reshaped(op, x, (*x.extents[:axis], 1, *x.extents[axis:]), where)
+
+
+@rule("squeeze", aliasing="always", cellwise=True)
+def squeeze(op: Op) -> Any:
+    x, (dim,) = op.x, op.parse(dim=None)
+    named = range(len(x.extents)) if dim is None or not x.extents else axes_in(x, dim)
+    is_one = {axis: {n == 1 for n in lengths_along(x.extents[axis], op.count)} for axis in named}
+    if {True, False} in is_one.values():
+        decline()
+    gone = [axis for axis in named if True in is_one[axis]]
+    shape = tuple(each for axis, each in enumerate(x.extents) if axis not in gone)
+    return _reshaped(op, x, shape, without(x.batch_axis, gone))
+
+
+@rule("flatten ravel", aliasing="maybe", cellwise=True)
+def flatten(op: Op) -> Any:
+    x = op.x
+    if not x.extents:
+        return _reshaped(op, x, (1,), x.batch_axis and BatchAxis(0))
+    first, last = (axis_in(x, each) for each in op.parse(start_dim=0, end_dim=-1))
+    merged = x.extents[first : last + 1]
+    extent: Extent = math.prod(sizes_of(merged))
+    if ragged_axes(merged):
+        extent = ragged(cell_counts(merged, op.count), size_of(extent))
+    return _reshaped_to(op, x, (*x.extents[:first], extent, *x.extents[last + 1 :]), None)
+
+
+@rule("unflatten", aliasing="maybe", cellwise=True)
+def unflatten(op: Op) -> Any:
+    x = op.x
+    dim, sizes = op.parse(dim=REQUIRED, sizes=REQUIRED)
+    axis, own = axis_in(x, dim), x.sizes()
+    return _reshape(op, x, [*own[:axis], *map(number, sizes), *own[axis + 1 :]])
+
+
+@rule("T.view reshape T.view_as T.reshape_as", aliasing="maybe", cellwise=True)
+def reshape(op: Op) -> Any:
+    if op.name.endswith("_as"):
+        return _reshape(op, op.x, list(op.lift(*op.parse(other=REQUIRED)).sizes()))
+    return _reshape(op, op.x, op.numbers("shape" if "shape" in op.kwargs else "size"))
+
+
+def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Any:
+    if any(isinstance(each, torch.dtype) for each in wanted) or (not wanted and op.kwargs):
+        decline()
+    free = [i for i, each in enumerate(wanted) if getattr(each, "values", (each,))[0] == -1]
+    shape = [1 if i in free else extent_from(each) for i, each in enumerate(wanted)]
+    total, known = cell_counts(x.extents, op.count), cell_counts(shape, op.count)
+    if len(free) == 1:
+        shape[free[0]] = _remaining(x.extents, shape, total, known)
+    if len(free) > 1 or cell_counts(shape, op.count) != total:
+        decline()
+    return _reshaped_to(op, x, tuple(shape), batch_axis_among(wanted))
+
+
+def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Extent:
+    """The axis that -1 stands for."""
+    lengths = [cells // part if part else 0 for cells, part in zip(total, known, strict=True)]
+    found = {each for each, part in zip(lengths, known, strict=True) if part}
+    if len(found) == 1 and len(ragged_axes(old)) <= len(ragged_axes(new)):
+        return found.pop()
+    return ragged(lengths, math.prod(sizes_of(old)) // max(math.prod(sizes_of(new)), 1))
+
+
+def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Any:
+    where = _batch_axis_after(x, shape)
+    if spelt is not None and where is not None and spelt.axis != where.axis:
+        where = spelt
+    return _reshaped(op, x, shape, where or spelt)
+
+
+def _batch_axis_after(x: Sequences, shape: Shape) -> BatchAxis | None:
+    """Where the batch lands, from the number of cells in front of it."""
+    if x.batch_axis is None or not shape:
+        return x.batch_axis and STACKED
+    before = x.batch_axis.outer * math.prod(sizes_of(x.extents[: max(x.batch_axis.axis, 0)]))
+    starts = [math.prod(sizes_of(shape[:axis])) for axis in range(len(shape))]
+    for axis, start in enumerate(starts):
+        if start == before and shape[axis] == 1:
+            return BatchAxis(axis)
+    if x.batch_axis == STACKED:
+        return STACKED
+    axis = max(axis for axis, start in enumerate(starts) if start <= max(before, 1))
+    return BatchAxis(axis, max(before // max(starts[axis], 1), 1))
+
+
+def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Any:
+    """The same cells in the same order, in another shape."""
+    keeps_places = _outline(x.extents) == _outline(shape)
+    is_merged = not keeps_places or any(getattr(each, "is_merged", False) for each in x.extents)
+    if is_merged:
+        shape = tuple(e._replace(is_merged=True) if isinstance(e, Ragged) else e for e in shape)
+    held = x.current()
+
+    def compute() -> Any:
+        if keeps_places and type(held) is not Packed:
+            padded = x.padded(may_share=True)
+            return padded.reshape(len(padded), *sizes_of(shape))
+        outer, inner = split_for_packing(shape)
+        cells = x.packed().reshape(sum(cell_counts(outer, op.count)), *inner)
+        return Packed(cells) if outer else Padded(cells)
+
+    if type(held) is Packed:
+        return op.wrap(compute(), shape, where)
+    rows: list[Tensor] = []
+
+    def alone(row: int) -> Tensor:
+        rows.extend(() if rows else x.rows())
+        return rows[row].reshape(shape_alone(shape, row))
+
+    return op.give(shape, where, compute, alone=alone)
+
+
+def _outline(shape: Shape) -> list[Any]:
+    """Two shapes with one outline have their real cells at the same places of the padded batch."""
+    outline: list[Any] = [1]
+    for extent in shape:
+        if is_padded(extent):
+            assert isinstance(extent, Ragged)
+            outline.append((extent.lengths, extent.size))
+        elif isinstance(outline[-1], int):
+            outline[-1] *= size_of(extent)
+        else:
+            (lengths, size), times = outline[-1], size_of(extent)
+            outline[-1] = tuple(each * times for each in lengths), size * times
+    return outline
+
+
+@rule("T.expand broadcast_to T.expand_as", aliasing="maybe", cellwise=True)
+def expand(op: Op) -> Any:
+    x = op.x
+    is_like = op.name == "expand_as"
+    wanted = list(op.lift(*op.parse(other=REQUIRED)).sizes()) if is_like else op.numbers("size")
+    new = len(wanted) - len(x.extents)
+    own = (*[1] * new, *x.extents)
+    shape = tuple(
+        old if type(size) is int and size == -1 else extent_from(size)
+        for old, size in zip(own, wanted, strict=True)
+    )
+
+    def compute() -> Tensor:
+        padded = x.padded(may_share=True)[(slice(None), *[None] * new)]
+        for axis, (old, extent) in enumerate(zip(own, shape, strict=True)):
+            if same_lengths(old, extent) and old != 1:
+                padded = resized(padded, axis, size_of(extent))
+            elif old != 1:
+                decline()
+        return padded.expand(len(padded), *sizes_of(shape))
+
+    where = batch_axis_among(wanted) or moved(x.batch_axis, new)
+    return op.give(shape, where, compute)
+
+
+@rule("torch.broadcast_tensors", composite=True)
+def broadcast_tensors(op: Op) -> Any:
+    operands, shape, where = broadcast(op, op.tensors)
+    sizes = Sequences.make(op.batch, op.followed[0].held, shape, where).sizes()
+    return tuple(follow(Tensor.expand, each, sizes) for each in operands)
+
+
+@rule("torch.meshgrid", composite=True)
+def meshgrid(op: Op) -> Any:
+    vectors = op.tensors
+    if op.kwargs.get("indexing") not in ("ij", None):
+        decline()
+    sizes = [each.shape[0] for each in vectors]
+    columns = [each[(..., *[None] * (len(sizes) - i - 1))] for i, each in enumerate(vectors)]
+    return tuple(follow(Tensor.expand, each, sizes) for each in columns)
+
+
+@rule("T.repeat tile", cellwise=True)
+def repeat(op: Op) -> Any:
+    x = op.x
+    times = op.numbers("repeats" if op.name == "repeat" else "dims")
+    times = [*[1] * (len(x.extents) - len(times)), *times] if op.name == "tile" else times
+    new = len(times) - len(x.extents)
+    x = x[(None,) * new] if new else x  # type: ignore[assignment]
+    shape = tuple(extent_from(a * b) for a, b in zip(x.sizes(), times, strict=True))
+
+    def compute() -> Tensor:
+        y = x
+        for axis, extent in enumerate(shape):
+            if y.extents[axis] != extent:
+                padded = remapped(y, axis, extent, lambda i, n: i % n.clip(1))
+                y = op.wrap(padded, replaced(y.extents, axis, extent), None)
+        return y.padded(may_share=True)
+
+    where = x.batch_axis or batch_axis_among(times)
+    if x.batch_axis is not None and x.batch_axis != STACKED:
+        outer = getattr(times[x.batch_axis.axis], "values", [times[x.batch_axis.axis]])[0]
+        where = x.batch_axis._replace(outer=x.batch_axis.outer * max(outer, 1))
+    return op.give(shape, where, compute)
+
+
+@rule("repeat_interleave", cellwise=True)
+def repeat_interleave(op: Op) -> Any:
+    x = op.x
+    repeats, dim, _ = op.parse(repeats=REQUIRED, dim=REQUIRED, output_size=None)
+    axis = axis_in(x, dim)
+    if isinstance(repeats, Tensor) and extents_of(repeats) not in ((), (1,)):
+        return _repeat_cells(op, x, axis, op.lift(matched(op, repeats, 0, x.extents[axis])))
+    times = constant(number(repeats))
+    extent = extent_from(x.sizes()[axis] * times)
+
+    def compute() -> Tensor:
+        return x.padded(may_share=True).repeat_interleave(times, axis + 1)
+
+    return op.give(replaced(x.extents, axis, extent), x.batch_axis, compute)
+
+
+def _repeat_cells(op: Op, x: Sequences, axis: int, repeats: Sequences) -> Any:
+    """Each cell as often as the data says, as for the durations in speech synthesis."""
+    counts = np.array(filled(repeats.padded(), repeats.extents, 0).tolist(), np.int64)
+    extent = ragged(counts.sum(1).tolist(), is_merged=True)
+    cells = np.zeros((op.count, extent.size), np.int64)
+    for row, own in enumerate(counts):
+        cells[row, : own.sum()] = np.repeat(np.arange(len(own)), own)
+    shape = replaced(x.extents, axis, extent)
+    return op.give(shape, x.batch_axis, lambda: remapped(x, axis, extent, lambda i, n: cells))
+
+
+@rule("flip roll")
+def reorder(op: Op) -> Any:
+    x = op.x
+    if op.name == "flip":
+        axes = axes_in(x, op.numbers("dims"))
+        shifts: Any = [None] * len(axes)
+    else:
+        given, dims = op.parse(shifts=REQUIRED, dims=REQUIRED)
+        axes, shifts = axes_in(x, dims), given if isinstance(given, list | tuple) else [given]
+    op.mixes_rows = holds_batch(x, axes)
+
+    def compute() -> Tensor:
+        y = x
+        for axis, shift in zip(axes or decline(), shifts, strict=True):
+            by = None if shift is None else per_row(number(shift), op.count)
+
+            def positions(i: Any, n: Any, by: Any = by) -> Any:
+                return n - 1 - i if by is None else (i - by) % n.clip(1)
+
+            y = op.wrap(remapped(y, axis, y.extents[axis], positions), x.extents, None)
+        return y.padded(may_share=True)
+
+    return op.give(x.extents, x.batch_axis, compute)
+
+
+@rule("torch.view_as_real", aliasing="maybe", cellwise=True)
+def view_as_real(op: Op) -> Any:
+    x = op.x
+    return op.give((*x.extents, 2), x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
+
+
+@rule("torch.view_as_complex", aliasing="maybe", cellwise=True)
+def view_as_complex(op: Op) -> Any:
+    x = op.x
+    return op.wrap(op.run_on(x.padded(may_share=True).contiguous()), x.extents[:-1], x.batch_axis)
+
+
+@rule("tril triu")
+def triangle(op: Op) -> Any:
+    x = op.x
+    op.mixes_rows = holds_batch(x, range(len(x.extents))[-2:])
+    if len(x.extents) < 2:
+        decline()
+    return op.give(x.extents, x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))

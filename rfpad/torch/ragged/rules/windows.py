@@ -1,0 +1,254 @@
+"""Convs and pools, both rfpad's and torch's. On a padded batch, both run on the engine."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rfpad import engine
+from rfpad.core import advice
+from rfpad.core.axes import SlidingAxis, Split
+from rfpad.core.layer import Layer, describe
+from rfpad.core.plan import PastLength, Plan
+from rfpad.core.settings import SETTING
+from rfpad.histories import Behavior
+from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
+from rfpad.torch.ragged.following.op import REQUIRED, Op, decline
+from rfpad.torch.ragged.following.registry import RULES, Rule, rule
+from rfpad.torch.ragged.rules.common import constants, features, note_layer
+from rfpad.torch.ragged.values.batch import THREAD
+from rfpad.torch.ragged.values.shapes import (
+    BatchAxis,
+    Extent,
+    Ragged,
+    Shape,
+    has_padding,
+    lengths_along,
+    ragged,
+    ragged_axes,
+    size_of,
+    sizes_of,
+)
+from rfpad.torch.ragged.values.tensor import Sequences
+
+# With its arguments spelt out, torch's own function is this version's on a batch without padding.
+_LIKE_TORCH = SETTING.resolve(5)
+_WARNED: dict[Any, Any] = {}
+_TAP = 20
+"""What one cell of a pool or of a depthwise conv costs, in multiplications of a dense conv."""
+
+_CONV = {"weight": REQUIRED, "bias": None, "stride": 1, "padding": 0}
+_POOL = {"kernel_size": REQUIRED, "stride": None, "padding": 0}
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "conv": _CONV | {"dilation": 1, "groups": 1},
+    "conv_transpose": _CONV | {"output_padding": 0, "groups": 1, "dilation": 1},
+    "max_pool": _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
+    "avg_pool": _POOL | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+}
+
+
+def rfpad_op(*args: Any, **kwargs: Any) -> Any:
+    """Shows rfpad's ops and layers to the open scopes as one torch function."""
+    is_followed = any(type(each) is Sequences for each in args[2:])
+    if is_followed or (THREAD.run is not None and isinstance(args[2], Tensor)):
+        return torch.overrides.handle_torch_function(rfpad_op, args[2:], *args, **kwargs)
+    return engine.run_observed(*args, **kwargs)
+
+
+def depends_on_padding(plan: Plan) -> bool:
+    """Whether an old behavior gives a sequence another result in a padded batch than alone."""
+    splits = [axis.before for axis in plan.axes if isinstance(axis, SlidingAxis)]
+    follows_size = any(isinstance(each, Split) and not each.per_sequence for each in splits)
+    return plan.past_length is not PastLength.PADDING or follows_size
+
+
+def _sliding(
+    op: Op,
+    x: Sequences,
+    layer: Layer,
+    behavior: Behavior,
+    spatial: range,
+    weight: Tensor | None,
+    run: Callable[[Tensor, Tensor | None], Tensor],
+    alone: Callable[[int], Tensor] | None = None,
+) -> Any:
+    """`run` computes `[rows, ...]` from the input's rows and their lengths."""
+    rank = len(x.extents)
+    channels = spatial[0] - 1 if spatial[-1] == rank - 1 else rank - 1
+    shape = list(x.extents)
+    if weight is None:
+        note_layer(op, x, channels)
+    else:
+        features(op, x, channels)
+        is_last = channels == rank - 1
+        outputs = weight.shape[
+            (-1 if is_last else 0) if layer.op == "conv" else -2 if is_last else 1
+        ]
+        shape[channels] = outputs if layer.op == "conv" else outputs * layer.groups
+    for axis, planned in zip(spatial, engine.cached_plan(behavior, layer).axes, strict=True):
+        shape[axis] = _output_extent(x.extents[axis], planned.output_size) if layer.windows else 1
+
+    def compute() -> Tensor:
+        padded = x.padded()
+        rows = padded.flatten(0, 1) if rank > layer.rank + 1 else padded
+        y = run(rows, _lengths(x.extents, spatial, op.count, len(rows) // op.count))
+        return y.unflatten(0, padded.shape[:2]) if rank > layer.rank + 1 else y
+
+    cells = op.count * math.prod(sizes_of(x.extents if layer.op == "conv_transpose" else shape))
+    taps = math.prod(window.kernel for window in layer.windows)
+    work = cells * max(_TAP * taps, 0 if weight is None else weight[0].numel())
+    if engine.observers and alone is not None:  # an audit must see one call, with its lengths
+        return op.wrap(compute(), tuple(shape), x.batch_axis)
+    return op.give(tuple(shape), x.batch_axis, compute, work=work, alone=alone)
+
+
+def _output_extent(extent: Extent, output_size: Callable[[int], int]) -> Extent:
+    if not isinstance(extent, Ragged):
+        return output_size(extent)
+    return ragged(map(output_size, extent.lengths), output_size(extent.size))
+
+
+def _lengths(shape: Shape, spatial: range, count: int, rows_each: int) -> Tensor | None:
+    """The lengths in the engine's form, up to the last spatial axis that is ragged."""
+    last = max(ragged_axes(shape[: spatial[-1] + 1]), default=-1)
+    columns = [lengths_along(shape[axis], count) for axis in spatial if axis <= last]
+    if not columns:
+        return None
+    lengths = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
+    return lengths if rows_each == 1 else lengths.repeat_interleave(rows_each, 0)
+
+
+@rule("F.conv#d F.conv_transpose#d F.max_pool#d F.avg_pool#d torch.max_pool#d")
+def torch_op(op: Op) -> Any:
+    x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
+    given = dict(zip(_ARGUMENTS[kind], op.parse(**_ARGUMENTS[kind]), strict=True))
+    op.require_constant(*given.values())
+    weight, bias = given.pop("weight", None), given.pop("bias", None)
+    is_unusual = given.pop("return_indices", None) or given.pop("divisor_override", None)
+    if is_unusual or len(x.extents) not in (rank + 1, rank + 2):
+        decline()
+    layer = _described(kind, rank, weight, given)
+    spatial = range(len(x.extents) - rank, len(x.extents))
+
+    def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
+        if not has_padding(x.extents[-rank:]):
+            return op.run_on(rows)  # type: ignore[no-any-return]
+        return engine.compute(layer, _LIKE_TORCH, rows, weight, bias, lengths)[0]  # type: ignore[no-any-return]
+
+    return _sliding(op, x, layer, _LIKE_TORCH, spatial, weight, run)
+
+
+def _described(kind: str, rank: int, weight: Tensor | None, given: dict[str, Any]) -> Layer:
+    own: dict[str, Any] = {}
+    for name, value in given.items():
+        # torch spreads a lone number in a list over all axes, and takes [] for no stride.
+        if isinstance(value, list | tuple) and len(value) < 2:
+            value = value[0] if value else None
+        if value is not None:
+            own[name] = (
+                "same_upper" if isinstance(value, str) and value == "same" else constants(value)
+            )
+    kernel = own.pop("kernel_size") if weight is None else tuple(weight.shape[2:])
+    return _remembered(kind, rank, kernel=kernel, **own)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(describe)
+
+
+def _rfpad_op(op: Op) -> Any:
+    layer, behavior, x, _, _, given = op.args
+    x, first = op.lift(x), 1 if op.kwargs.get("channels_last") else 2
+    spatial = range(first, first + layer.rank)
+    is_old = depends_on_padding(engine.cached_plan(behavior, layer))
+    if not is_old or not has_padding(x.extents[first : first + layer.rank]):
+        return _on_engine(op, x, spatial)
+    _keep_old_behavior(op, layer, behavior, is_masked=given is not None)
+    try:
+        return _on_engine(op, x, spatial)
+    except NoBatchedFormError:
+        raise refusal_of_old_layer(behavior) from None
+
+
+def _on_engine(op: Op, x: Sequences, spatial: range) -> Any:
+    layer, behavior, _, weight, bias, given = op.args
+    op.require_constant(weight, bias)
+    if given is not None:
+        return _with_given_lengths(op, x, spatial)
+
+    def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
+        return engine.run_observed(layer, behavior, rows, weight, bias, lengths, **op.kwargs)[0]  # type: ignore[no-any-return]
+
+    each_row: list[Tensor] = []
+
+    def alone(row: int) -> Tensor:
+        each_row.extend(() if each_row else x.rows())
+        return run(each_row[row], None)
+
+    return _sliding(op, x, layer, behavior, spatial, weight, run, alone), None
+
+
+RULES[rfpad_op] = Rule(_rfpad_op, "rfpad_op", "never", is_cellwise=False, is_composite=False)
+
+
+def _keep_old_behavior(op: Op, layer: Layer, behavior: Behavior, *, is_masked: bool) -> None:
+    if not op.batch.keeps_padding:
+        raise Restart
+    if op.batch.left:
+        raise LengthsError(
+            f'a layer with the behavior "{behavior}" reads the padding after each sequence, so '
+            'it cannot keep its numbers with side="left". Pad on the right, or use version 5: '
+            "rfpad.torch.convert(model, behavior=5)."
+        )
+    op.batch.ran_old_layer = True
+    if not is_masked:
+        message = (
+            f'{op.batch.place()} has the behavior "{behavior}", which reads past each sequence\'s '
+            "length or pads by the batch's size, so its result still depends on the batch. Use "
+            "version 5: rfpad.torch.convert(model, behavior=5)."
+        )
+        warnings.warn_explicit(message, UserWarning, *advice.call_site(), registry=_WARNED)
+
+
+def refusal_of_old_layer(behavior: Behavior, why: str = "") -> LengthsError:
+    return LengthsError(
+        f'a layer with the behavior "{behavior}" would have to run once per sequence{why}. That '
+        "would change its pinned numbers, which come from the padded batch. Run the model "
+        "outside lengths, or use version 5: rfpad.torch.convert(model, behavior=5)."
+    )
+
+
+def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> Any:
+    """The model has passed lengths itself."""
+    layer, behavior, _, weight, bias, given = op.args
+    if isinstance(given, list | tuple) and op.sizes:
+        given = Sequences.dispatch(torch.tensor, (given,), {})
+    is_per_row = type(given) is Sequences
+    lengths = given.padded().flatten(0, 1) if is_per_row else torch.as_tensor(given)
+    rows = size_of(x.extents[0])
+    is_whole_batch = not is_per_row and len(lengths) == op.count * rows > rows
+    if not is_per_row and not is_whole_batch:
+        lengths = torch.cat([lengths] * op.count)
+    found: list[Tensor] = []
+
+    def run(padded: Tensor, own: Tensor | None) -> Tensor:
+        columns = lengths.reshape(len(lengths), -1)
+        if own is not None and own.shape[1] > columns.shape[1]:
+            columns = torch.cat([columns, own[:, columns.shape[1] :].to(columns)], 1)
+        y, out = engine.run_observed(layer, behavior, padded, weight, bias, columns, **op.kwargs)
+        found.append(out[:, 0] if lengths.dim() == 1 else out[:, : lengths.shape[1]])
+        return y  # type: ignore[no-any-return]
+
+    if is_whole_batch and rows == 1:
+        # Lengths for the whole batch mean nothing to a sequence alone, so they become its own.
+        shape = list(x.extents)
+        for axis, own in zip(spatial, lengths.reshape(op.count, -1).T.tolist(), strict=False):
+            shape[axis] = ragged(own, size_of(shape[axis]))
+        x = op.wrap(x.padded(), tuple(shape), x.batch_axis)
+    op.followed = []  # so that no loop is chosen
+    y = _sliding(op, x, layer, behavior, spatial, weight, run)
+    out = found[0].unflatten(0, (op.count, rows))
+    return y, op.wrap(out, tuple(out.shape[1:]), BatchAxis(0))

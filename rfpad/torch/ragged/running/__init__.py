@@ -1,0 +1,1 @@
+"""Runs a model's modules and hooks on followed tensors."""

@@ -1,0 +1,150 @@
+"""Follows the modules of one model call, and falls back where they cannot be followed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts, run_alone
+from rfpad.torch.ragged.alone.sequence_run import SequenceRun
+from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
+from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
+from rfpad.torch.ragged.running import hooks, showing
+from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.journal import SavedItems, containers_of
+from rfpad.torch.ragged.values.shapes import has_padding
+from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad.torch.scopes import scope_of
+
+_ATOMS = frozenset({Sequences, Tensor, type(None), bool, int, float, str})
+
+
+class ModelCall:
+    """One call of a model. Each thread has its own."""
+
+    def __init__(self, model: nn.Module, batch: SequenceBatch, *, may_fall_back: bool) -> None:
+        self.model, self.batch, self.may_fall_back = model, batch, may_fall_back
+        self.stack: list[nn.Module] = [model]
+        self.scopes: list[Any] = []
+        """The scopes whose modules are running."""
+        self.one_by_one: dict[str, str] = {}
+        self.is_rehearsal = False
+        """Whether the call only runs up to the first layer, to see what that layer gets."""
+        batch.report, batch.place = self.report, self.place
+
+    @functools.cached_property
+    def _names(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.model.named_modules()}
+
+    def _running_name(self) -> str:
+        return next(self._names[each] for each in reversed(self.stack) if each in self._names)
+
+    def place(self) -> str:
+        return f"{self._running_name() or 'the model'} ({type(self.stack[-1]).__name__})"
+
+    def report(self, reason: str) -> None:
+        """Note that the running module, or an op in it, runs once per sequence."""
+        if not self.may_fall_back:
+            raise LengthsError(
+                f"{self.place()} would have to run once per sequence, because {reason}. Allow "
+                "that with fallback=True."
+            )
+        name = self._running_name()
+        if name not in self.one_by_one:
+            self.one_by_one[name] = reason
+            self.batch.journal.add(functools.partial(self.one_by_one.pop, name))
+
+    def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
+        for each in containers_of(module, is_changing=is_changing):
+            self.batch.journal.add(SavedItems(each))
+
+    def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hooks.has_hooks(module):
+            return self._forward(module, args, kwargs)
+        batch = self.batch
+        invoke = None if self.is_rehearsal else functools.partial(showing.invoke, batch)
+        return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, batch.journal)
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        batch, journal = self.batch, self.batch.journal
+        if batch.has_gradients and is_in_custom_function():
+            batch.diverge("it calls a custom autograd Function")
+        scope, forward = scope_of(module), module.forward
+        if scope is not None and scope not in self.scopes:
+            forward = functools.partial(scope.run_inside, forward)
+        mark, outer, size_was_read = len(journal.changes), journal.started, batch.size_was_read
+        journal.started = journal.clock = journal.clock + 1
+        self.stack.append(module)
+        try:
+            self.save_module(module, is_changing=False)
+            for each in (*args, *kwargs.values()):
+                for part in () if type(each) in _ATOMS else mutable_parts(each):
+                    journal.add(SavedItems(part), outer)
+            result, reason = self.attempt(module, forward, args, kwargs)
+            if reason is None:
+                return result
+            with watched_by(None):
+                journal.undo_since(mark)
+                batch.size_was_read = size_was_read
+                return self._alone_inside(module, forward, (args, kwargs), reason)
+        finally:
+            self.stack.pop()
+            journal.started = outer
+            journal.forget_since(mark)
+
+    def attempt(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, str | None]:
+        """The result of following a module, or else the reason why it must run per sequence."""
+        batch = self.batch
+        if batch.divergence is not None:
+            raise batch.divergence  # the caller's code has swallowed it
+        if isinstance(module, torch.jit.ScriptModule):
+            return None, "it is TorchScript, which rfpad cannot see into"
+        result, failure = None, None
+        try:
+            result = forward(*args, **kwargs)
+        except Divergence as divergence:
+            batch.divergence = divergence
+        except Exception as error:
+            if is_final(error):
+                raise
+            text = str(error).partition("\n")[0][:200]
+            failure = f"it cannot be followed on the batch ({type(error).__name__}: {text})"
+        if batch.divergence is None:
+            return result, failure
+        if batch.divergence.whole_model and len(self.stack) > 1:
+            raise batch.divergence
+        reason, batch.divergence = batch.divergence.reason, None
+        return None, reason
+
+    def _alone_inside(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Any, reason: str
+    ) -> Any:
+        arguments = trees.map_leaves(lambda each: recovered(self.batch, each), arguments)
+        try:
+            return self.alone(module, forward, arguments, reason)
+        except SequenceError as error:
+            # The caller's code may handle the error, and then it does so for that sequence only.
+            self.batch.diverge(f"{self.place()} raises {error.__cause__!r} for one sequence")
+
+    def alone(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Any, reason: str
+    ) -> Any:
+        if self.is_rehearsal:
+            self.batch.diverge(reason, whole_model=True)
+        self.report(reason)
+        inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
+        is_padded = any(has_padding(each.extents) for each in inputs)
+        why, scopes = f"{self.place()} does, since {reason}", list(self.scopes)
+
+        def prepare(run: SequenceRun) -> None:
+            run.scopes = list(scopes)
+            run.why_alone = why if is_padded and not run.is_trial else None
+
+        is_root = len(self.stack) == 1
+        return run_alone(self.batch, module, forward, arguments, prepare, is_root=is_root)

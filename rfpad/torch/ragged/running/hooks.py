@@ -1,0 +1,130 @@
+"""Calls a module's hooks in torch's order, around a forward pass that rfpad supplies."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.hooks import BackwardHook
+
+from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
+from rfpad.torch.ragged.values.journal import Journal, SavedItems
+from rfpad.torch.scopes import scope_of
+
+Forward = Callable[[nn.Module, Any, dict[str, Any]], Any]
+Invoke = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+"""Calls a hook with these arguments, of which it may replace the last."""
+
+
+SCOPED_MODELS: list[nn.Module] = []
+"""The models of all open scopes, in a form that the compiler can read."""
+
+
+def guard(module: nn.Module, args: Any) -> None:
+    """A global pre-hook. It runs only where something goes around rfpad, as a compiler does."""
+    if torch.compiler.is_compiling():
+        if any(each is module for each in SCOPED_MODELS):
+            refuse_to_compile()
+    elif scope_of(module) is not None:
+        refuse_to_compile()
+
+
+def directly(hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    return hook(*given)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or len(torch_module._global_forward_pre_hooks) > 1  # one is the guard
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def call_with_hooks(
+    module: nn.Module,
+    args: Any,
+    kwargs: dict[str, Any],
+    forward: Forward,
+    invoke: Invoke | None,
+    journal: Journal,
+) -> Any:
+    """What `module(*args, **kwargs)` does. With `invoke=None`, the user's hooks do not fire."""
+    args, kwargs = _run_pre_hooks(module, args, kwargs, invoke, journal)
+    if invoke is None:
+        return forward(module, args, kwargs)
+    after = [*torch_module._global_forward_hooks.items(), *module._forward_hooks.items()]
+    named = {*module._forward_hooks_with_kwargs, *torch_module._global_forward_hooks_with_kwargs}
+
+    def run(key: int, hook: Any, result: Any) -> Any:
+        given = (args, kwargs, result) if key in named else (args, result)
+        changed = invoke(functools.partial(hook, module), given)
+        return result if changed is None else changed
+
+    backward, result = _backward_hook(module), None
+    try:
+        args = invoke(backward.setup_input_hook, (args,)) if backward else args
+        result = forward(module, args, kwargs)
+        while after:
+            result = run(*after.pop(0), result)
+    except BaseException:
+        always = (
+            module._forward_hooks_always_called,
+            torch_module._global_forward_hooks_always_called,
+        )
+        for key, hook in after:
+            if any(key in each for each in always):
+                with contextlib.suppress(Exception):
+                    run(key, hook, result)
+        raise
+    return invoke(backward.setup_output_hook, (result,)) if backward else result
+
+
+def _run_pre_hooks(
+    module: nn.Module, args: Any, kwargs: dict[str, Any], invoke: Invoke | None, journal: Journal
+) -> tuple[Any, dict[str, Any]]:
+    hooks = [*torch_module._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items()]
+    for key, hook in (each for each in hooks if each[1] is not guard):
+        if getattr(hook, "__func__", None) is LazyModuleMixin._infer_parameters:
+            journal.is_paused = True
+            try:
+                hook(module, args, kwargs)
+            finally:
+                journal.is_paused = False
+        elif type(hook).__module__.startswith("torch.nn.utils."):
+            hook(module, args)  # such as weight_norm's, which only computes a weight
+        elif invoke is not None and key in module._forward_pre_hooks_with_kwargs:
+            changed = invoke(functools.partial(_with_keywords, hook, module), ((args, kwargs),))
+            args, kwargs = changed or (args, kwargs)
+        elif invoke is not None:
+            changed = invoke(functools.partial(hook, module), (args,))
+            if changed is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+    return args, kwargs
+
+
+def _with_keywords(hook: Any, module: nn.Module, arguments: Any) -> Any:
+    """A hook may also change the keywords in place."""
+    keywords = SavedItems(dict(arguments[1]))
+    changed = hook(module, arguments[0], keywords.target)
+    return changed or ((arguments[0], keywords.target) if keywords.has_changed() else None)
+
+
+def _backward_hook(module: nn.Module) -> BackwardHook | None:
+    full, others = module._get_backward_hooks()
+    before = module._get_backward_pre_hooks()
+    if others:
+        raise LengthsError(
+            f"a {type(module).__name__} has a hook from register_backward_hook, which would see "
+            "only the last step of rfpad's work. Use register_full_backward_hook."
+        )
+    return BackwardHook(module, full, before) if full or before else None

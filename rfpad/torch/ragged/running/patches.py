@@ -1,0 +1,101 @@
+"""What rfpad changes in torch while a scope is open. The last scope to close undoes it.
+
+Nothing is put on the model, so a copy or a pickle of it has no trace of a scope. Each replacement
+looks at the state of its own thread, and otherwise does what torch does.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from rfpad import engine
+from rfpad.torch.ragged.rules.windows import rfpad_op
+from rfpad.torch.ragged.running import checkpointing, hooks
+from rfpad.torch.ragged.values.batch import THREAD
+from rfpad.torch.scopes import SCOPES, scope_of
+
+_CHANGERS = """
+    __setattr__ __delattr__ register_buffer register_parameter add_module register_forward_hook
+    register_forward_pre_hook
+"""
+
+
+class _Shared:
+    """A change of the whole process, which lasts as long as any thread needs it."""
+
+    def __init__(self, make: Callable[[contextlib.ExitStack], None]) -> None:
+        self._make, self._users, self._lock = make, 0, threading.Lock()
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._make(self._undo)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+@_Shared
+def installed(undo: contextlib.ExitStack) -> None:
+    def replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        # A snapshot wraps the same call, and must still see each one.
+        keep_outermost = getattr(original, "keep_outermost", lambda each: each)
+        setattr(owner, name, keep_outermost(wrap(original)))
+        undo.callback(setattr, owner, name, original)
+
+    replace(nn.Module, "__call__", _calling)
+    for name in _CHANGERS.split():
+        replace(nn.Module, name, _changing)
+    for name, wrap in checkpointing.REPLACEMENTS.items():
+        replace(torch.utils.checkpoint, name, functools.partial(wrap, installed))
+    undo.enter_context(nn.modules.module.register_module_forward_pre_hook(hooks.guard))
+    engine.interceptors.append(rfpad_op)
+    undo.callback(engine.interceptors.remove, rfpad_op)
+
+
+@_Shared
+def without_compiler(undo: contextlib.ExitStack) -> None:
+    """A compiled part of the model runs as it is written, so that it can be followed."""
+    if "torch._dynamo" in sys.modules:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+@functools.cache
+def _calling(original: Any) -> Any:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        if (running := THREAD.run or THREAD.call) is not None:
+            return running.call_module(module, args, kwargs)
+        if (scope := scope_of(module)) is not None:
+            return scope.call(args, kwargs)
+        for each in SCOPES.get():
+            each.check_outside_call(module)
+        return original(module, *args, **kwargs)
+
+    return call
+
+
+@functools.cache
+def _changing(original: Any) -> Any:
+    @functools.wraps(original)
+    def change(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (running := THREAD.run or THREAD.call) is not None:
+            running.save_module(module, is_changing=True)
+        return original(module, *args, **kwargs)
+
+    return change

@@ -1,0 +1,34 @@
+"""Switches what watches the torch functions of this thread."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rfpad.torch.ragged.values.batch import THREAD
+
+
+def _swap_modes(new: TorchFunctionMode | None) -> TorchFunctionMode | None:
+    """Replace rfpad's own mode, and leave the user's modes as they are."""
+    depth = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+    old = next((m for m in modes if type(m).__module__.startswith("rfpad.torch.ragged")), None)
+    for each in [*(m for m in reversed(modes) if m is not old), new]:
+        if each is not None:
+            torch._C._push_on_torch_function_stack(each)
+    return old
+
+
+@contextlib.contextmanager
+def watched_by(mode: TorchFunctionMode | None, **state: Any) -> Iterator[None]:
+    """Run under this mode, with these fields of `THREAD`. rfpad's own work runs under none."""
+    before = {name: getattr(THREAD, name) for name in state}
+    outer = _swap_modes(mode)
+    vars(THREAD).update(state)
+    try:
+        yield
+    finally:
+        vars(THREAD).update(before)
+        _swap_modes(outer)

@@ -1,0 +1,180 @@
+"""`lengths`: the block in which a model gives each sequence its result alone."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.nn.modules import batchnorm, conv, padding, pooling
+
+from rfpad.torch.layers.base import VersionedLayer
+from rfpad.torch.ragged.boundary import given_lengths
+from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
+from rfpad.torch.ragged.following.dispatch import is_in_custom_function
+from rfpad.torch.ragged.running import hooks, nesting, patches
+from rfpad.torch.ragged.running.whole_call import Options, WholeCall
+from rfpad.torch.ragged.values.batch import THREAD
+from rfpad.torch.ragged.values.journal import Journal
+from rfpad.torch.ragged.values.padding import Fill
+from rfpad.torch.scopes import SCOPES, using
+
+_READ_ALONG_TIME = (
+    VersionedLayer,
+    conv._ConvNd,
+    pooling._MaxPoolNd,
+    pooling._AvgPoolNd,
+    pooling._LPPoolNd,
+    pooling._AdaptiveMaxPoolNd,
+    pooling._AdaptiveAvgPoolNd,
+    padding._CircularPadNd,
+    padding._ConstantPadNd,
+    padding._ReflectionPadNd,
+    padding._ReplicationPadNd,
+    nn.Upsample,
+    batchnorm._NormBase,
+    nn.GroupNorm,
+)
+
+
+class Scope:
+    """What `lengths` gives.
+
+    Attributes:
+        one_by_one: For the most recent call, the name of each module that ran once per sequence,
+            or that has an op which did, with the reason. The model itself is `""`.
+    """
+
+    def __init__(self, model: nn.Module, n: NDArray[Any], options: Options) -> None:
+        self.model, self.n, self.options = model, n, options
+        self.axes, self.side = options.axes, options.side
+        self.one_by_one: dict[str, str] = {}
+        self._opened_in = THREAD.run
+        self._wants_gradients = torch.is_grad_enabled()
+        self._was_called = False
+        self._outside_call: nn.Module | None = None
+
+    def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call the model. Its own hooks see the user's arguments, and the padded results."""
+        self._was_called = True
+        if is_in_custom_function() and self._wants_gradients and not THREAD.is_in_checkpoint:
+            raise LengthsError(
+                "the model is called inside a custom autograd Function, which may repeat it when "
+                "the scope is gone. For activation checkpointing, use torch.utils.checkpoint."
+            )
+        model = self.model
+        return hooks.call_with_hooks(model, args, kwargs, self._forward, hooks.directly, Journal())
+
+    def _forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = WholeCall([self], model.forward, self.options)
+        result, self.one_by_one = call.run(self.n, args, kwargs)
+        return result
+
+    def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the module as a part of a model that is being followed."""
+        self._was_called, run, n = True, THREAD.run, self.n
+        if run is not None and run is not self._opened_in:
+            n = n[[run.row % len(n)] * run.copies]
+        return nesting.run_inside(self, forward, lambda *_: n, (args, kwargs))
+
+    @functools.cached_property
+    def _names(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.model.named_modules()}
+
+    def check_outside_call(self, module: nn.Module) -> None:
+        """A layer that is reached around the model's own call would silently read the padding."""
+        if module._modules.get("_orig_mod") is self.model:
+            refuse_to_compile()
+        if torch._C._current_graph_task_id() == -1 and module in self._names:
+            if isinstance(module, _READ_ALONG_TIME):
+                raise self._refusal(module)
+            self._outside_call = module
+
+    def check_was_called(self) -> None:
+        if self._outside_call is not None and not self._was_called:
+            raise self._refusal(self._outside_call)
+
+    def _refusal(self, module: nn.Module) -> LengthsError:
+        return LengthsError(
+            f"{self._names[module]} ({type(module).__name__}) ran outside a call of the model, so "
+            "its lengths cannot be told. Call model(x), not model.forward(x); for another method, "
+            "give rfpad.torch.lengths the submodule that gets the input."
+        )
+
+
+@contextlib.contextmanager
+def lengths(
+    model: nn.Module,
+    n: Any,
+    axes: given_lengths.Axes = None,
+    side: Literal["right", "left"] = "right",
+    fill: Fill = 0,
+    fallback: bool = True,
+) -> Iterator[Scope]:
+    """Give each sequence of a padded batch the result that it gets alone.
+
+    In the block, `model(x, ...)` returns for each sequence what the model returns for that
+    sequence in a batch of one, cropped to its length. A part of the model that cannot run on the
+    whole batch runs once per sequence.
+
+    Args:
+        model: Any module. A scope on a submodule, inside the model's scope, gives that
+            submodule's first input its own lengths.
+        n: The lengths of the model's first input: `[batch]` for one ragged axis, or `[batch, k]`
+            for k of them. It may also be a boolean mask that is `True` on real cells.
+        axes: The ragged axes of that input. By default they are its first spatial axes.
+        side: `"left"` if the padding is in front. The results are then padded in front too.
+        fill: What the results hold past their lengths: a number, or a vector with a number for
+            each feature.
+        fallback: With `False`, a part that would run once per sequence raises instead.
+
+    Yields:
+        The scope. Its `one_by_one` names the modules that ran once per sequence, with the reasons.
+
+    Raises:
+        ValueError: If `n` does not fit the input, or if the results cannot be joined.
+
+    Example:
+        >>> model = torch.nn.AdaptiveAvgPool1d(1)
+        >>> x = torch.tensor([[[1.0, 2.0, 3.0]], [[4.0, 6.0, 0.0]]])
+        >>> with rfpad.torch.lengths(model, [3, 2]):
+        ...     model(x).flatten().tolist()
+        [2.0, 5.0]
+    """
+    model = checked_model(model)
+    scope = Scope(model, nesting.read_lengths(n), checked_options(axes, side, fill, fallback))
+    with patches.installed(), using((*SCOPES.get(), scope)):
+        hooks.SCOPED_MODELS.append(model)
+        try:
+            yield scope
+        finally:
+            hooks.SCOPED_MODELS.remove(model)
+    scope.check_was_called()
+
+
+def checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return checked_model(model.module)
+    is_compiled = hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
+    is_spread = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+    if is_compiled or is_spread or isinstance(model, torch.jit.ScriptModule):
+        raise LengthsError(
+            "the model is compiled, scripted or in DataParallel, so rfpad cannot see its layers "
+            "run. Pass the plain module; DistributedDataParallel works too. To compile or export "
+            "a model with its lengths, use rfpad.torch.with_lengths."
+        )
+    return model
+
+
+def checked_options(axes: given_lengths.Axes, side: str, fill: Fill, fallback: bool) -> Options:
+    if side not in ("right", "left"):
+        raise LengthsError(f'side is {side!r}. Use "right" or "left".')
+    numbers = np.array(fill.tolist() if isinstance(fill, torch.Tensor) else fill)
+    if numbers.ndim > 1 or numbers.dtype.kind not in "biuf":
+        raise LengthsError("fill must be a number, or a vector with a number for each feature.")
+    return Options(axes, side, numbers.tolist(), fallback)

@@ -1,0 +1,1 @@
+"""The sizes and tensors that a model sees. Each stands for one value per sequence."""

@@ -1,0 +1,72 @@
+"""The state that all sizes and tensors of one model call share."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rfpad.torch.ragged.errors import Divergence
+from rfpad.torch.ragged.values.journal import Journal, TensorMap
+
+
+class SequenceBatch:
+    """The sequences of one call of a model."""
+
+    def __init__(self, count: int, *, left: bool = False, keeps_padding: bool = False) -> None:
+        self.count = count
+        self.left = left
+        """Whether the caller puts the padding in front. Inside rfpad it always comes last."""
+        self.keeps_padding = keeps_padding
+        """Whether every op must run on the padded batch, because an old layer reads its padding."""
+        self.ran_old_layer = False
+        self.has_uncropped_rows = False
+        """Whether another argument was split by row but not cropped."""
+        self.has_gradients = torch.is_grad_enabled()
+        """Whether gradients have been on at any time during the call."""
+        self.is_live = True
+        self.journal = Journal()
+        self.divergence: Divergence | None = None
+        """Kept here as well as raised, because C++ code or a bare `except` may swallow it."""
+        self.size_was_read = False
+        """Whether the model has made a plain number of the batch size, which was 1."""
+        self.escaped: TensorMap[Callable[[], Tensor]] = TensorMap()
+        """For plain tensors that hold sequences, a function that gives their followed form."""
+        self.report: Callable[[str], None] = lambda reason: None
+        """Called when an op has to run once per sequence."""
+        self.place: Callable[[], str] = lambda: "the model"
+        """Names the module that is running, for a message."""
+        self.before_layer: Callable[[bool], None] | None = None
+        """Told whether a layer takes a ragged axis for its features."""
+
+    def diverge(self, reason: str, *, whole_model: bool = False) -> NoReturn:
+        self.divergence = Divergence(reason, whole_model=whole_model)
+        raise self.divergence
+
+
+class _ThreadState(threading.local):
+    """What this thread is running. Threads and tasks never inherit it."""
+
+    call: Any = None
+    """The model call that is being followed."""
+    batch: SequenceBatch | None = None
+    row: int | None = None
+    """The sequence of `batch` that is running alone."""
+    run: Any = None
+    """The `SequenceRun` of that sequence."""
+    is_in_checkpoint = False
+    """Whether a reentrant checkpoint is running that will open the same scopes again."""
+
+
+THREAD = _ThreadState()
+
+
+def row_of(batch: SequenceBatch) -> int | None:
+    """The sequence of this batch that is running alone in this thread, if one is."""
+    return THREAD.row if THREAD.batch is batch else None
+
+
+def is_followed(batch: SequenceBatch) -> bool:
+    """Whether the batch's values stand for all of its sequences at the moment."""
+    return batch.is_live and (THREAD.row is None or THREAD.batch is not batch)

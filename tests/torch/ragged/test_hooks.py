@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch import nn
+
+from rfpad.torch import lengths
+from tests.support.batches import Function, assert_same_as_alone, gradients, padded, sequences
+
+N = [5, 8, 3]
+X = padded((3, 2, 8), N)
+
+
+def network():
+    torch.manual_seed(0)
+    part = Function(lambda x, inner: inner(x * int(x.shape[2])), inner=nn.Tanh())
+    return nn.Sequential(nn.Conv1d(2, 2, 2), part, nn.GroupNorm(1, 2)).double()
+
+
+def test_hooks_fire_once_on_and_outside_a_part_and_for_each_sequence_inside(strategy):
+    model, seen = network(), []
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda _, x, y, name=name: seen.append((name, *y.shape)))
+    with lengths(model, N):
+        model(X)
+    inside = [("1.inner", 1, 2, n - 1) for n in N]
+    assert seen == [("0", 3, 2, 7), *inside, ("1", 3, 2, 7), ("2", 3, 2, 7), ("", 3, 2, 7)]
+
+
+def test_a_hook_sees_zeros_past_the_lengths(strategy):
+    model, seen = network(), []
+    model[0].register_forward_hook(lambda _, x, y: seen.append(y))
+    with lengths(model, N):
+        model(X)
+    rows = [model[0](each) for each in sequences(X, N)]
+    expected = torch.cat([nn.functional.pad(each, (0, 7 - each.shape[2])) for each in rows])
+    torch.testing.assert_close(seen[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "calls"),
+    [
+        (lambda y: y, 1),
+        (lambda y: y - y.mean(2, keepdim=True), 1),
+        (lambda y: y.flip(2)[..., 1:], 1),
+        (lambda y: y / y.shape[2], None),
+        (lambda y: y.sub_(y.mean()), None),
+        (lambda y: torch.from_numpy(y.detach().numpy()[..., ::-1].copy()), None),
+    ],
+)
+def test_a_hook_that_changes_a_result_does_so_for_each_sequence(change, calls):
+    model, seen = network(), []
+    model[0].register_forward_hook(lambda _, x, y: seen.append(1) or change(y))
+    assert_same_as_alone(model, X, N)
+    assert calls is None or len(seen) == calls + len(N)
+
+
+def test_a_pre_hook_may_change_the_keywords():
+    model = Function(lambda x, f: f(input=x), f=nn.Tanh())
+    model.f.register_forward_pre_hook(
+        lambda _, args, kwargs: kwargs.update(input=kwargs["input"].flip(2)), with_kwargs=True
+    )
+    assert_same_as_alone(model, X, N)
+
+
+@pytest.mark.parametrize("name", ["0", "1.inner"])
+def test_a_model_may_return_what_its_hooks_collect(name):
+    found = []
+    model = Function(lambda x, net: found.clear() or net(x) + sum(found), net=network())
+    model.net.get_submodule(name).register_forward_hook(lambda _, x, y: found.append(y.flip(2)))
+    assert_same_as_alone(model, X, N)
+
+
+def test_a_hook_gets_the_gradient_of_its_tensor(strategy):
+    model, kept, seen = network(), [], []
+    model[0].register_forward_hook(lambda _, x, y: y.retain_grad() or kept.append(y))
+    model[2].register_full_backward_hook(lambda _, before, after: seen.append(after[0].shape))
+    with lengths(model, N):
+        model(X).sin().sum().backward()
+    model(sequences(X, N)[0]).sin().sum().backward()
+    torch.testing.assert_close(kept[0].grad[:1, :, :4], kept[1].grad)
+    assert seen == [(3, 2, 7), (1, 2, 4)]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_weight_norm_trains_inside_a_part(norm):
+    model = network()
+    model[1].inner = norm(nn.Conv1d(2, 2, 1).double())
+    with lengths(model, N):
+        found = gradients(model(X).sin().sum(), model)
+    wanted = gradients(sum(model(each).sin().sum() for each in sequences(X, N)), model)
+    torch.testing.assert_close(found, wanted)
