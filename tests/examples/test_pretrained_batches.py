@@ -106,7 +106,7 @@ def test_the_pipeline_gives_the_same_transcripts_at_batch_sizes_1_and_4(example)
     from transformers import pipeline
 
     module = example("wav2vec2_batches")
-    recordings = speech(module, "cards/00[1-4].wav")
+    recordings = speech(module, "cards/00[2-5].wav")
     downloaded(module)
     recognize = pipeline("automatic-speech-recognition", module.MODEL)
     alone = recognize(list(recordings), batch_size=1)

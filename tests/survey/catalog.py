@@ -290,6 +290,11 @@ LANGUAGE = [
         config=WORDS | dict(hidden_size=16, state_size=4, num_hidden_layers=2, use_cache=False),
         side="left",
     ),
+    text("XLNet", config=WORDS | dict(d_model=16, n_layer=2, n_head=2, d_inner=24, d_head=8)),
+    text("MobileBert", config=BERT | dict(embedding_size=8, intra_bottleneck_size=8)),
+    text("Qwen2", config=LLAMA, side="left"),
+    text("GPTNeoX", config=BERT | dict(use_cache=False)),
+    text("Falcon", config=BERT | dict(use_cache=False, alibi=True)),
     text("Rwkv", config=WORDS | dict(hidden_size=16, num_hidden_layers=2), options=NO_CACHE),
 ]
 
