@@ -5,9 +5,14 @@ In each function, `real` is a boolean mask that has as many axes as `x` and broa
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
+
+import rfpad_torch
+from rfpad.engine.backend import Backend
+from rfpad.engine.moments import masked_moments
 
 
 def widened(x: Tensor) -> Tensor:
@@ -38,11 +43,7 @@ def mean(x: Tensor, real: Tensor, axes: Sequence[int]) -> Tensor:
 
 def moments(x: Tensor, real: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean and with zeros for padding, that mean, and the biased variance."""
-    average = mean(x, real, axes)
-    deviation = torch.where(real, x - average, 0)
-    squares = (deviation * deviation.conj()).real if x.is_complex() else deviation.square()
-    total = squares.sum(tuple(axes), keepdim=True)
-    return deviation, average, total / count(x, real, axes).clamp(min=1)
+    return masked_moments(cast(Backend, rfpad_torch), x, real, axes)
 
 
 def spread(

@@ -43,7 +43,7 @@ class OneArgument(torch.nn.Module):
 
 
 @torch.no_grad()
-def through_export(architecture):
+def through_export(architecture, eagerly=False):
     """Export once, and run five batches of other sizes. Padding is on the right, with no mask."""
     architecture = replace(architecture, side="right", mask="")
     example = architecture.batch(seed=99, rows=2)
@@ -54,10 +54,11 @@ def through_export(architecture):
         return Outcome(refused=str(error))
     dynamic = torch.export.Dim.DYNAMIC
     shapes = (dict.fromkeys((0, *example.axes), dynamic), {0: dynamic})
-    exported = torch.export.export(module, (example.x, example.n), dynamic_shapes=shapes).module()
+    if not eagerly:
+        module = torch.export.export(module, (example.x, example.n), dynamic_shapes=shapes).module()
     outcome = Outcome()
     for batch in architecture.batches():
         alone = [model(batch.alone(row)[0]) for row in range(len(batch.x))]
-        y, lengths = exported(batch.x, batch.n)
+        y, lengths = module(batch.x, batch.n)
         outcome.wrong += differences(y, alone, architecture.tolerance, lengths=tensors(lengths))
     return outcome

@@ -135,3 +135,74 @@ def test_a_conv_keeps_its_weights_and_runs_where_our_layers_override_it():
     assert list(conv._parameters) == ["weight", "bias"]
     conv._conv_forward = lambda x, weight, bias: "overridden"
     assert conv(torch.ones(1, 1, 1)) == "overridden"
+
+
+class Recording(internals.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return True if "contiguous" in str(op) else op(*args, **(kwargs or {}))
+
+
+def test_a_dispatch_mode_can_see_an_op_before_it_is_split_up():
+    x = torch.ones(2, 2, requires_grad=True)
+    with internals.ops_kept_whole(), Recording() as mode:
+        nn.functional.linear(x, x)
+    assert mode.ops == [torch.ops.aten.linear.default]
+
+
+def test_an_op_has_a_schema_and_may_have_a_decomposition():
+    aten, x = torch.ops.aten, torch.ones(2, 2)
+    assert internals.schema(aten.add_.Tensor).is_mutable
+    assert internals.decomposition(aten.linear.default)(x, x, None).tolist() == [[2, 2], [2, 2]]
+    assert internals.decomposition(aten.mm.default) is None
+
+
+def test_a_tensor_without_data_passes_on_questions_about_its_layout():
+    class Empty(torch.Tensor):
+        __torch_function__ = internals.NO_TORCH_FUNCTION
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+    x = internals.tensor_without_data(Empty, [2, 3], torch.float64, torch.device("cpu"))
+    with Recording() as mode:
+        assert (x.shape, x.dtype, x.is_contiguous()) == ((2, 3), torch.float64, True)
+    assert len(mode.ops) == 1
+
+
+def test_a_block_can_be_hidden_from_modes():
+    with torch.device("meta"), Recording() as mode, internals.no_modes():
+        assert torch.ones(1).is_cpu
+    assert mode.ops == []
+
+
+def test_a_block_can_pass_for_compilation():
+    with internals.as_if_compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+def test_an_export_is_noticed_and_keeps_an_assertion():
+    class Checking(nn.Module):
+        def forward(self, x):
+            internals.assert_in_graph(x.all(), "a zero")
+            return x + internals.is_exporting()
+
+    exported = torch.export.export(Checking(), (torch.ones(2),), strict=False).module()
+    assert exported(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="a zero"):
+        exported(torch.zeros(2))
+
+
+def test_nested_results_are_taken_apart_and_put_together():
+    leaves, structure = internals.flatten({"a": (1, [2.0])})
+    assert internals.unflatten(internals.map_only(int, str, leaves), structure) == {"a": ("1", [2])}
+
+
+def test_a_modules_own_attributes_and_hooks_are_found():
+    norm = nn.BatchNorm1d(2)
+    hook = norm.register_forward_pre_hook(print)
+    assert {"eps", "weight", "running_mean"} <= internals.own_attributes(norm).keys()
+    assert internals.forward_hooks(norm) == (hook.id,)

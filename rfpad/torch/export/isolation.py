@@ -13,23 +13,39 @@ from torch import nn
 from rfpad import engine
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import PastLength, Plan
-from rfpad.torch.export.refusal import CannotFollowError, refused
+from rfpad.torch.export.refusal import CannotFollowError, named, refused
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
 from rfpad_torch import internals
 
 
 @contextlib.contextmanager
-def isolated(tracer: Tracer) -> Iterator[None]:
-    """Trace inside this block. Afterwards the model's attributes are what they were."""
-    modules = dict(tracer.model.named_modules())
-    before = {name: internals.own_attributes(module) for name, module in modules.items()}
-    containers = [vars(module) for module in modules.values()]
+def restored(model: nn.Module) -> Iterator[None]:
+    """After this block, the attributes of each module are what they were."""
+    containers: list[Any] = [vars(module) for module in model.modules()]
     containers += [x for each in containers for x in each.values() if type(x) in (dict, list)]
     saved = [(each, each.copy()) for each in containers]
-    draws = _python_draws()
-    engine.interceptors.append(_refuse_old_layers)
     try:
+        yield
+    finally:
+        for container, content in saved:
+            if isinstance(content, list):
+                container[:] = content
+                continue
+            container.update(content)
+            for key in container.keys() - content.keys():
+                del container[key]
+
+
+@contextlib.contextmanager
+def isolated(tracer: Tracer) -> Iterator[None]:
+    """The block in which a model is traced."""
+    modules = dict(tracer.model.named_modules())
+    before = {name: internals.own_attributes(module) for name, module in modules.items()}
+    draws = _python_draws()
+    with restored(tracer.model), contextlib.ExitStack() as cleanup:
+        engine.interceptors.append(_refuse_old_layers)
+        cleanup.callback(engine.interceptors.remove, _refuse_old_layers)
         with internals.as_if_compiling(), _no_autocast_cache(), torch.enable_grad():
             yield
         for name, module in modules.items():
@@ -37,11 +53,6 @@ def isolated(tracer: Tracer) -> Iterator[None]:
         if draws != _python_draws():
             reason = "it draws from Python's or NumPy's random numbers, which a graph would freeze"
             raise refused(tracer.places(()), reason)
-    finally:
-        engine.interceptors.remove(_refuse_old_layers)
-        for container, content in saved:
-            container.clear()
-            (container.update if isinstance(content, dict) else container.extend)(content)
 
 
 def _python_draws() -> bytes:
@@ -65,17 +76,19 @@ def _refuse_state(tracer: Tracer, name: str, module: nn.Module, before: dict[str
         new = after.get(key)
         is_count = type(old) in (bool, int, float) and type(new) is type(old) and new != old
         if is_count or (new is not old and id(old) in tracer.read):
-            place = f"{f'module {name!r}' if name else 'the model'} ({type(module).__name__})"
-            raise refused(place, f"each call assigns to self.{key}, which a graph would freeze")
+            raise refused(
+                named(name, module), f"each call assigns to self.{key}, which a graph would freeze"
+            )
 
 
 def _refuse_old_layers(layer: Any, behavior: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """An rfpad layer at an old version reads its padded batch, which one input cannot show."""
     if isinstance(x, Traced) and x.value.ragged() and _depends_on_batch(behavior.plan(layer)):
         raise CannotFollowError(
-            f'under behavior "{behavior}" this {layer.op} depends on the padding of its batch, and '
-            "with_lengths would change its numbers. To move on purpose, call "
-            "rfpad.torch.convert(model, behavior=5) first"
+            f'under behavior "{behavior}" this {layer.op} depends on the padding of its batch, so '
+            "with_lengths would change its numbers",
+            "To move on purpose, call rfpad.torch.convert(model, behavior=5) first, and give "
+            "rfpad's functions that behavior too.",
         )
     others = [each for each in engine.interceptors if each is not _refuse_old_layers]
     run = others[-1] if others and not isinstance(x, Traced) else engine.run_observed

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rfpad.core.settings import SETTING
+from rfpad.torch.export.isolation import restored
 from rfpad.torch.export.program import Program, build, settings_of
 from rfpad.torch.export.refusal import Places, RefusedError, refused
 from rfpad_torch import internals
 
+_MOST_PROGRAMS = 8
 _BAD_LENGTHS = (
     "with_lengths: a length is below 1, above the padded size, or one that the model does not "
     "take. Call the module eagerly to see which."
@@ -77,7 +80,7 @@ class WithLengths(nn.Module):
         super().__init__()
         self.model, self.axes, self.training = model, axes, model.training
         self._shape = tuple(example.shape)
-        self._programs: list[Program] = []
+        self._programs: dict[int, Program] = {}
         self._known: list[tuple[Any, int]] = []
         """The latest states of the model, each with the number of its program."""
         self._program_number(*self._situation(example))
@@ -88,16 +91,15 @@ class WithLengths(nn.Module):
     def forward(self, x: Tensor, n: Any) -> tuple[Any, Any]:
         """Return the model's output for the padded batch `x`, and its lengths."""
         n = self._lengths(x, n)
-        program = self._programs[self._program_number(*self._situation(x))]
-        if torch.compiler.is_dynamo_compiling():
-            # These hold now. Asking makes the compiler start again when one of them changes.
-            for module, settings in zip(self.model.modules(), program.settings, strict=True):
-                for name, value in settings:
-                    if getattr(module, name) != value:
-                        raise RuntimeError(f"{name} changed during compilation")
+        number = self._program_number(*self._situation(x))  # This may replace self._programs.
+        program = self._programs[number]
+        if torch.compiler.is_dynamo_compiling() and not self._has_settings_of(program):
+            raise RuntimeError("The model changed while it was being compiled.")
         n = self._checked(program, x, n)
-        if program.own_gradient and self.model.training and torch.is_grad_enabled():
-            raise refused(program.own_gradient, "it sets its own gradient, which a graph lacks")
+        if program.own_gradient and torch.is_grad_enabled():
+            reason = "it sets its own gradient, which the traced graph lacks"
+            advice = "Call the module under torch.no_grad(), and train inside rfpad.torch.lengths."
+            raise refused(program.own_gradient, reason, advice)
         if torch.is_autocast_enabled(x.device.type):  # The graph holds the casts already.
             with torch.autocast(x.device.type, enabled=False):
                 y, lengths = program.run(None, self.model, program.constants, x, n)
@@ -108,6 +110,14 @@ class WithLengths(nn.Module):
         return internals.unflatten(y, program.structure), internals.unflatten(
             lengths, program.structure
         )
+
+    def _has_settings_of(self, program: Program) -> bool:
+        """This is true. Asking makes a compiler start again when a setting changes."""
+        for module, settings in zip(self.model.modules(), program.settings, strict=True):
+            for name, value in settings:
+                if getattr(module, name) != value:
+                    return False
+        return bool(SETTING.current() == program.behavior)
 
     def _lengths(self, x: Tensor, n: Any) -> Tensor:
         """`n` as `[batch, ragged axes]`, after a look at the shapes."""
@@ -169,16 +179,18 @@ class WithLengths(nn.Module):
         self, dtype: torch.dtype, device: torch.device, autocast: Any, modes: Any
     ) -> int:
         """Find or make the program for the model as it is now. A compiler runs this for real."""
-        state = dtype, device, autocast, _state_of(self.model)
+        state = dtype, device, autocast, SETTING.current(), _state_of(self.model)
         for known, number in self._known:
             if known == state:
                 return number
         with internals.no_modes(), torch.inference_mode(False):
             like = torch.empty((), dtype=dtype, device=device).expand(self._shape)
             with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                self._programs.append(build(self.model, like, self.axes))
-        self._known = [(state, len(self._programs) - 1), *self._known[:7]]
-        return len(self._programs) - 1
+                program = build(self.model, like, self.axes)
+        number, kept = max(self._programs, default=-1) + 1, self._known[: _MOST_PROGRAMS - 1]
+        self._programs = {each: self._programs[each] for _, each in kept} | {number: program}
+        self._known = [(state, number), *kept]
+        return number
 
     @torch.no_grad()
     def compare_with_model(self, x: Tensor) -> None:
@@ -186,17 +198,16 @@ class WithLengths(nn.Module):
         if not self._programs[0].is_repeatable:
             return
         found = self(x, [[x.shape[axis] for axis in self.axes]])[0]
-        pairs = zip(
-            internals.flatten(found)[0], internals.flatten(self.model(x.clone()))[0], strict=False
-        )
-        for ours, theirs in pairs:
+        with restored(self.model):
+            expected = internals.flatten(self.model(x.clone()))[0]
+        for ours, theirs in zip(internals.flatten(found)[0], expected, strict=False):
             if isinstance(ours, Tensor) and not _is_close(ours, theirs):
                 reason = "its traced graph does not give the model's own result on the example"
                 raise refused(Places(self.model)(()), reason)
 
     def __getstate__(self) -> dict[str, Any]:
         # Graphs cannot be pickled. A copy traces its own model at its first call.
-        return {**vars(self), "_programs": [], "_known": []}
+        return {**vars(self), "_programs": {}, "_known": []}
 
 
 def _is_close(ours: Tensor, theirs: Any) -> bool:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from behavior_versions.errors import printable
+from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
 from rfpad.torch.export.graph import Graph, Value
 from rfpad.torch.export.isolation import isolated
-from rfpad.torch.export.refusal import CannotFollowError, FixedAxisError, RefusedError, refused
+from rfpad.torch.export.refusal import NAME_THE_AXES, CannotFollowError, RefusedError, refused
 from rfpad.torch.export.sizes.domain import Flags, Samples
 from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator
 from rfpad.torch.export.sizes.formulas import Term, both, either, varies
@@ -43,6 +44,8 @@ class Program:
     is_repeatable: bool
     settings: tuple[Settings, ...]
     """Those of each module when it was traced."""
+    behavior: Behavior
+    """The one that rfpad's functions had by default."""
 
 
 def settings_of(module: nn.Module) -> Settings:
@@ -93,8 +96,7 @@ class _Trace:
         except (CannotFollowError, Exception) as error:
             place = self.tracer.places(reversed([*traceback.walk_tb(error.__traceback__)]))
             if isinstance(error, CannotFollowError):
-                is_fixed = isinstance(error, FixedAxisError)
-                raise refused(place, str(error), axis_is_fixed=is_fixed) from None
+                raise refused(place, *error.args) from None
             raise _ModelError(place) from error
 
     def finish(self, batched: "_Trace") -> str:
@@ -113,8 +115,8 @@ class _Trace:
             return leaf, None
         if not isinstance(leaf, Tensor):
             raise self._refuse_output(
-                f"holds a {type(leaf).__name__}, which cannot be joined into a batch. Return "
-                "tensors only; in transformers, set config.use_cache = False"
+                f"holds an object of type {type(leaf).__name__}, which has no row for each input",
+                "Return tensors only. In transformers, set model.config.use_cache = False.",
             )
         b, value = self.builder, self.tracer.value(leaf)
         one, two = self._sizes_at_example(value), list(of_two.shape)
@@ -133,14 +135,15 @@ class _Trace:
                 return b.all_rows(value).movedim(0, axis).contiguous(), lengths
         raise self._refuse_output(
             f"has a tensor of shape {one} for one input and {two} for two, so it has no row for "
-            "each input. Compute a loss or a score across inputs outside of the model"
+            "each input",
+            "Compute a loss, or a score across inputs, outside of the model.",
         )
 
     def _sizes_at_example(self, value: Value) -> list[int]:
         return [int(self.domain.samples(size)[0]) for size in value.shape]
 
-    def _refuse_output(self, what: str) -> RefusedError:
-        return refused(self.tracer.places(()), f"its output {what}")
+    def _refuse_output(self, what: str, *advice: str) -> RefusedError:
+        return refused(self.tracer.places(()), f"its output {what}", *advice)
 
     @property
     def path(self) -> Term:
@@ -188,6 +191,7 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
         tracer.own_gradient,
         tracer.is_repeatable,
         tuple(map(settings_of, model.modules())),
+        SETTING.current(),
     )
 
 
@@ -233,7 +237,7 @@ def _explore(
         conditions[covered] = domain.answers[(limits or [*domain.answers])[0]]
         if (np.ptp(samples.points[taken], axis=0) == 0).any():
             reason = f"it takes only one size, by asking if {limits[0]}"
-            raise refused(conditions[covered], reason, axis_is_fixed=True)
+            raise refused(conditions[covered], reason, NAME_THE_AXES)
     return conditions
 
 

@@ -14,6 +14,8 @@ from behavior_versions.errors import printable
 
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (rfpad, rfpad_torch))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_ADVICE = "Change that code, or run the model eagerly inside rfpad.torch.lengths."
+NAME_THE_AXES = "If that axis has no lengths, name those that have with axes=."
 
 
 class RefusedError(ValueError):
@@ -25,21 +27,19 @@ class RefusedError(ValueError):
 
 
 class CannotFollowError(BaseException):
-    """Stops a trace with a reason. It is no `Exception`, so that the model does not catch it."""
+    """Stops a trace. It is no `Exception`, so that the model does not catch it."""
+
+    def __init__(self, reason: str, advice: str = _ADVICE) -> None:
+        super().__init__(reason, advice)
 
 
-class FixedAxisError(CannotFollowError):
-    """The model takes only some sizes on an axis that was to be ragged."""
-
-
-def refused(place: str, reason: str, *, axis_is_fixed: bool = False) -> RefusedError:
-    advice = (
-        "Name the axes that have lengths with axes=."
-        if axis_is_fixed
-        else "Change that line, or run the model eagerly inside rfpad.torch.lengths."
-    )
+def refused(place: str, reason: str, advice: str = _ADVICE) -> RefusedError:
     message = f"with_lengths cannot follow {place}: {reason.rstrip('.')}. {advice}"
-    return RefusedError(message, axis_is_fixed=axis_is_fixed)
+    return RefusedError(message, axis_is_fixed=advice == NAME_THE_AXES)
+
+
+def named(name: str, module: nn.Module) -> str:
+    return f"{f'module {name!r}' if name else 'the model'} ({type(module).__name__})"
 
 
 class Places:
@@ -61,8 +61,7 @@ class Places:
                 module = owner  # type: ignore[assignment]
                 if frame.f_code.co_name == "forward" or not file.startswith(_TORCH):
                     break
-        name = self._names[id(module)]
-        place = f"{f'module {name!r}' if name else 'the model'} ({type(module).__name__})"
+        place = named(self._names[id(module)], module)
         if lines:
             file, number, _ = next((x for x in lines if not x[0].startswith(_TORCH)), lines[-1])
             code = linecache.getline(file, number).strip()

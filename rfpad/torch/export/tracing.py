@@ -141,14 +141,17 @@ class Tracer(internals.DispatchMode):
         for index, (value, meta) in enumerate(zip(values, metas, strict=True)):
             storage = None if op is aten.lift_fresh.default else meta.untyped_storage()
             sharing = (x for x in inputs if x.meta.untyped_storage() is storage)
-            if (parent := next((x for x in sharing if x.device == device), None)) is None:
-                value = value if torch.is_grad_enabled() else rules.detach(self.builder, value)
-                results.append(Traced(value, meta, device, self.domain))
-            elif meta is parent.meta and value.shape == self.value(parent).shape:
+            parent = next((x for x in sharing if x.device == device), None)
+            if (
+                parent is not None
+                and meta is parent.meta
+                and value.shape == self.value(parent).shape
+            ):
                 results.append(parent)
-            else:
-                view = View(parent, op, args, kwargs, index)
-                results.append(Traced(value, meta, device, self.domain, view))
+                continue
+            value = value if torch.is_grad_enabled() else rules.detach(self.builder, value)
+            view = None if parent is None else View(parent, op, args, kwargs, index)
+            results.append(Traced(value, meta, device, self.domain, view))
         rules.note_known(op, args, results[0])
         return internals.unflatten(results, structure)
 

@@ -8,6 +8,8 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import rfpad.torch
 from rfpad.torch import with_lengths
@@ -207,3 +209,29 @@ def test_a_converted_model_gives_what_the_stock_one_gives(name):
     expected = with_lengths(model, batch.x)(batch.x, batch.n)
     found = with_lengths(rfpad.torch.convert(model, 5), batch.x)(batch.x, batch.n)
     torch.testing.assert_close(found, expected)
+
+
+def test_rfpads_functions_follow_the_behavior_of_the_call():
+    model = Calling(lambda x: rfpad.max_pool(x, 3, padding=1))
+    with rfpad.behavior(5):
+        module = with_lengths(model, ROWS[0], axes=2)
+        assert_as_alone(model, module, ROWS)
+    with rfpad.behavior(2), pytest.raises(ValueError, match="rfpad:2"):
+        module(*joined(ROWS))
+
+
+def test_a_checkpointed_block_gets_the_right_gradients():
+    block = network(nn.GroupNorm(2, 4))
+    model = Calling(lambda x: checkpoint(block, x, use_reentrant=False))
+    assert_as_alone(model, with_lengths(model, ROWS[0]), ROWS)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, parametrizations.weight_norm])
+def test_a_computed_weight_is_computed_at_each_call(wrap):
+    model = network()
+    wrap(model[0])
+    module = with_lengths(model, ROWS[0])
+    for weight in model.parameters():
+        nn.init.normal_(weight)
+    assert_as_alone(model, module, ROWS)

@@ -129,9 +129,8 @@ class Reversal(torch.autograd.Function):
 def test_a_custom_gradient_is_never_replaced_by_a_wrong_one():
     model = Calling(lambda x: x + Reversal.apply(x))
     module = with_lengths(model, ROWS[0], axes=2)
-    with pytest.raises(ValueError, match="sets its own gradient"):
+    with pytest.raises(ValueError, match=r"sets its own gradient.*no_grad"):
         module(*joined(ROWS))
-    assert not module.eval()(*joined(ROWS))[0].requires_grad
     with torch.no_grad():
         assert_as_alone(model, module, ROWS)
 

@@ -51,8 +51,8 @@ def shifted_as_in_a_conformer(x):
 
 def without_grad(x):
     with torch.no_grad():
-        scale = x.abs().amax(-1, keepdim=True)
-    return x / scale
+        scale, first = x.abs().amax(-1, keepdim=True), x[..., :1]
+    return x / scale + first
 
 
 class Recurrent(nn.Module):

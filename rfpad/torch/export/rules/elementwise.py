@@ -142,7 +142,7 @@ def _identity(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
 @rule("to _to_copy type_as")
 def _to(b: Builder, x: Value, *args: Any, device: Any = None, **kwargs: Any) -> Value:
     devices = [each for each in (device, *args) if isinstance(each, torch.device)]
-    if devices and devices[0] != b.device:
+    if devices and devices[0] not in (b.device, torch.device(b.device.type)):
         raise CannotFollowError(f"it moves a tensor from {b.device} to {devices[0]}")
     return cast(b, _identity(b, x), b.dtype)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rfpad.torch.export.refusal import CannotFollowError, FixedAxisError
+from rfpad.torch.export.refusal import NAME_THE_AXES, CannotFollowError
 from rfpad.torch.export.sizes.evaluation import ON_ARRAYS, Evaluator
 from rfpad.torch.export.sizes.formulas import Formula, Term, at_least, equal, length, varies
 
@@ -109,7 +109,8 @@ class Domain:
         left = self.samples.points[self.valid].max(0)
         if (left < np.minimum(reach, 2 * self.samples.points[0])).any():
             ragged, fixed = (a, b) if varies(a) else (b, a)
-            raise FixedAxisError(f"it needs an axis of size {ragged} to have exactly {fixed} cells")
+            reason = f"it needs an axis of size {ragged} to have exactly {fixed} cells"
+            raise CannotFollowError(reason, NAME_THE_AXES)
         return b if varies(a) else a
 
     def extent(self, size: Term) -> Term:
