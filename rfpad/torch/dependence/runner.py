@@ -1,7 +1,6 @@
 """Running a torch model on a batch or on one of its sequences, and leaving it as it was."""
 
 import contextlib
-import contextvars
 import dataclasses
 import inspect
 import random
@@ -22,7 +21,7 @@ from rfpad.torch.dependence.arguments import (
     possible_batches,
     read_lengths,
 )
-from rfpad.torch.scopes import SCOPES
+from rfpad.torch.scopes import SCOPES, scope_of, using
 
 
 class TorchRunner:
@@ -43,7 +42,7 @@ class TorchRunner:
         self.model, self._x, self._args, self._kwargs = model, x, args, kwargs
         self.input_dtype = str(x.dtype).removeprefix("torch.")
         plain = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        scope = next((each for each in reversed(SCOPES.get()) if each.model is plain), None)
+        scope = scope_of(plain)
         self._is_scoped = scope is not None
         self.is_exact = bool(SCOPES.get())
         if scope is not None:
@@ -97,9 +96,8 @@ class TorchRunner:
             return x if value is self._x else crop_argument(value, batch, row)
 
         kwargs = {name: own(value) for name, value in self._kwargs.items()}
-        outside = contextvars.copy_context()
-        outside.run(SCOPES.set, ())
-        outside.run(self._call, (x, *map(own, self._args)), kwargs)
+        with using(()):
+            self._call((x, *map(own, self._args)), kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         args, kwargs = map_tensors((args, kwargs), Tensor.clone)  # The model may work in place.
