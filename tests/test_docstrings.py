@@ -67,8 +67,6 @@ def test_each_public_name_documents_its_arguments_its_result_and_an_example(name
         if inspect.isfunction(member) or inspect.isclass(member)
         if (sections := missing_sections(member))
     }
-    if missing and not name.startswith("behavior_versions"):
-        pytest.xfail(f"not documented yet: {missing}")
     assert missing == {}
 
 
