@@ -111,7 +111,7 @@ def _is_aside() -> bool:
     callers = itertools.islice(frames_from(sys._getframe()), 6)
     fx = sys.modules.get("torch.fx._symbolic_trace")
     return bool(
-        torch.jit.is_tracing()
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
         or internals.is_in_backward()
         or getattr(fx, "_is_fx_tracing_flag", False)
