@@ -204,7 +204,7 @@ def as_if_compiling() -> Iterator[None]:
 def is_exporting() -> bool:
     """Whether an exporter is tracing. torch 2.6 takes a strict export for `torch.compile`."""
     if hasattr(torch.compiler, "is_exporting"):
-        return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
     return not torch.compiler.is_dynamo_compiling()
 
 

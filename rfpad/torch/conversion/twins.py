@@ -65,7 +65,7 @@ def twin_class(kind: Any) -> type[nn.Module]:
 
 def original_class(kind: Any) -> type[nn.Module]:
     """Undo `twin_class`, or raise `LookupError` for a class that it did not make."""
-    original: type[nn.Module] = kind.__bases__[-1]
+    original: type = kind.__bases__[-1]
     if issubclass(original, VersionedLayer) or twin_class(original) is not kind:
         raise LookupError(kind)
     return original
