@@ -1,18 +1,21 @@
 """Every private part of torch that rfpad uses, so that a new release breaks it in one place.
 
 Each name here has a test in `tests/torch/test_internals.py` that fails when torch changes it.
-Functions import torch's slower subpackages themselves.
+Only the private attributes of modules and tensors, such as their tables of hooks, are read where
+they are needed. That file tests them too. Functions import torch's slower subpackages themselves.
 """
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import batchnorm, conv, padding, pooling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch, _pytree
 
@@ -216,3 +219,57 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 def forward_hooks(module: nn.Module) -> tuple[int, ...]:
     """Return the ids of the hooks that run before or after a module's `forward`."""
     return (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+# What `rfpad.torch.lengths` needs. It calls some of these for every op, so they are bound directly.
+
+BatchNorm = batchnorm._BatchNorm
+NormWithStatistics = batchnorm._NormBase
+WINDOW_LAYERS = (
+    conv._ConvNd,
+    *(pooling._MaxPoolNd, pooling._AvgPoolNd, pooling._LPPoolNd),
+    *(pooling._AdaptiveMaxPoolNd, pooling._AdaptiveAvgPoolNd),
+    *(padding._CircularPadNd, padding._ConstantPadNd),
+    *(padding._ReflectionPadNd, padding._ReplicationPadNd),
+)
+"""The base classes of torch.nn's convs, pools and padding layers."""
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+count_function_modes = torch._C._len_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+has_function_mode = torch._C._is_torch_function_mode_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+has_func_transform = torch._C._are_functorch_transforms_active
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+set_grad_enabled = torch._C._set_grad_enabled
+is_jit_tracing = torch._C._is_tracing
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+leaves = _pytree.tree_leaves
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether a tensor is one of those without data that a compiler traces with."""
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that is equal for tensors which share their storage, even an empty one."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor uses this tensor's storage."""
+    # The tensor holds it once, and so does the Python object for the storage.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def call_python_body(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a function of `torch.nn.functional`, so that function modes see only what it calls."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, (), tuple(args), kwargs)
+    # Older releases lack that, so a copy of the function is told that nothing overrides it.
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    return FunctionType(function.__code__, names, None, function.__defaults__)(*args, **kwargs)

@@ -206,3 +206,133 @@ def test_a_modules_own_attributes_and_hooks_are_found():
     hook = norm.register_forward_pre_hook(print)
     assert {"eps", "weight", "running_mean"} <= internals.own_attributes(norm).keys()
     assert internals.forward_hooks(norm) == (hook.id,)
+
+
+def test_the_base_classes_cover_torchs_window_layers_and_norms():
+    names = """Conv2d ConvTranspose1d MaxPool1d AvgPool3d LPPool1d AdaptiveMaxPool1d
+        AdaptiveAvgPool2d CircularPad1d ZeroPad2d ReflectionPad1d ReplicationPad1d"""
+    assert all(issubclass(getattr(nn, name), internals.WINDOW_LAYERS) for name in names.split())
+    assert issubclass(nn.SyncBatchNorm, internals.BatchNorm)
+    assert not issubclass(nn.InstanceNorm1d, internals.BatchNorm)
+    assert issubclass(nn.InstanceNorm1d, internals.NormWithStatistics)
+
+
+def test_an_aten_op_and_its_overloads_have_their_classes():
+    assert isinstance(torch.ops.aten.add, internals.OpOverloadPacket)
+    assert isinstance(torch.ops.aten.add.Tensor, internals.OpOverload)
+
+
+class Calls(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_function_mode_can_be_taken_off_its_stack_and_put_back():
+    with Calls() as mode:
+        assert (internals.count_function_modes(), internals.has_function_mode()) == (1, True)
+        assert internals.pop_function_mode() is mode
+        is_on = internals.has_function_mode()
+        internals.push_function_mode(mode)
+    assert not is_on
+
+
+def test_a_function_mode_sees_gradients_being_switched_off():
+    with Calls() as mode, torch.no_grad():
+        assert internals.set_grad_enabled in mode.seen
+
+
+def test_a_function_mode_sees_the_calls_in_a_python_body():
+    x = torch.tensor([[3.0, 4.0]])
+    with Calls() as mode:
+        y = internals.call_python_body(nn.functional.normalize, (x,), {})
+    assert nn.functional.normalize not in mode.seen
+    assert "clamp_min" in [each.__name__ for each in mode.seen]
+    torch.testing.assert_close(y, x / 5)
+
+
+def test_dispatch_modes_and_func_transforms_are_counted():
+    def state():
+        return internals.count_dispatch_modes(), internals.has_func_transform()
+
+    seen = [state()]
+    with FlopCounterMode(display=False):
+        seen.append(state())
+    torch.vmap(lambda x: seen.append(state()) or x)(torch.ones(1))
+    assert seen == [(0, False), (1, False), (0, True)]
+
+
+def test_a_custom_function_switches_forward_gradients_off():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            seen.append(internals.is_forward_grad_enabled())
+            with internals.set_forward_grad_enabled(True):
+                seen.append(internals.is_forward_grad_enabled())
+            return x
+
+    seen = []
+    Probe.apply(torch.ones(1))
+    assert seen == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_jit_trace_is_noticed():
+    seen = [internals.is_jit_tracing()]
+    torch.jit.trace(
+        lambda x: seen.append(internals.is_jit_tracing()) or x, torch.ones(1), check_trace=False
+    )
+    assert seen == [False, True]
+
+
+def test_a_tensor_subclass_can_be_made_without_data():
+    class Empty(torch.Tensor):
+        __torch_dispatch__ = classmethod(print)
+
+    assert internals.make_wrapper_subclass(Empty, (2, 3)).shape == (2, 3)
+
+
+def test_the_leaves_of_nested_arguments_are_listed():
+    assert internals.leaves(([1, 2], {"a": 3})) == [1, 2, 3]
+
+
+def test_a_fake_tensor_is_told_from_a_real_one():
+    assert not internals.is_fake(torch.ones(1))
+    with torch._subclasses.FakeTensorMode():
+        assert internals.is_fake(torch.ones(1))
+
+
+def test_a_shared_storage_is_noticed():
+    x, other = torch.ones(2), torch.ones(2)
+    assert not internals.shares_storage(x)
+    alias = x.detach()
+    assert internals.shares_storage(x)
+    assert internals.storage_id(x) == internals.storage_id(alias) != internals.storage_id(other)
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (
+            nn.ReLU(),
+            """_forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _backward_hooks
+            _forward_hooks_always_called _backward_pre_hooks _get_backward_hooks
+            _get_backward_pre_hooks _compiled_call_impl _modules""",
+        ),
+        (
+            nn.modules.module,
+            """_global_forward_hooks _global_forward_pre_hooks _global_forward_hooks_with_kwargs
+            _global_forward_hooks_always_called _global_backward_hooks
+            _global_backward_pre_hooks""",
+        ),
+        (nn.modules.lazy.LazyModuleMixin, "_infer_parameters"),
+        (torch.ones(1), "_base _version"),
+    ],
+    ids=["module", "global hooks", "lazy module", "tensor"],
+)
+def test_the_attributes_that_are_read_in_place_exist(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.nn.modules import batchnorm, conv, padding, pooling
 
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.ragged.boundary import given_lengths
@@ -21,21 +20,13 @@ from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal
 from rfpad.torch.ragged.values.padding import Fill
 from rfpad.torch.scopes import SCOPES, using
+from rfpad_torch import internals
 
 _READ_ALONG_TIME = (
     VersionedLayer,
-    conv._ConvNd,
-    pooling._MaxPoolNd,
-    pooling._AvgPoolNd,
-    pooling._LPPoolNd,
-    pooling._AdaptiveMaxPoolNd,
-    pooling._AdaptiveAvgPoolNd,
-    padding._CircularPadNd,
-    padding._ConstantPadNd,
-    padding._ReflectionPadNd,
-    padding._ReplicationPadNd,
+    *internals.WINDOW_LAYERS,
     nn.Upsample,
-    batchnorm._NormBase,
+    internals.NormWithStatistics,
     nn.GroupNorm,
 )
 
@@ -88,7 +79,7 @@ class Scope:
         """A layer that is reached around the model's own call would silently read the padding."""
         if module._modules.get("_orig_mod") is self.model:
             refuse_to_compile()
-        if torch._C._current_graph_task_id() == -1 and module in self._names:
+        if not internals.is_in_backward() and module in self._names:
             if isinstance(module, _READ_ALONG_TIME):
                 raise self._refusal(module)
             self._outside_call = module

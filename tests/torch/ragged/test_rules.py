@@ -324,6 +324,7 @@ def test_a_transformer_needs_no_mask(gradients):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it takes only widths that are powers of 2")
 def test_flex_attention_needs_no_mask():
     from torch.nn.attention.flex_attention import flex_attention
 

@@ -17,6 +17,7 @@ from rfpad.torch.ragged.following import loop
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 
 class SequenceError(Exception):
@@ -117,7 +118,7 @@ def _ask_for_lockstep(run: SequenceRun, x: Tensor, given: Any) -> NoReturn:
 
 
 def _uses_batch_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.modules.batchnorm._BatchNorm):
+    if not isinstance(layer, internals.BatchNorm):
         return False
     return layer.training or layer.running_mean is None
 

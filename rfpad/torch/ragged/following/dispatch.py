@@ -16,6 +16,7 @@ from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, 
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences, View
+from rfpad_torch import internals
 
 QUERIES: dict[Any, Callable[..., Any]] = {}
 """Functions that only ask about a tensor, such as `dim`. They need no `Op`."""
@@ -77,7 +78,7 @@ Sequences.dispatch = dispatch
 
 def is_in_custom_function() -> bool:
     """torch turns forward gradients off inside a custom Function, whose backward is hidden."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def recovered(batch: SequenceBatch, value: Any) -> Any:
@@ -112,7 +113,7 @@ def _run_plain(
 ) -> Any:
     if batch is None:
         return func(*args, **kwargs)
-    if func is torch._C._set_grad_enabled:
+    if func is internals.set_grad_enabled:
         batch.has_gradients |= bool(args[0])
     for each in targets:
         batch.journal.save_tensor(each)

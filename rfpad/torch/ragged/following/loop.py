@@ -26,6 +26,7 @@ from rfpad.torch.ragged.values.shapes import (
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, make_size
 from rfpad.torch.ragged.values.storage import Apart
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences
+from rfpad_torch import internals
 
 _doubled_axes: dict[Any, list[list[int]] | None] = {}
 
@@ -215,7 +216,7 @@ def _has_one_at(shape: Shape, axis: int) -> bool:
 def memory_of(tensor: Tensor) -> int:
     """A number that tensors share if they share memory."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return internals.storage_id(tensor)
     except (NotImplementedError, RuntimeError):
         return id(tensor)
 
@@ -223,7 +224,9 @@ def memory_of(tensor: Tensor) -> int:
 def _note_aliasing(op: Op, value: Sequences) -> None:
     """The loop ran on copies, so only the op's schema can tell whether it returns a view."""
     packet = getattr(torch.ops.aten, name_of(op.func).strip("_"), None)
-    schemas = [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
+    schemas = (
+        [internals.schema(getattr(packet, each)) for each in packet.overloads()] if packet else []
+    )
     returns = [each.alias_info for schema in schemas for each in schema.returns]
     is_view = any(each is not None and not each.is_write for each in returns)
     if schemas and not is_view and not name_of(op.func).endswith("_tensors"):

@@ -20,6 +20,7 @@ from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, resized, same_lengths, sizes_of
 from rfpad.torch.ragged.values.storage import Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 _OPERATORS = [
     "add",
@@ -43,10 +44,10 @@ _NO_WRITES = ("requires_grad_", "share_memory_")
 @functools.lru_cache(maxsize=4096)
 def _written_places(func: Any) -> tuple[tuple[int, str], ...]:
     """The position and name of each argument that a function always writes into."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, internals.OpOverloadPacket):
         func = getattr(func, func.overloads()[0])
-    if isinstance(func, torch._ops.OpOverload):
-        arguments = enumerate(func._schema.arguments)
+    if isinstance(func, internals.OpOverload):
+        arguments = enumerate(internals.schema(func).arguments)
         return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
     name = name_of(func)
     is_method = name.endswith("_") and not name.endswith("__") and name not in _NO_WRITES
@@ -128,7 +129,7 @@ def _adopt(batch: SequenceBatch, tensor: Tensor) -> None:
         and type(tensor) is Tensor
         and tensor._base is None
     )
-    if not is_own or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
+    if not is_own or internals.shares_storage(tensor):
         batch.diverge(reason)
     other = lift(batch, tensor.clone())
     other.aliases.born = 0  # any module that is running may have to undo the write

@@ -19,6 +19,7 @@ from rfpad.torch.ragged.rules.common import (
     note_layer,
 )
 from rfpad.torch.ragged.values.shapes import real_cells, size_of, sizes_of
+from rfpad_torch import internals
 
 
 @rule("F.scaled_dot_product_attention")
@@ -95,4 +96,4 @@ def attention(op: Op) -> Any:
 def written_in_python(op: Op) -> Any:
     """Follow the ops that torch's own Python code calls."""
     with FollowingMode():
-        return torch.overrides.redispatch_function(op.func, (), op.args, op.kwargs)
+        return internals.call_python_body(op.func, op.args, op.kwargs)

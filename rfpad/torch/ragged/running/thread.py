@@ -4,20 +4,20 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged.values.batch import THREAD
+from rfpad_torch import internals
 
 
 def _swap_modes(new: TorchFunctionMode | None) -> TorchFunctionMode | None:
     """Replace rfpad's own mode, and leave the user's modes as they are."""
-    depth = torch._C._len_torch_function_stack()
-    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+    depth = internals.count_function_modes()
+    modes = [internals.pop_function_mode() for _ in range(depth)]
     old = next((m for m in modes if type(m).__module__.startswith("rfpad.torch.ragged")), None)
     for each in [*(m for m in reversed(modes) if m is not old), new]:
         if each is not None:
-            torch._C._push_on_torch_function_stack(each)
+            internals.push_function_mode(each)
     return old
 
 

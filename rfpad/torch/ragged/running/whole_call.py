@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.autograd import forward_ad
 
 from rfpad import engine
 from rfpad.torch.layers.base import VersionedLayer
@@ -27,6 +26,7 @@ from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.padding import Fill
+from rfpad_torch import internals
 
 
 class Options(NamedTuple):
@@ -57,7 +57,7 @@ class WholeCall:
 
     def run(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
         """The model's result, and the modules that ran once per sequence."""
-        if torch._C._is_tracing():
+        if internals.is_jit_tracing():
             refuse_to_compile()
         with patches.installed(), patches.without_compiler():
             splitter = self.take_apart(n, args, kwargs)
@@ -111,7 +111,7 @@ class WholeCall:
         call = ModelCall(self._model, batch, may_fall_back=self._options.fallback)
         call.scopes = list(self._scopes)
         # Forward gradients are off in a reentrant checkpoint, which is no part of the model.
-        outside = forward_ad._set_fwd_grad_enabled(not torch.is_inference_mode_enabled())
+        outside = internals.set_forward_grad_enabled(not torch.is_inference_mode_enabled())
         with outside, watched_by(None, call=call, batch=batch, row=None, run=None):
             try:
                 yield call

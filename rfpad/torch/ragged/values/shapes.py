@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rfpad_torch import internals
+
 
 class Ragged(NamedTuple):
     """An axis whose size differs between sequences, or could."""
@@ -104,8 +106,8 @@ def _cached(make: _Function) -> _Function:
             return make(*args)
 
     def lookup(*args: Any) -> Tensor:
-        is_plain = not torch._C._len_torch_dispatch_stack()
-        is_plain = is_plain and not torch._C._are_functorch_transforms_active()
+        is_plain = not internals.count_dispatch_modes()
+        is_plain = is_plain and not internals.has_func_transform()
         return remembered(*args) if is_plain else make(*args)
 
     return lookup  # type: ignore[return-value]
@@ -168,4 +170,4 @@ def resized(padded: Tensor, axis: int, size: int) -> Tensor:
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not torch._subclasses.fake_tensor.is_fake(tensor)
+    return not tensor.is_meta and not internals.is_fake(tensor)

@@ -17,6 +17,7 @@ import torch
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.batch import SequenceBatch, is_followed, row_of
+from rfpad_torch import internals
 
 Numbers = tuple[Any, ...]
 
@@ -82,7 +83,7 @@ class Size:
     def __torch_function__(self) -> Callable[..., Any]:
         # Without this, torch takes a symbolic scalar for a placeholder value. With it, torch
         # rejects `zeros(size, 2)`. So it exists only where no mode would see the call.
-        if is_followed(self.batch) and torch._C._is_torch_function_mode_enabled():
+        if is_followed(self.batch) and internals.has_function_mode():
             raise AttributeError("__torch_function__")
         return _call_with_numbers
 

@@ -17,6 +17,7 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.sizes import batch_size, derive, make_size
 from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
+from rfpad_torch import internals
 
 
 class Aliases:
@@ -72,7 +73,7 @@ class Sequences(Tensor):
         like = held.tensor
         if like.requires_grad and not torch.is_grad_enabled():
             held = held.map(Tensor.detach)  # a rule may hand on its operand's storage
-        self: Sequences = Tensor._make_wrapper_subclass(
+        self: Sequences = internals.make_wrapper_subclass(
             Sequences,
             sizes_of(extents),
             dtype=like.dtype,
@@ -190,9 +191,7 @@ class Sequences(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Only C++ code gets here. It may ask for a shape that is the same for all sequences."""
-        self = next(
-            each for each in torch.utils._pytree.tree_leaves((args, kwargs)) if type(each) is cls
-        )
+        self = next(each for each in internals.leaves((args, kwargs)) if type(each) is cls)
         name = func.overloadpacket.__name__.removeprefix("sym_")
         if name == "dim":
             return len(self.extents)
