@@ -260,7 +260,9 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def shares_storage(tensor: Tensor) -> bool:
-    """Whether another tensor uses this tensor's storage."""
+    """Whether another tensor may use this tensor's storage."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # torch 2.6 has it only in CUDA builds
+        return True
     # The tensor holds it once, and so does the Python object for the storage.
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -65,10 +65,10 @@ def twin_class(kind: Any) -> type[nn.Module]:
 
 def original_class(kind: Any) -> type[nn.Module]:
     """Undo `twin_class`, or raise `LookupError` for a class that it did not make."""
-    original: type = kind.__bases__[-1]
+    original = kind.__bases__[-1]
     if issubclass(original, VersionedLayer) or twin_class(original) is not kind:
         raise LookupError(kind)
-    return original
+    return cast(type[nn.Module], original)
 
 
 def _blank_twin(kind: type) -> nn.Module:
