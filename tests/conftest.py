@@ -38,8 +38,9 @@ def is_in_quick_path(path):
 
 def pytest_ignore_collect(collection_path, config):
     # Importing the other test files alone would take half of the quick loop's time.
-    is_other_file = collection_path.is_file() and not is_in_quick_path(collection_path)
-    return True if config.option.markexpr == "quick" and is_other_file else None
+    holds_one = any(each.is_relative_to(collection_path) for each in QUICK_PATHS)
+    is_wanted = holds_one or is_in_quick_path(collection_path)
+    return True if config.option.markexpr == "quick" and not is_wanted else None
 
 
 @pytest.hookimpl(tryfirst=True)
