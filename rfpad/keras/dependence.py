@@ -26,7 +26,7 @@ _NORMALIZATIONS = (
     keras.layers.BatchNormalization,
     keras.layers.GroupNormalization,
     keras.layers.LayerNormalization,
-    keras.layers.RMSNormalization,
+    getattr(keras.layers, "RMSNormalization", keras.layers.LayerNormalization),  # not in Keras 3.8
     keras.layers.UnitNormalization,
 )
 

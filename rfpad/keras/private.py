@@ -52,10 +52,19 @@ def graph_model(layer: Any) -> Any | None:
     return model if isinstance(model, Functional) else None
 
 
-def nodes(model: Any) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
-    """The layer, symbolic inputs and outputs of each node of a functional model, inputs first."""
-    levels = [model._nodes_by_depth[depth] for depth in sorted(model._nodes_by_depth, reverse=True)]
-    return [(n.operation, n.input_tensors, n.output_tensors) for level in levels for n in level]
+def nodes(model: Any, *, with_masks: bool = True) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+    """The layer, symbolic inputs and outputs of each node of a functional model, inputs first.
+
+    Without `with_masks`, the inputs leave out what a node is given as `mask=`.
+    """
+    found = []
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            kwargs = {k: v for k, v in node.arguments.kwargs.items() if with_masks or k != "mask"}
+            given = keras.tree.flatten((node.arguments.args, kwargs))
+            inputs = list(filter(keras.backend.is_keras_tensor, given))
+            found.append((node.operation, inputs, node.output_tensors))
+    return found
 
 
 def edit_keyword_arguments(
@@ -148,10 +157,11 @@ def is_random_state(variable: Any) -> bool:
 
 def keep_masks_in_casts(layer: Any) -> None:
     """Older releases of Keras lose the mask of an input that a layer casts to its own dtype."""
-    if _casts_keep_masks() or "convert_input" in vars(layer.dtype_policy):
+    original = vars(layer)["_dtype_policy"]
+    if _casts_keep_masks() or "convert_input" in vars(original):
         return
-    policy = copy.copy(layer.dtype_policy)  # the original may be shared
-    policy.convert_input = functools.partial(_cast_with_mask, layer.dtype_policy.convert_input)
+    policy = copy.copy(original)  # the original may be shared
+    policy.convert_input = functools.partial(_cast_with_mask, original.convert_input)
     vars(layer)["_dtype_policy"] = policy
 
 

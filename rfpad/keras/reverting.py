@@ -58,8 +58,8 @@ def revert(model: M) -> M:
     for path, layer in found:
         place = "\n  " + printable(f"{path} ({type(layer).__name__})")
         try:
-            if isinstance(layer, private.FUNCTIONAL):
-                _refuse_masks_as_values(layer)
+            if (graph := private.graph_model(layer)) is not None:
+                _refuse_masks_as_values(graph)
             if _derives_from_ours(layer):
                 changes.append((layer, _stock_class(layer), padding := _stock_padding(layer)))
                 if padding is not None and layer.padding not in (padding, "same_upper"):
@@ -86,8 +86,8 @@ def revert(model: M) -> M:
         saving.unmark(layer)
         vars(layer).pop("_converted_to", None)
         private.forget_traces(layer)
-        if isinstance(layer, private.FUNCTIONAL):
-            _drop_our_masks(layer)
+        if (graph := private.graph_model(layer)) is not None:
+            _drop_our_masks(graph)
     return model
 
 
@@ -154,7 +154,7 @@ def _become_stock(layer: Any, cls: type, padding: str | None) -> None:
 def _from_our_masks(model: Any) -> set[int]:
     """Return the `id` of each symbolic tensor whose value comes from an `OutputMask`."""
     found: set[int] = set()
-    for layer, inputs, outputs in private.nodes(model):
+    for layer, inputs, outputs in private.nodes(model, with_masks=False):
         carried = {id(private.attached_mask(x)) for x in inputs}
         if isinstance(layer, OutputMask) or found & (set(map(id, inputs)) - carried):
             found.update(map(id, outputs))

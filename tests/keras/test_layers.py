@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 
 import rfpad
 import rfpad.keras as rk
-from tests.support.keras_models import assert_close, masked, padded, sequence_mask
+from tests.support.keras_models import (
+    HAS_ADAPTIVE_POOLS,
+    assert_close,
+    given_if_known,
+    masked,
+    padded,
+    sequence_mask,
+)
 from tests.support.reference import reference
 
 PADDINGS = ["valid", "same", "same_upper", "same_lower", "same_static", "causal", 1, [(0, 2)]]
@@ -63,7 +70,9 @@ def test_a_transposed_conv_has_the_output_sizes_of_keras(kernel, padding):
     for stride, extra in [(1, None), (2, None), (3, None), (2, 0), (2, 1), (3, 1), (3, 2)]:
         if padding == "same" and extra == 0 and kernel % 2 == 0:
             continue  # TensorFlow refuses the size that Keras asks for
-        expected, ours = twins("Conv1DTranspose", (2, kernel, stride, padding, extra), {}, x)
+        given = {} if extra is None else {"output_padding": extra}
+        given_if_known(keras.layers.Conv1DTranspose, output_padding=bool(given))
+        expected, ours = twins("Conv1DTranspose", (2, kernel, stride, padding), given, x)
         assert_close(ours(x), expected)
         assert ours.compute_output_shape(x.shape) == expected.shape
 
@@ -159,7 +168,7 @@ def test_a_dtype_policy_sets_the_dtypes_of_results_and_gradients(policy):
             rk.Conv1DTranspose(2, 3, 2, "same", dtype=dtype, behavior=5, **ones),
             rk.GroupNormalization(1, dtype=dtype),
             rk.AveragePooling1D(2, dtype=dtype, behavior=5),
-            rk.AdaptiveMaxPooling1D(2, dtype=dtype),
+            *([rk.AdaptiveMaxPooling1D(2, dtype=dtype)] if HAS_ADAPTIVE_POOLS else []),
         ]
         y = masked(padded(fill=np.nan), sequence_mask([9, 4, 7], 10))
         with tf.GradientTape() as tape:

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import rfpad.keras as rk
 from tests.support.keras_models import (
+    HAS_ADAPTIVE_POOLS,
     LENGTHS,
     alone,
     assert_close,
@@ -135,7 +136,10 @@ def test_one_trace_and_one_saved_model_serve_every_batch_size_and_length(tmp_pat
     inputs = keras.Input((None, 2))
     x = rk.Conv1DTranspose(2, 3, 2, "same", behavior=5)(front_end(keras.layers.Masking()(inputs)))
     x = rk.BatchNormalization()(rk.SeparableConv1D(2, 3, padding="causal", behavior=5)(x))
-    model = keras.Model(inputs, rk.AdaptiveAveragePooling1D(2)(x))
+    pool = (
+        rk.AdaptiveAveragePooling1D(2) if HAS_ADAPTIVE_POOLS else rk.GlobalMaxPooling1D(behavior=5)
+    )
+    model = keras.Model(inputs, pool(x))
     traced = tf.function(model, input_signature=[tf.TensorSpec([None, None, 2])])
     model.export(tmp_path / "model", verbose=False)
     loaded = tf.saved_model.load(tmp_path / "model")

@@ -4,7 +4,16 @@ import pytest
 import tensorflow as tf
 
 import rfpad.keras as rk
-from tests.support.keras_models import LENGTHS, assert_close, masked, padded, sequence_mask
+from tests.support.keras_models import (
+    HAS_ADAPTIVE_POOLS,
+    LENGTHS,
+    assert_close,
+    given_if_known,
+    masked,
+    needs_adaptive_pools,
+    padded,
+    sequence_mask,
+)
 
 MASK = sequence_mask(LENGTHS, 10)
 
@@ -30,8 +39,8 @@ def test_the_stock_group_norm_ignores_its_mask():
 @pytest.mark.parametrize("axis", [-1, 1])
 def test_batch_norm_is_the_stock_layer_on_the_real_cells_laid_end_to_end(axis, renorm):
     x = padded(channels=6, fill=np.nan).reshape(3, 10, 3, 2)
-    stock = keras.layers.BatchNormalization(momentum=0.5, renorm=renorm)
-    ours = rk.BatchNormalization(axis, momentum=0.5, renorm=renorm)
+    options = given_if_known(keras.layers.BatchNormalization, momentum=0.5, renorm=renorm)
+    stock, ours = keras.layers.BatchNormalization(**options), rk.BatchNormalization(axis, **options)
     for training in (True, False):
         y = ours(masked(np.moveaxis(x, -1, axis), MASK), training=training)
         np.testing.assert_array_equal(y._keras_mask, MASK)
@@ -59,6 +68,7 @@ def test_group_norm_is_the_stock_layer_on_each_sequence_alone(axis, groups):
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("kind", ["AdaptiveAveragePooling", "AdaptiveMaxPooling"])
 @pytest.mark.parametrize("rank", [1, 2, 3])
+@needs_adaptive_pools
 def test_an_adaptive_pool_is_the_stock_layer_on_each_sequence_alone(rank, kind, data_format):
     size, axis = (3, 2, 2)[:rank], -1 if data_format == "channels_last" else 1
     stock = getattr(keras.layers, f"{kind}{rank}D")(size, "channels_last")
@@ -71,6 +81,13 @@ def test_an_adaptive_pool_is_the_stock_layer_on_each_sequence_alone(rank, kind, 
     assert_close(dense, stock(x[:, :4]))
 
 
+@needs_adaptive_pools
 def test_an_adaptive_pool_repeats_the_cells_of_a_sequence_shorter_than_its_output():
     y = rk.AdaptiveAveragePooling1D(3)(masked([[[2.0], [4.0], [9.0]]], [[True, True, False]]))
     assert_close(y[0, :, 0], [2, 3, 4])
+
+
+@pytest.mark.skipif(HAS_ADAPTIVE_POOLS, reason="this Keras has them")
+def test_an_adaptive_pool_says_that_it_needs_a_newer_keras():
+    with pytest.raises(ImportError, match="Upgrade Keras"):
+        rk.AdaptiveMaxPooling1D(2)

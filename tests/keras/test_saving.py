@@ -8,10 +8,15 @@ import pytest
 
 import rfpad
 import rfpad.keras as rk
-from tests.support.keras_models import assert_close, classifier, padded
+from tests.support.keras_models import assert_close, classifier, given_if_known, padded
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "keras"
 PINNED = "rfpad:2,rf_use_mask=true"
+
+needs_keras_of_release_0_1 = pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
+    reason="Keras 3.16 wrote these files, and older releases cannot read them",
+)
 
 
 def through_a_file(model, folder):
@@ -58,7 +63,8 @@ def test_stock_weights_load_and_so_do_those_of_the_same_behavior(saved, sharded,
     source, model = classifier(saved[0], **saved[1]), classifier(rk, behavior=5)
     source.set_weights([w + 1 for w in source.get_weights()])
     path = tmp_path / ("m.weights.json" if sharded else "m.weights.h5")
-    source.save_weights(path, max_shard_size=75 / 1024**3 if sharded else None)
+    size = 75 / 1024**3 if sharded else None
+    source.save_weights(path, **given_if_known(source.save_weights, max_shard_size=size))
     model.load_weights(path)
     for loaded, expected in zip(model.get_weights(), source.get_weights(), strict=True):
         np.testing.assert_array_equal(loaded, expected)
@@ -97,6 +103,7 @@ def stored_model(behavior, **options):
     )
 
 
+@needs_keras_of_release_0_1
 def test_the_files_of_release_0_1_open():
     # Windows [1 2 3] and [3 4 .] give -6 and -7, and a zero of padding wins the first max.
     x, expected = np.array([[1.0, 2, 3, 4, 0, 0]])[..., None], [[[0], [-6], [0]]]
@@ -110,6 +117,7 @@ def test_the_files_of_release_0_1_open():
         stored_model(5).load_weights(FIXTURES / "release-0.1.weights.h5")
 
 
+@needs_keras_of_release_0_1
 def test_the_layers_that_release_0_1_pickled_open():
     conv, *others = pickle.loads((FIXTURES / "release-0.1-layers.pickle").read_bytes())
     assert str(conv.behavior) == "rfpad:4"

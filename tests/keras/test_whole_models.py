@@ -162,7 +162,8 @@ def test_a_sequence_gets_its_result_alone(name, fallbacks):
     model, x = around((BATCHED | ONE_BY_ONE)[name]), padded(fill=FILL)
     expected = alone(without_masks(model), x)
     assert_alone_everywhere(rk.convert(model), x, expected)
-    assert bool(fallbacks) == (name in ONE_BY_ONE), fallbacks
+    is_faulty = name in ("Attention", "AdditiveAttention") and keras.__version__.startswith("3.8.")
+    assert bool(fallbacks) == (name in ONE_BY_ONE or is_faulty), fallbacks
 
 
 def without_masks(model):

@@ -1,10 +1,24 @@
 """Padded batches and small models for the Keras tests."""
 
+import inspect
+
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 LENGTHS = [9, 4, 7]
+
+HAS_ADAPTIVE_POOLS = hasattr(keras.layers, "AdaptiveMaxPooling1D")
+needs_adaptive_pools = pytest.mark.skipif(not HAS_ADAPTIVE_POOLS, reason="this Keras has none")
+
+
+def given_if_known(function, **arguments):
+    """Return the arguments that this Keras knows. Skip the test if it needs another one."""
+    known = inspect.signature(function).parameters
+    if unknown := [name for name, value in arguments.items() if value and name not in known]:
+        pytest.skip(f"Keras {keras.__version__} has no {unknown[0]}")
+    return {name: value for name, value in arguments.items() if name in known}
 
 
 def padded(lengths=LENGTHS, size=10, channels=2, fill=0.0, seed=0):

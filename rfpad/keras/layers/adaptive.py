@@ -8,11 +8,11 @@ import tensorflow as tf
 from rfpad import engine
 from rfpad.core.layer import describe
 from rfpad.keras import masks
-from rfpad.keras.layers.base import OVER_REAL_CELLS, serializable
+from rfpad.keras.layers.base import OVER_REAL_CELLS, MaskReader, serializable
 from rfpad.keras.masks import Tensor
 
 
-class _Adaptive:
+class _Adaptive(MaskReader):
     _op: ClassVar[str]
     name: str
     data_format: str
@@ -62,7 +62,9 @@ def _stock(name: str) -> Any:
             "does not have. Upgrade Keras."
         )
 
-    return getattr(keras.layers, name, None) or type(name, (), {"__init__": refuse})
+    return getattr(keras.layers, name, None) or type(
+        name, (keras.layers.Layer,), {"__init__": refuse}
+    )
 
 
 class _Max(_Adaptive):

@@ -75,7 +75,20 @@ def stops_at_lengths(plan: Plan) -> bool:
     return plan.past_length is PastLength.PADDING and not follows_batch
 
 
-class Versioned(keras.layers.Layer):  # type: ignore[misc]
+class MaskReader(keras.layers.Layer):  # type: ignore[misc]
+    """The base of rfpad's layers. An input keeps its mask when Keras casts it for the layer."""
+
+    @property
+    def dtype_policy(self) -> Any:
+        private.keep_masks_in_casts(self)  # Keras asks for the policy just before each cast
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, value: Any) -> None:
+        keras.layers.Layer.dtype_policy.fset(self, value)
+
+
+class Versioned(MaskReader):
     """Mixed in ahead of a stock layer, which still owns the arguments and the weights."""
 
     _op: ClassVar[str]

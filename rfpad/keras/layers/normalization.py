@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from rfpad import masking
 from rfpad.keras import masks
-from rfpad.keras.layers.base import serializable
+from rfpad.keras.layers.base import MaskReader, serializable
 from rfpad.keras.masks import Tensor
 
 
 @serializable
-class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+class BatchNormalization(MaskReader, keras.layers.BatchNormalization):  # type: ignore[misc]
     """`keras.layers.BatchNormalization` for any mask that rfpad's layers hand on.
 
     Its statistics and gradients see real cells only, on any `axis`, and across replicas when
@@ -53,7 +53,7 @@ class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
 
 
 @serializable
-class GroupNormalization(keras.layers.GroupNormalization):  # type: ignore[misc]
+class GroupNormalization(MaskReader, keras.layers.GroupNormalization):  # type: ignore[misc]
     """`keras.layers.GroupNormalization` over real cells. Outputs past the length are 0.
 
     With `groups=-1` it is instance normalization. It takes the stock layer's arguments.

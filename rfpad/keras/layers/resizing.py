@@ -9,11 +9,11 @@ import tensorflow as tf
 from rfpad import masking
 from rfpad.core.layer import Layer, describe
 from rfpad.keras import masks
-from rfpad.keras.layers.base import OVER_REAL_CELLS, output_mask, serializable
+from rfpad.keras.layers.base import OVER_REAL_CELLS, MaskReader, output_mask, serializable
 from rfpad.keras.masks import Tensor
 
 
-class _Resizing(keras.layers.Layer):  # type: ignore[misc]
+class _Resizing(MaskReader):
     def _like(self) -> Layer:
         """A conv with this layer's output sizes."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from rfpad.engine.backend import unconverted
 from rfpad.keras import masks, private
 from rfpad.keras.layers.base import Versioned, named_layers
 from rfpad.keras.masks import Tensor
@@ -194,6 +195,7 @@ def _join_eagerly(call: LayerCall, batch: int, padded: Sequence[Tensor], problem
 def _join_in_graph(call: LayerCall, batch: Any, padded: Sequence[Tensor], problem: str) -> _Joined:
     ragged: dict[int, tuple[int, ...]] = {}
 
+    @unconverted
     def one(index: Tensor) -> list[tuple[Tensor, ...]]:
         # An outer trial would otherwise keep random state that belongs to the loop's body.
         with keras.StatelessScope() if calls.IS_TRIAL.get() else contextlib.nullcontext():

@@ -215,6 +215,8 @@ def _multi_head_attention(call: LayerCall) -> Any:
 @_rule(layers.Attention, layers.AdditiveAttention)
 def _attention(call: LayerCall) -> Any:
     query, value, *key = call.extents
+    if not _attention_masks_values():
+        return None
     if call.argument("return_attention_scores") or any(len(x.shape) != 3 for x in call.tensors):
         return None
     if any(e is not None and e.axes != _TIME for e in call.extents) or (any(key) and not value):
@@ -224,3 +226,14 @@ def _attention(call: LayerCall) -> Any:
     bound.arguments["mask"] = [extent and extent.mask for extent in (query, value)]
     with calls.setting(calls.HANDLER, as_stock):
         return _first_ragged(call.function(*bound.args, **bound.kwargs), query)
+
+
+@functools.cache
+def _attention_masks_values() -> bool:
+    """Whether `Attention` gives each row its own mask. Keras 3.8 gives them to the queries."""
+    with tf.init_scope():
+        x, mask = tf.constant([[[1.0], [2.0]]] * 2), tf.constant([[True, False], [False, True]])
+        probe = layers.Attention(dtype="float32", name="probe")
+        probe.build([x.shape, x.shape])
+        y = probe.call([x, x], mask=[None, mask])
+        return bool(y[..., 0].numpy().round(3).tolist() == [[1, 1], [2, 2]])
