@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch.nn.functional import pad
 
 import rfpad.torch
 from rfpad.torch.export.refusal import RefusedError
@@ -42,6 +43,10 @@ class OneArgument(torch.nn.Module):
         return self.model(x, **others, **self.options)
 
 
+# torch.export needs two cells on each axis of the padded batch, and these end with one.
+EXTRA_PADDING = {"ConvNext": 32, "ConvNextV2": 32}
+
+
 @torch.no_grad()
 def through_export(architecture, eagerly=False):
     """Export once, and run five batches of other sizes. Padding is on the right, with no mask."""
@@ -52,13 +57,16 @@ def through_export(architecture, eagerly=False):
         module = rfpad.torch.with_lengths(model, example.x, axes=example.axes)
     except RefusedError as error:
         return Outcome(refused=str(error))
+    extra = (0, EXTRA_PADDING.get(architecture.name, 0)) * len(example.axes)
     dynamic = torch.export.Dim.DYNAMIC
     shapes = (dict.fromkeys((0, *example.axes), dynamic), {0: dynamic})
     if not eagerly:
-        module = torch.export.export(module, (example.x, example.n), dynamic_shapes=shapes).module()
+        module = torch.export.export(
+            module, (pad(example.x, extra), example.n), dynamic_shapes=shapes
+        ).module()
     outcome = Outcome()
     for batch in architecture.batches():
         alone = [model(batch.alone(row)[0]) for row in range(len(batch.x))]
-        y, lengths = module(batch.x, batch.n)
+        y, lengths = module(pad(batch.x, extra), batch.n)
         outcome.wrong += differences(y, alone, architecture.tolerance, lengths=tensors(lengths))
     return outcome

@@ -25,7 +25,9 @@ class Graph:
         self._graph = fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self._graph)
         self._effects: set[fx.Node] = set()
-        self.arguments = [fx.Proxy(self._graph.placeholder(a), self._tracer) for a in arguments]
+        self.arguments: list[Node] = [
+            fx.Proxy(self._graph.placeholder(a), self._tracer) for a in arguments
+        ]
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         return self._tracer.create_proxy("call_function", function, args, kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import rfpad_torch
 from rfpad.core.settings import SETTING
 from rfpad.torch.export.isolation import restored
 from rfpad.torch.export.program import Program, build, settings_of
@@ -54,7 +55,7 @@ def _find_axes(model: nn.Module, example: Tensor) -> "WithLengths":
     rank = example.dim()
     options = [tuple(range(2, rank)), tuple(range(1, rank - 1)), *((a,) for a in range(1, rank))]
     outcomes: list[WithLengths | RefusedError] = []
-    fixed = []
+    fixed: list[WithLengths | RefusedError] = []
     for axes in dict.fromkeys(filter(None, options)):
         try:
             outcomes.append(WithLengths(model, example, axes))
@@ -73,6 +74,21 @@ def _find_axes(model: nn.Module, example: Tensor) -> "WithLengths":
     return outcome
 
 
+class _Programs:
+    """The programs for the latest states of a model. `torch.export` does not look inside."""
+
+    def __init__(self) -> None:
+        self.by_number: dict[int, Program] = {}
+        self.states: dict[int, Any] = {}
+
+    def add(self, state: Any, program: Program) -> int:
+        number = max(self.by_number, default=-1) + 1
+        self.by_number[number], self.states[number] = program, state
+        for table in (self.states, self.by_number):
+            table.pop(number - _MOST_PROGRAMS, None)
+        return number
+
+
 class WithLengths(nn.Module):
     """Runs a traced graph on the model's own weights. It traces again if the model changes."""
 
@@ -80,9 +96,7 @@ class WithLengths(nn.Module):
         super().__init__()
         self.model, self.axes, self.training = model, axes, model.training
         self._shape = tuple(example.shape)
-        self._programs: dict[int, Program] = {}
-        self._known: list[tuple[Any, int]] = []
-        """The latest states of the model, each with the number of its program."""
+        self._programs = _Programs()
         self._program_number(*self._situation(example))
 
     def extra_repr(self) -> str:
@@ -91,8 +105,8 @@ class WithLengths(nn.Module):
     def forward(self, x: Tensor, n: Any) -> tuple[Any, Any]:
         """Return the model's output for the padded batch `x`, and its lengths."""
         n = self._lengths(x, n)
-        number = self._program_number(*self._situation(x))  # This may replace self._programs.
-        program = self._programs[number]
+        number = self._program_number(*self._situation(x))
+        program = self._programs.by_number[number]
         if torch.compiler.is_dynamo_compiling() and not self._has_settings_of(program):
             raise RuntimeError("The model changed while it was being compiled.")
         n = self._checked(program, x, n)
@@ -151,7 +165,7 @@ class WithLengths(nn.Module):
         padded = torch.cat([n.new_full((1, 1), x.shape[axis]) for axis in self.axes], 1)
         rows = torch.cat([n, padded])
         holds = program.check(None, rows)
-        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not rfpad_torch.is_tracing():
             if not holds.all():
                 row, condition = (~holds).T.nonzero()[0].tolist()
                 what = f"Input {row} has the length" if row < len(n) else "x is padded to"
@@ -180,22 +194,18 @@ class WithLengths(nn.Module):
     ) -> int:
         """Find or make the program for the model as it is now. A compiler runs this for real."""
         state = dtype, device, autocast, SETTING.current(), _state_of(self.model)
-        for known, number in self._known:
+        for number, known in self._programs.states.items():
             if known == state:
                 return number
         with internals.no_modes(), torch.inference_mode(False):
             like = torch.empty((), dtype=dtype, device=device).expand(self._shape)
             with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                program = build(self.model, like, self.axes)
-        number, kept = max(self._programs, default=-1) + 1, self._known[: _MOST_PROGRAMS - 1]
-        self._programs = {each: self._programs[each] for _, each in kept} | {number: program}
-        self._known = [(state, number), *kept]
-        return number
+                return self._programs.add(state, build(self.model, like, self.axes))
 
     @torch.no_grad()
     def compare_with_model(self, x: Tensor) -> None:
         """Run the real model once, to catch one that does something else while it is traced."""
-        if not self._programs[0].is_repeatable:
+        if not self._programs.by_number[0].is_repeatable:
             return
         found = self(x, [[x.shape[axis] for axis in self.axes]])[0]
         with restored(self.model):
@@ -207,7 +217,7 @@ class WithLengths(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # Graphs cannot be pickled. A copy traces its own model at its first call.
-        return {**vars(self), "_programs": {}, "_known": []}
+        return {**vars(self), "_programs": _Programs()}
 
 
 def _is_close(ours: Tensor, theirs: Any) -> bool:

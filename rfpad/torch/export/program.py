@@ -219,7 +219,7 @@ def _explore(
         if not unexplored.any():
             break
         candidates = np.flatnonzero(unexplored)
-        sample = min(candidates, key=lambda each: (is_edge[each], distance[each]))
+        sample = min(candidates.tolist(), key=lambda each: (is_edge[each], distance[each]))
         trace, is_same = retrace(sample) if attempt < _MOST_TRACES else (first, False)
         if is_same:
             extra = [each for each in trace.domain.requirements if each not in conditions]

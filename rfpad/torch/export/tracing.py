@@ -21,7 +21,7 @@ from rfpad_torch import internals
 
 aten = torch.ops.aten
 _FROM_DATA = "it turns a tensor's value into a Python value or a size, as `if x > 0` does"
-_AUTOGRAD_FUNCTION = torch.autograd.Function.apply.__code__  # type: ignore[attr-defined]
+_AUTOGRAD_FUNCTION = torch.autograd.Function.apply.__code__
 
 
 class Tracer(internals.DispatchMode):
@@ -30,7 +30,7 @@ class Tracer(internals.DispatchMode):
     def __init__(
         self, model: nn.Module, samples: Samples, hint: int, axes: Sequence[int], like: Tensor
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.places = model, Places(model)
         self.domain = Domain(samples, hint, self.place)
         self.builder = Builder(self.domain, axes, like.device)

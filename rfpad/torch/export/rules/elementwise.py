@@ -156,7 +156,7 @@ def _to(b: Builder, x: Value, *args: Any, device: Any = None, **kwargs: Any) -> 
 def pointwise(b: Builder, *args: Any, **kwargs: Any) -> Value:
     op = b.op
     if name_of(op) in ("add", "sub", "rsub") and len(args) == 3:
-        args, kwargs = args[:2], {"alpha": args[2]}
+        args, kwargs = args[:-1], {"alpha": args[-1]}
     numbers = kwargs.values() if name_of(op) in _TAKE_TENSORS else (*args, *kwargs.values())
     if torch.Tag.nondeterministic_seeded in op.tags or any(map(varies, numbers)):
         raise CannotFollowError(f"rfpad has no rule for {op} with these arguments")

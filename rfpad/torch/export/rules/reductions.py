@@ -133,12 +133,12 @@ def _extreme_and_place(b: Builder, x: Value, axis: int, keep: bool) -> list[Valu
 
 
 @rewrite("argmax")
-def _argmax(x: Tensor, axis: int | None, keep: bool) -> Tensor:
+def _argmax(x: Tensor, axis: int | None, keep: bool) -> Any:
     return _place_of(torch.max, x, axis, keep)
 
 
 @rewrite("argmin")
-def _argmin(x: Tensor, axis: int | None, keep: bool) -> Tensor:
+def _argmin(x: Tensor, axis: int | None, keep: bool) -> Any:
     return _place_of(torch.min, x, axis, keep)
 
 

@@ -54,7 +54,7 @@ ON_TENSORS: Operations = _SHARED | {
 def on_numbers(call: Callable[..., Any]) -> Operations:
     """The operations on sizes in a graph, where `call` adds a function call to that graph."""
     functions = {"not": torch.sym_not, "min": torch.sym_min, "max": torch.sym_max}
-    functions |= {"float": torch.sym_float, "sqrt": torch.sym_sqrt, "round": round}  # type: ignore[attr-defined]
+    functions |= {"float": torch.sym_float, "sqrt": torch.sym_sqrt, "round": round}
     functions |= {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
     return _SHARED | {name: functools.partial(call, each) for name, each in functions.items()}
 

@@ -143,10 +143,14 @@ class SizeNode:
     def statically_known_true(self, *place: Any) -> bool:
         return self.domain.always(self.term)
 
-    @property
-    def expr(self) -> Any:
-        """torch reads this before it finds that the node cannot simplify it."""
-        return self.term
+    # torch's `statically_known_true` and `guard_or_false` put their questions to `node.shape_env`.
+    shape_env = expr = property(lambda self: self)
+
+    def _maybe_evaluate_static(self, expr: "SizeNode") -> bool | None:
+        return self.statically_known_true() or None
+
+    def evaluate_sym_node(self, node: "SizeNode", **options: Any) -> bool:
+        return self.guard_bool()
 
     def guard_int(self, *place: Any) -> Any:
         if varies(value := self.domain.settled(self.term)):
