@@ -9,6 +9,10 @@ class LengthsError(ValueError):
     """A call that cannot give each sequence its result alone. No fallback is tried after it."""
 
 
+class UnjoinableError(LengthsError):
+    """The model returns something that has no known value for the whole batch."""
+
+
 class NoBatchedFormError(Exception):
     """A rule does not cover these arguments, so the op runs once per sequence."""
 
@@ -29,6 +33,10 @@ class Divergence(BaseException):
 
 class Restart(BaseException):
     """The call must start again with its padding kept, because an old layer reads it."""
+
+
+class Interference(BaseException):
+    """The call must start again, because another thread has set the model's attributes."""
 
 
 def is_final(error: BaseException) -> bool:

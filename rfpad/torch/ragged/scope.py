@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from rfpad.torch.layers.base import VersionedLayer
+from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function
@@ -18,7 +20,8 @@ from rfpad.torch.ragged.running import hooks, nesting, patches
 from rfpad.torch.ragged.running.whole_call import Options, WholeCall
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal
-from rfpad.torch.ragged.values.padding import Fill
+from rfpad.torch.ragged.values.padding import LAYOUTS, Fill
+from rfpad.torch.ragged.values.shapes import has_padding
 from rfpad.torch.scopes import SCOPES, using
 from rfpad_torch import internals
 
@@ -57,7 +60,7 @@ class Scope:
                 "the scope is gone. For activation checkpointing, use torch.utils.checkpoint."
             )
         model = self.model
-        return hooks.call_with_hooks(model, args, kwargs, self._forward, hooks.directly, Journal())
+        return hooks.call_with_hooks(model, args, kwargs, self._forward, _outside, Journal())
 
     def _forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = WholeCall([self], model.forward, self.options)
@@ -94,6 +97,22 @@ class Scope:
             "its lengths cannot be told. Call model(x), not model.forward(x); for another method, "
             "give rfpad.torch.lengths the submodule that gets the input."
         )
+
+
+def _outside(hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    """Call a hook of the scope's own model."""
+    result = hook(*given)
+    old, new = trees.tensors_in(given[-1]), trees.tensors_in(result)
+    layouts = [LAYOUTS.get(each) for each in old if len(given) > 1]
+    is_padded = any(each is not None and has_padding(each.extents) for each in layouts)
+    if is_padded and any(each not in LAYOUTS for each in new):
+        warnings.warn(
+            "a forward hook on the model itself replaces its result. It runs on the padded "
+            "batch, so it may read the padding. Give lengths a module around the model, such as "
+            "nn.Sequential(model).",
+            stacklevel=2,
+        )
+    return result
 
 
 @contextlib.contextmanager

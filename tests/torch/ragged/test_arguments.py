@@ -89,6 +89,7 @@ def test_a_mask_that_calls_padding_real_is_an_error():
 @pytest.mark.parametrize(
     ("function", "other", "own"),
     [
+        (lambda x, e: x.sum(2) * e.mean(2), NOISE * MASK[:, None], lambda e, n: e[..., :n]),
         (lambda x, e: (x + e - e.mean(2, True)).sum(2), NOISE, lambda e, n: e[..., :n]),
         (lambda x, m: x.sum(2) / m.mean(1, True), MASK.double(), lambda m, n: m[:, :n]),
         (lambda x, m: x.sum(2) / m.sum(1, True), torch.ones(3, 8), lambda m, n: m[:, :n]),
@@ -102,7 +103,17 @@ def test_a_mask_that_calls_padding_real_is_an_error():
             lambda s, n: s,
         ),
     ],
-    ids=["noise", "mask", "ones", "labels", "lengths", "list", "relative lengths", "texts"],
+    ids=[
+        "padded alike",
+        "noise",
+        "mask",
+        "ones",
+        "labels",
+        "lengths",
+        "list",
+        "relative lengths",
+        "texts",
+    ],
 )
 def test_another_argument_is_split_and_cropped_as_the_model_needs(function, other, own, branches):
     model = Function(lambda x, e: function(x * (int(x.shape[2]) if branches else 1), e))

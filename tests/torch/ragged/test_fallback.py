@@ -226,8 +226,9 @@ def test_a_result_whose_batch_axis_is_not_first_keeps_its_place(n):
     assert (y.shape[:3], lengths_of(y).tolist()) == ((1, len(n), 2), [each - 1 for each in n])
 
 
-def test_a_list_with_an_item_for_each_sequence_is_joined():
-    model = Function(lambda x: [{"last": row[0, -1], "size": size_of(row)} for row in x])
+@pytest.mark.parametrize("size", [size_of, lambda row: row.flatten()[:1]])
+def test_a_list_with_an_item_for_each_sequence_is_joined(size):
+    model = Function(lambda x: [{"last": row[:1, -1], "size": size(row)} for row in x])
     with lengths(model, N):
         y = model(X)
     assert y == [model(each)[0] for each in sequences(X, N)]
@@ -235,7 +236,11 @@ def test_a_list_with_an_item_for_each_sequence_is_joined():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: float(x.sum()), lambda x: torch.tensor(x.numpy().sum()), lambda x: "a" * x.shape[2]],
+    [
+        lambda x: (x, float(x.sum())),
+        lambda x: torch.tensor(x.numpy().sum()),
+        lambda x: "a" * x.shape[2],
+    ],
 )
 def test_what_cannot_be_joined_raises(function):
     model = Function(function)

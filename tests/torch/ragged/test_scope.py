@@ -2,6 +2,7 @@ import asyncio
 import copy
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -309,3 +310,28 @@ def test_an_old_layer_sees_the_padding_that_stock_layers_leave():
     expected = model(X)
     with lengths(model, N), pytest.warns(UserWarning, match="reads past"):
         assert torch.equal(model(X), expected)
+
+
+def test_threads_may_share_a_model_that_caches_a_table():
+    def function(x):
+        if model.table is None or len(model.table) != x.shape[2]:
+            model.table = torch.linspace(0, 1, x.shape[2])
+        time.sleep(0.001)
+        return (x * model.table).sum(2)
+
+    model = Function(function)
+    model.table = None
+
+    async def many():
+        with lengths(model, N):
+            return await asyncio.gather(*(asyncio.to_thread(model, X) for _ in range(24)))
+
+    torch.testing.assert_close(asyncio.run(many()), [alone(model)] * 24)
+
+
+def test_a_hook_that_replaces_the_models_own_padded_result_warns():
+    model = conv()
+    model.register_forward_hook(lambda _, x, y: y.mean(2))
+    with lengths(model, N), pytest.warns(UserWarning, match=r"nn.Sequential\(model\)"):
+        model(X)
+    assert_same_as_alone(nn.Sequential(model), X, N)

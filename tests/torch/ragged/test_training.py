@@ -76,6 +76,42 @@ LOSSES = {
         CLASSES,
         lambda ys: F.multi_margin_loss(pooled(ys), CLASSES),
     ),
+    "divided first": (lambda y, _: (y / y.size(0)).sum(), None, lambda ys: cells(ys).sum() / 3),
+    "divided by len": (lambda y, _: (y / len(y)).sum(), None, lambda ys: cells(ys).sum() / 3),
+    "divided in place": (
+        lambda y, _: y.abs().div_(y.size(0)).sum(2).sum(),
+        None,
+        lambda ys: cells(ys).abs().sum() / 3,
+    ),
+    "share of the mask": (
+        lambda y, t: (y[:, 0] * (t > 0) / (t > 0).sum()).sum(),
+        FRAMES,
+        lambda ys: cells(ys)[0, 0][real_frames() > 0].mean(),
+    ),
+    "hardest frames": (
+        lambda y, t: y[:, 0][t > -200].topk(3).values.mean(),
+        FRAMES,
+        lambda ys: cells(ys)[0, 0].topk(3).values.mean(),
+    ),
+    "count of picked frames": (
+        lambda y, t: y.mT[t > 0].sum() / y.mT[t > 0].numel(),
+        FRAMES,
+        lambda ys: cells(ys)[0].T[real_frames() > 0].mean(),
+    ),
+    "position in time": (
+        lambda y, t: F.cross_entropy(y[:, 0], t),
+        CLASSES.clamp(max=2),
+        lambda ys: -sum(y[0, 0].log_softmax(0)[t] for y, t in zip(ys, [1, 0, 2], strict=True)) / 3,
+    ),
+    **{
+        name: (lambda y, _, f=f: f(y.mean(2)), None, lambda ys, f=f: f(pooled(ys)))
+        for name, f in {
+            "farthest pairs": lambda z: torch.cdist(z, z + 1).amax(1).mean(),
+            "rolled negatives": lambda z: (z * z.roll(1, 0)).sum(1).mean(),
+            "covariance": lambda z: (z - z.mean(0)).prod(1).mean(),
+            "first row": lambda z: z[0].sum(),
+        }.items()
+    },
     "loop": (
         lambda y, _: sum(row.std() for row in y) / len(y),
         None,
@@ -106,6 +142,42 @@ def test_a_loss_has_its_own_reduction_over_real_cells(name, where):
         found = model(X, target)
     wanted = 2 * expected([model.net(each) for each in sequences(X, N)])
     torch.testing.assert_close((found, gradients(found, model)), (wanted, gradients(wanted, model)))
+
+
+def test_a_loss_may_take_counts_of_the_whole_batch_into_python():
+    def function(x, t):
+        picked = x[:, 0][t == 3]
+        loss = picked.mean() if (t == 3).any() else x.sum() * 0
+        return loss, float((picked > 0).sum()) / float((t > -200).sum()), x.shape[0]
+
+    model = Function(function)
+    with lengths(model, N):
+        found = model(X, FRAMES)
+    picked = cells(sequences(X, N))[0, 0][real_frames() == 3]
+    torch.testing.assert_close(found, (picked.mean(), int((picked > 0).sum()) / 16, 3))
+
+
+@pytest.mark.parametrize("count", [len, lambda x: x.shape[0] + 0 * int(x.shape[2])])
+def test_a_returned_batch_size_is_that_of_the_batch(count):
+    model = Function(lambda x: (x, count(x), x.new_tensor(count(x))))
+    with lengths(model, N):
+        assert model(X)[1:] == (3, 3)
+
+
+def test_a_buffer_gets_a_statistic_of_the_real_cells_of_the_whole_batch():
+    def function(x):
+        model.counts.data.mul_(0.5).add_(F.one_hot(x.argmax(1).flatten(), 4).sum(0))
+        model.highest.copy_(torch.max(x.amax(), model.highest))
+        return x.sum(2) / model.highest
+
+    model, real = Function(function), cells(sequences(X, N))
+    model.register_buffer("counts", torch.ones(4))
+    model.register_buffer("highest", torch.zeros((), dtype=X.dtype))
+    with lengths(model, N):
+        y = model(X)
+    torch.testing.assert_close(y, joined(lambda x: x.sum(2) / x.amax(), X, N))
+    assert model.counts.tolist() == (real.argmax(1)[0].bincount(minlength=4) + 0.5).tolist()
+    assert model.highest == real.amax()
 
 
 def test_scores_that_compare_the_sequences_come_from_real_cells():

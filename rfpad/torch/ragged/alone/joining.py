@@ -16,6 +16,7 @@ from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following import combining, loop, writes
 from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged, ragged_axes
+from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences
 
 
@@ -56,6 +57,9 @@ class Joiner:
         self._join_state()
         if not self._is_root:
             self._write_back()
+            self._batch.size_was_read |= any(
+                type(each) is list and len(each) == 1 for _, each in trees.walk(result)
+            )
             joined = set(map(id, self._joined.values()))
             for run in self._runs.values():
                 for tensor in [reference() for reference in run.made.values()]:
@@ -65,6 +69,10 @@ class Joiner:
 
     def _leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
         rows, first = dict(zip(self._runs, leaves, strict=True)), leaves[0]
+        is_number = set(map(type, leaves)) in ({int}, {float}) and KEPT not in path
+        if is_number and self._trials.doubles(path, rows[self._tried]):
+            counts = [rows.get(row, 0 * first) for row in range(self._batch.count)]
+            return make_size(self._batch, counts, None, (sum(counts),) * (len(counts) + 1))
         is_weight = isinstance(first, nn.Parameter | nn.Module)
         if all(each is first for each in leaves):
             if len(leaves) > 1 or is_weight or not isinstance(first, Tensor) or KEPT in path:
@@ -118,13 +126,16 @@ class Joiner:
         first = rows[self._tried]
         grown, is_unmoved = self._trials.grown_axes(path, first)
         is_dense = not ragged_axes(value.extents)
+        # A score that compares the sequences may be the same for each of them alone.
+        is_small = first.numel() == 1 and KEPT not in path
+        is_unmoved &= not (is_small and self._runs[self._tried].formulas.of(first).is_computed)
         if is_unmoved and is_dense and all(torch.equal(each, first) for each in rows.values()):
             return True
         if grown:
             value.batch_axis = BatchAxis(grown[0])
         elif grown is None and given and value.extents and KEPT not in path:
             value.batch_axis = BatchAxis(ones[0]) if ones else STACKED
-        if is_dense and (len(grown or ()) > 1 or value.batch_axis is None):
+        if is_dense and (is_small or len(grown or ()) > 1 or value.batch_axis is None):
             value.combine = functools.cache(functools.partial(self._combine, path, rows))
         elif KEPT not in path and value.batch_axis in (None, STACKED):
             self._batch.size_was_read = True  # it may be the one item of a loop over the batch

@@ -6,10 +6,10 @@ of the formula grow with the batch. The formula is then followed like any other 
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.following import loop, writes
@@ -23,15 +23,32 @@ from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
 
 _SUMS = {func for _, func in functions("add T.__add__ T.__radd__")}
-_LARGEST = 4
-"""A score that compares the sequences has one cell alone, and four for two copies."""
+_DEEPEST = 24
+"""A formula keeps its operands alive, so a longer chain of ops starts a new one."""
+_LARGEST = 1024
+"""A result with more cells is no loss and no score."""
 
 
-class Formula:
-    """The call that gave a small tensor. Its operands may be formulas too."""
+class Formula(NamedTuple):
+    """The call that gave a tensor."""
 
-    def __init__(self, value: Tensor, func: Any, arguments: Any) -> None:
-        self.value, self.func, self.arguments = value, func, arguments
+    func: Any
+    arguments: Any
+    depth: int
+    has_operands: bool
+
+
+class Term:
+    """A tensor, with its formula if one is known. A layer's output has none."""
+
+    def __init__(self, value: Tensor, formula: Formula | None) -> None:
+        self.value, self.formula = value, formula
+        self.is_overwritten = False
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it has a formula with other tensors in it."""
+        return self.formula is not None and self.formula.has_operands
 
 
 class Formulas:
@@ -39,21 +56,46 @@ class Formulas:
         self._known: TensorMap[Formula] = TensorMap()
 
     def of(self, value: Any) -> Any:
-        return self._known.get(value) or value
+        return Term(value, self._known.get(value)) if isinstance(value, Tensor) else value
 
-    def record(self, result: Any, func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> None:
-        formula = None
-        if type(result) is Tensor and result.numel() <= _LARGEST:
-            is_changed = bool(targets) and result in self._known and not kwargs
-            if is_changed or not (targets or (args and result is args[0])):
-                arguments = trees.map_arguments(self.of, (args, kwargs))
-                func = writes.out_of_place(func) if is_changed else func
-                formula = Formula(result.clone(), func, arguments)
+    def record(
+        self, result: Any, func: Any, call: Any, tensors: list[Any], targets: list[Tensor]
+    ) -> None:
+        formula, known = None, self._known
+        is_layer = any(isinstance(each, nn.Parameter) and each.dim() for each in tensors)
+        if isinstance(result, Tensor | tuple) and not is_layer and not (targets and call[1]):
+            depth = 1 + max([getattr(known.get(each), "depth", 0) for each in tensors], default=0)
+            if depth <= _DEEPEST and (not targets or result in known):
+                arguments = trees.map_arguments(self.of, call)
+                formula = Formula(
+                    writes.out_of_place(func) if targets else func, arguments, depth, bool(tensors)
+                )
+                if targets:
+                    arguments[0][0].is_overwritten = True
         for each in targets:
-            self._known.pop(each)
-            self._known.pop(each if each._base is None else each._base)
-        if formula is not None:
-            self._known[result] = formula
+            known.pop(each)
+            known.pop(each if each._base is None else each._base)
+        if formula is None:
+            return
+        for place, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+            if isinstance(each, Tensor) and (targets or not any(each is t for t in tensors)):
+                if targets:
+                    formula.arguments[0][0].value = each.detach()  # or it would keep itself alive
+                known[each] = (
+                    formula if place is None else formula._replace(func=_Item(func, place))
+                )
+
+    def keep_small_ones(self) -> None:
+        for each in self._known.tensors():
+            if each.numel() > _LARGEST:
+                self._known.pop(each)
+
+
+class _Item(NamedTuple):
+    """One of the results of a function."""
+
+    func: Any
+    place: int
 
 
 class Rebuilder:
@@ -61,15 +103,16 @@ class Rebuilder:
 
     def __init__(self, batch: SequenceBatch, rows: Sequence[int], tried: int) -> None:
         self._batch, self._rows, self._tried = batch, rows, rows.index(tried)
-        self._done: dict[int, Any] = {}
+        self._done: dict[tuple[int, int], Any] = {}
 
     def rebuild(self, own: Sequence[Any], doubled: Any) -> Any:
         """`own` has a value for each sequence, and `doubled` is that of the trial."""
         first, every = own[self._tried], (*own, doubled)
-        if all(isinstance(each, Formula | Tensor) for each in every):
-            if id(doubled) not in self._done:
-                self._done[id(doubled)] = self._tensor(own, doubled)
-            return self._done[id(doubled)]
+        if all(isinstance(each, Term) for each in every):
+            key = id(doubled.value), id(doubled.formula)
+            if key not in self._done:
+                self._done[key] = self._tensor(own, doubled)
+            return self._done[key]
         if any(type(each) is not type(first) for each in every):
             raise CannotCombineError("rfpad cannot tell how it combines the sequences")
         if isinstance(first, slice):
@@ -97,33 +140,49 @@ class Rebuilder:
                 return make_size(self._batch, values, max(values), scaled, is_ragged=not is_uniform)
         raise CannotCombineError("it uses a Python number that differs between the sequences")
 
-    def _tensor(self, own: Sequence[Any], doubled: Any) -> Any:
-        values, twice = [_value(each) for each in own], _value(doubled)
-        if all(isinstance(each, Formula) and each.func == own[0].func for each in (*own, doubled)):
-            if len(_terms(doubled)) == 2 * len(_terms(own[self._tried])) > 0:
+    def _tensor(self, own: Sequence[Term], doubled: Term) -> Any:
+        """Follow the formula as far back as all runs share it. Before that, rows are rows."""
+        values, twice = [each.value for each in own], doubled.value
+        funcs = [each.formula and each.formula.func for each in (*own, doubled)]
+        if funcs[0] is not None and funcs.count(funcs[0]) == len(funcs):
+            if (
+                not twice.dim()
+                and len(_summands(doubled)) == 2 * len(_summands(own[self._tried])) > 0
+            ):
                 return self._joined(values, STACKED).sum()
             with contextlib.suppress(CannotCombineError):
                 return self._called(own, doubled)
         first = values[self._tried]
         grown = loop.grown_axes(first.shape, twice.shape)
-        if len(grown) == 1:
+        if len(grown) == 1 and not doubled.is_overwritten:
             return self._joined(values, BatchAxis(grown[0]))
-        if all(each is first or torch.equal(each, first) for each in (*values, twice)):
+        is_constant = all(each is first or torch.equal(each, first) for each in (*values, twice))
+        if (
+            is_constant
+            and not doubled.is_overwritten
+            and not (doubled.is_computed and first.numel() == 1)
+        ):
             return first
+        if not grown and len({each.shape for each in values}) > 1 and twice.equal(first):
+            return self._joined(values, None)  # made from the lengths, as positions are
         raise CannotCombineError("rfpad cannot tell how it combines the sequences")
 
-    def _called(self, own: Sequence[Formula], doubled: Formula) -> Any:
-        args, kwargs = self.rebuild([each.arguments for each in own], doubled.arguments)
-        result = follow(doubled.func, *args, **kwargs)
+    def _called(self, own: Sequence[Any], doubled: Any) -> Any:
+        func = doubled.formula.func
+        args, kwargs = self.rebuild([e.formula.arguments for e in own], doubled.formula.arguments)
+        try:
+            with torch.random.fork_rng([]):
+                result = follow(func.func if type(func) is _Item else func, *args, **kwargs)
+        except Exception as error:
+            raise CannotCombineError(str(error)) from error
+        result = result[func.place] if type(func) is _Item else result
         rows = result.rows() if type(result) is Sequences else [result] * self._batch.count
         for row, each in zip(self._rows, own, strict=True):
-            found, expected = rows[row].detach().double(), each.value.detach().double()
-            tolerance = 1e-2 if each.value.itemsize < 4 else 1e-4
-            if found.shape != expected.shape or not found.allclose(expected, tolerance, 1e-6, True):
-                raise CannotCombineError("an operand has changed since it was computed")
+            if not each.is_overwritten and not _is_close(rows[row].detach(), each.value.detach()):
+                raise CannotCombineError("it is random, or an operand has changed since")
         return result
 
-    def _joined(self, values: Sequence[Tensor], where: BatchAxis) -> Sequences:
+    def _joined(self, values: Sequence[Tensor], where: BatchAxis | None) -> Sequences:
         try:
             joined = loop.join_tensors(self._batch, dict(zip(self._rows, values, strict=True)), ())
         except trees.StructureError as error:
@@ -132,18 +191,25 @@ class Rebuilder:
         return joined
 
 
-def _value(value: Any) -> Any:
-    return value.value if isinstance(value, Formula) else value
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    tolerance = 1e-2 if expected.itemsize < 4 else 1e-4
+    return found.allclose(expected, tolerance, tolerance, equal_nan=True)
 
 
-def _terms(value: Any) -> list[Any]:
+def _summands(term: Term) -> list[Any]:
     """The terms of a sum of scalars. A loop over the batch has twice as many for two copies."""
-    terms, rest = [], [value]
+    found: list[Any] = []
+    rest: list[Any] = [term]
     while rest:
         each = rest.pop()
-        is_sum = isinstance(each, Formula) and each.func in _SUMS and not each.arguments[1]
-        if is_sum and not each.value.dim():
-            rest += each.arguments[0]
-        elif torch.as_tensor(_value(each)).any():
-            terms.append(each)
-    return terms
+        formula = getattr(each, "formula", None)
+        if formula and formula.func in _SUMS and not formula.arguments[1] and not each.value.dim():
+            rest += formula.arguments[0]
+        elif (
+            getattr(each, "is_overwritten", False)
+            or torch.as_tensor(getattr(each, "value", each)).any()
+        ):
+            found.append(each)
+    return found

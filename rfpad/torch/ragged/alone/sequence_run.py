@@ -44,6 +44,7 @@ class SequenceRun(TorchFunctionMode):
         self.copies, self.is_trial = max(copies, 1), copies > 0
         self.meet: Meet | None = None
         """Computes a batch norm in training, together with the other sequences."""
+        self.before_change: Callable[[], None] = lambda: None
         self.is_in_lockstep = False
         self.why_alone: str | None = None
         """Set if the batch has padding, which an old layer would have to see."""
@@ -67,6 +68,7 @@ class SequenceRun(TorchFunctionMode):
                 with watched_by(self):
                     return function(*own)
         finally:
+            self.formulas.keep_small_ones()
             self.suspend()
 
     def _own(self, value: Any) -> Any:
@@ -112,6 +114,8 @@ class SequenceRun(TorchFunctionMode):
         self.save_module(module, is_changing=False)
 
     def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
+        if is_changing:
+            self.before_change()
         for each in containers_of(module, is_changing=is_changing):
             if id(each) not in self.before and not self.journal.is_paused:
                 self.before[id(each)] = SavedItems(each)
@@ -163,7 +167,7 @@ class SequenceRun(TorchFunctionMode):
         for each in result if isinstance(result, tuple | list) else (result,):
             if isinstance(each, Tensor) and not (shared and loop.memory_of(each) in shared):
                 self.made[id(each)] = weakref.ref(each)
-        self.formulas.record(result, func, args, kwargs, targets)
+        self.formulas.record(result, func, (args, kwargs), tensors, targets)
         return result
 
     def _noticed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -117,6 +117,12 @@ class Trials:
 
         return self._remembered(("stretched", path, longest.dim()), find)
 
+    def doubles(self, path: trees.Path, own: float) -> bool:
+        """Whether a number counts something in the batch, as its size does."""
+        return own != 0 and self._remembered(
+            ("doubles", path), lambda: self.doubled[1].get(path) == 2 * own
+        )
+
     def has_item_for_each(self, path: trees.Path, own: Any) -> bool:
         """Whether a list, tuple or array holds one item for each sequence of a batch."""
         return _size(own) == 1 and self._remembered(

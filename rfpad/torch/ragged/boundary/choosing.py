@@ -77,7 +77,7 @@ def _telling_sequence(splitter: Splitter) -> tuple[int, list[int]]:
 
 
 def choose_readings(model: nn.Module, splitter: Splitter, attempt: Attempt) -> None:
-    """Crop no more than the model needs. Only a mask is cropped whenever it can be."""
+    """Crop no more than the model needs. What shows the padding is cropped if it can be."""
     options, leaves = splitter.options, splitter.arguments.leaves
     if not any(_is_open(each, is_square=splitter.count in splitter.sizes) for each in options):
         return
@@ -89,10 +89,10 @@ def choose_readings(model: nn.Module, splitter: Splitter, attempt: Attempt) -> N
 
 
 def _is_open(readings: list[Reading], *, is_square: bool) -> bool:
-    """Whether there is a real doubt. A mask is cropped, and rows are rows, with no trial."""
+    """Whether there is a real doubt. Rows are rows, with no trial."""
     first, *others = readings
     if first.batch_axis == 0 and not is_square:
-        return not first.crops and any(e.batch_axis is not None or not e.cost for e in others)
+        return any(each.batch_axis is not None or not each.cost for each in others)
     return bool(others)
 
 

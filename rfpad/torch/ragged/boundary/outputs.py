@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.errors import LengthsError, UnjoinableError
 from rfpad.torch.ragged.following import combining
 from rfpad.torch.ragged.following.dispatch import recovered
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -78,11 +78,14 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
     if batch.escaped:
         result = trees.map_leaves(lambda each: recovered(batch, each), result)
     followed = {id(each): each for each in trees.tensors_in(result) if type(each) is Sequences}
-    if batch.size_was_read and not ran_alone and batch.count > 1:
-        for each in followed.values():
-            is_combined = each.combine is not None and not ragged_axes(each.extents)
-            if is_combined or each.batch_axis == STACKED:
-                batch.diverge("its Python code uses the batch size, and it combines the sequences")
+    has_read = batch.size_was_read and not ran_alone and batch.count > 1
+    if has_read and any(_may_use_batch_size(each) for _, each in trees.walk(result)):
+        batch.diverge("its Python code uses the batch size, and its result may depend on that")
+    is_mixed = batch.answers_for_batch and batch.before_layer is not None
+    if is_mixed and any(
+        each.combine is None or each.extents not in ((), (1,)) for each in followed.values()
+    ):
+        batch.diverge("it returns more than its loss")
     shapes = [each.extents for each in followed.values() if ragged_axes(each.extents)]
     if fill is not None and shapes and not any(fits(fill, each) for each in shapes):
         raise LengthsError(
@@ -102,6 +105,16 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
         return tensors.get(id(value), value)
 
     return trees.map_leaves(plain, result, lambda e: type(e) is torch.Size or _is_list_of_sizes(e))
+
+
+def _may_use_batch_size(value: Any) -> bool:
+    """Whether a part of a result could be a loss, a count, or a list with an item for each row."""
+    if type(value) is Sequences:
+        is_combined = value.combine is not None and not ragged_axes(value.extents)
+        return is_combined or value.batch_axis == STACKED
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return type(value) in (int, float) or (type(value) in (list, tuple) and len(value) == 1)
 
 
 def _is_list_of_sizes(value: Any) -> bool:
@@ -134,7 +147,7 @@ def _number(size: Any) -> Any:
 
 
 def _unjoinable(what: str, why: str) -> LengthsError:
-    return LengthsError(
+    return UnjoinableError(
         f"the model returns {what} that has no known value for the whole batch: {why}. Return a "
         "tensor with a row for each sequence, and combine the rows outside the model."
     )

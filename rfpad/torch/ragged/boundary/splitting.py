@@ -73,9 +73,10 @@ class Splitter:
             for rank, where in enumerate([*usual, *(each for each in places if each)])
             for crops in self._crops(value.shape, where)
         ]
-        if self.has_padding and (own := self._crops_of_mask(leaf)):
-            others = [each for each in found if each[:2] != (0, own)]
-            found = [Reading(0, own), *(each._replace(cost=each.cost + 1) for each in others)]
+        shown = (each for each in found if each.batch_axis == 0 and self._shows_padding(leaf, each))
+        if (own := next(shown, None)) is not None:
+            others = [each._replace(cost=each.cost + 1) for each in found if each is not own]
+            found = [own._replace(cost=0), *others]
         return sorted(found, key=lambda each: each.cost)
 
     def _is_named_mask(self, leaf: Leaf) -> bool:
@@ -108,20 +109,25 @@ class Splitter:
         for picks in itertools.islice(itertools.product(*each_axis), 81):
             yield tuple(each for each in picks if each is not None)
 
-    def _crops_of_mask(self, leaf: Leaf) -> Crops:
-        """The crops of an argument that holds one value on real cells, and one on padding."""
-        value = leaf.value
-        axes = [axis for axis, size in enumerate(value.shape) if axis and size != 1]
-        is_alike = value.shape[:1] == (self.count,) and [value.shape[a] for a in axes] == self.sizes
+    def _shows_padding(self, leaf: Leaf, reading: Reading) -> bool:
+        """Whether an argument holds one value on exactly the input's padding, as a mask does."""
+        value, axes = leaf.value, [axis for axis, _ in reading.crops]
+        is_alike = reading.crops == _in_order(axes) and len(axes) == len(self.sizes)
         if not is_alike or not isinstance(value, Tensor) or not has_values(value):
-            return ()
-        cells, real = value.detach().reshape(self._real.shape), self._real.to(value.device)
-        inside, outside = cells[real], cells[~real]
-        if (inside != inside[:1]).any() or (outside != outside[:1]).any():
-            return ()
-        is_marked = ((inside[:1] != outside[:1]) & (inside[:1] <= 1)).any()
-        is_named = "mask" in leaf.name or value.dtype == torch.bool or value.is_floating_point()
-        return _in_order(axes) if is_marked or is_named else ()
+            return False
+        cells = value.detach().movedim(axes, list(range(1, len(axes) + 1)))
+        cells, real = cells.reshape(*self._real.shape, -1), self._real.to(value.device)
+        outside = cells[~real].nan_to_num()
+        if not outside.numel() or (outside != outside[0]).any():
+            return False
+        is_padding = (cells.nan_to_num() == outside[0]).all(-1)
+        if is_padding.all():  # it marks nothing, so only its name can tell
+            return leaf.name == "mask" or (leaf.name.startswith("argument") and bool(outside.all()))
+        # The last real cell of each sequence must differ from the padding.
+        ends = [torch.from_numpy(self.ragged.lengths[:, i]) for i in range(len(axes))]
+        last = [size - n if self.left else n - 1 for size, n in zip(self.sizes, ends, strict=True)]
+        rows = torch.stack(ends).all(0).nonzero()[:, 0]
+        return not is_padding[(rows, *(each[rows] for each in last))].any()
 
     def _adjusted(self, value: Any) -> Any:
         """Relative lengths, `n / size`, are 1 for a sequence alone."""
@@ -129,7 +135,10 @@ class Splitter:
         if not (is_vector and self.has_padding and value.is_floating_point() and has_values(value)):
             return value
         shares = self.ragged.lengths[:, 0] / self.sizes[0]
-        return torch.ones_like(value) if np.allclose(value.tolist(), shares, 0, 1e-6) else value
+        # Shares of a waveform's samples are only near those of its frames.
+        given = np.array(value.tolist())
+        tolerance = 2 / self.sizes[0] if given.max() == 1 > given.min() > 0 else 1e-6
+        return torch.ones_like(value) if np.allclose(given, shares, 0, tolerance) else value
 
     def alone(
         self, row: int | slice, readings: Sequence[Reading] | None = None, lengths: Any = None

@@ -5,6 +5,7 @@ model, as it would alone. The combined result is computed only if the model retu
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import is_final
-from rfpad.torch.ragged.following.op import Op
+from rfpad.torch.ragged.following.op import Op, follow
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged_axes, size_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
@@ -31,52 +32,97 @@ def refusal(what: str) -> Callable[[], Any]:
     return refuse
 
 
-SCALED = refusal("a sum of cells that were scaled by a value of the whole batch")
-"""Marks a ragged tensor such as `error / mask.sum()`. Its sum would grow with the batch size."""
+class Scaled:
+    """Marks a ragged tensor such as `error / mask.sum()`, which uses a value of the whole batch.
+
+    A call computes it again with the combined values, for a loss that sums its cells.
+    """
+
+    def __init__(self, op: Op, place: int) -> None:
+        self._op, self._place, self._has_gradients = _frozen(op), place, torch.is_grad_enabled()
+        marks = [each.combine for each in op.followed if isinstance(each.combine, Scaled)]
+        self.by_size: bool = _uses_batch_size(op) or any(each.by_size for each in marks)
+        """Whether that value is the batch size. Any other may be meant for each sequence alone."""
+
+    def __call__(self) -> Sequences:
+        def together(value: Any) -> Any:
+            if type(value) is Sequences and value.combine is not None:
+                return value.combine()
+            return _number(value) if type(value) in SIZE_TYPES and value.together else value
+
+        with torch.set_grad_enabled(self._has_gradients):
+            args, kwargs = self._op.mapped(together)
+            result: Any = trees.tensors_in(follow(self._op.func, *args, **kwargs))[self._place]
+            return self._op.lift(result)
+
+
+def _uses_batch_size(op: Op) -> bool:
+    return op.is_arithmetic and any(each.together is not None for each in op.sizes)
+
+
+def _frozen(op: Op) -> Op:
+    """The op with its operands as they are now. An in-place op may replace them later."""
+    args, kwargs = op.mapped(lambda each: each.frozen() if type(each) is Sequences else each)
+    return Op(op.batch, op.func, args, kwargs, trees.tensors_in((args, kwargs)), op.sizes)
+
+
+def has_whole(value: Sequences) -> bool:
+    """Whether the whole batch has a tensor without padding for it, as it has for `x[mask]`."""
+    axes = ragged_axes(value.extents)
+    return not axes or (len(axes) == 1 and value.batch_axis == BatchAxis(axes[0]))
 
 
 def record(op: Op, results: list[Sequences], is_cellwise: bool) -> None:
     """Give the results a way to compute their combined value, if they have one."""
-    inherited = [each.combine for each in op.followed if each.combine is not None]
-    if not (inherited or op.mixes_rows or op.combine):
+    marks = [each.combine for each in op.followed if each.combine is not None]
+    if not (marks or op.mixes_rows or op.combine):
         return
-    is_dense = not any(ragged_axes(each.extents) for each in op.followed)
-    is_recorded = torch.is_grad_enabled()
+    is_scaled = any(isinstance(each, Scaled) for each in marks)
+    is_whole = all(map(has_whole, op.followed)) and not is_scaled
+    dropped = [each for each in op.followed if each.batch_axis == STACKED and each.combine]
+    has_gradients, kept = torch.is_grad_enabled(), _frozen(op)
 
     @functools.cache
     def evaluate() -> list[Any]:
-        with torch.set_grad_enabled(is_recorded):
-            whole = op.combine() if op.combine else _on_whole_batch(op)
-        return trees.tensors_in(whole)
+        with torch.set_grad_enabled(has_gradients):
+            is_own = op.combine is not None and not (is_whole and marks)
+            return trees.tensors_in(
+                op.combine() if op.combine and is_own else _on_whole_batch(kept)
+            )
 
     for place, value in enumerate(results):
-        if not ragged_axes(value.extents):
-            if is_dense or op.combine:
-                value.combine = lambda place=place: evaluate()[place]
-        elif op.combine:
-            value.combine = op.combine
-        elif is_cellwise:
-            marks = [each.combine for each in op.followed if ragged_axes(each.extents)]
-            value.combine = next((each for each in marks if each not in (None, SCALED)), SCALED)
+        if dropped and value.batch_axis not in (None, STACKED):
+            continue  # as in x[0][None], the model has put the batch axis back
+        if op.combine or (is_whole and has_whole(value)):
+            value.combine = functools.partial(lambda place: evaluate()[place], place)
+        elif (is_cellwise and (marks or _uses_batch_size(op))) or (is_scaled and op.keeps_scale):
+            value.combine = Scaled(op, place)
+
+
+def _number(size: Any) -> Any:
+    if math.isnan(size.combined):
+        raise CannotCombineError("it uses a number that has no value for the whole batch")
+    return size.combined
 
 
 def _on_whole_batch(op: Op) -> Any:
     def whole(value: Any) -> Any:
         if type(value) is Sequences:
             return combined(value)
-        return value.combined if type(value) in SIZE_TYPES else value
+        return _number(value) if type(value) in SIZE_TYPES else value
 
     args, kwargs = op.mapped(whole)
     return op.func(*args, **kwargs)
 
 
 def combined(value: Sequences) -> Tensor:
-    """What the model would have for the whole batch in place of a tensor with no ragged axis."""
+    """What the model would have for the whole batch in place of a tensor that `has_whole`."""
     if value.combine is not None:
         whole: Tensor = value.combine()
-        return whole
+        return combined(whole) if type(whole) is Sequences else whole
     if value.batch_axis is not None:
-        return to_user(value)[0]
+        is_dense = not ragged_axes(value.extents)
+        return to_user(value)[0] if is_dense else torch.cat([*value.rows()], value.batch_axis.axis)
     rows = value.padded(may_share=True)
     if len(rows) == 1 or (rows == rows[:1]).all():
         return rows[0]
@@ -91,14 +137,19 @@ def for_whole_batch(value: Sequences) -> Tensor | None:
     count = value.batch.count
     if value.combine is None or ragged_axes(value.extents) or count == 1:
         return None
+    has_rows = value.batch_axis is not None and bool(value.extents)
+    if has_rows and isinstance(value.combine, Scaled):
+        return None
     try:
-        whole: Tensor = value.combine()
+        whole = combined(value)
     except Exception as error:
         if is_final(error):
             raise
-        if value.batch_axis not in (None, STACKED):
+        if has_rows:
             return None
         raise CannotCombineError(str(error)) from error
+    if value.batch_axis == STACKED and whole.shape in (value.extents, (count, *value.extents)):
+        return None
     sizes = zip(value.extents, whole.shape, strict=False)
     grown = [axis for axis, (own, size) in enumerate(sizes) if size != own]
     if len(grown) != 1 or whole.shape[grown[0]] != count * size_of(value.extents[grown[0]]):

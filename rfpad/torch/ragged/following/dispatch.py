@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, is_final
-from rfpad.torch.ragged.following import combining, loop, writes
+from rfpad.torch.ragged.following import combining, loop, statistics, writes
 from rfpad.torch.ragged.following.op import Op, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, row_of
@@ -49,6 +49,13 @@ def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     if running is not None and running.escaped and any(t in running.escaped for t in tensors):
         args, kwargs = trees.map_arguments(lambda t: recovered(running, t), (args, kwargs))
         return dispatch(func, args, kwargs)
+    if (
+        running is not None
+        and running.shadows
+        and any(statistics.shadowed(running, each) is not each for each in tensors)
+    ):
+        own = trees.map_arguments(lambda t: statistics.shadowed(running, t), (args, kwargs))
+        return dispatch(func, *own)
 
     batch = None
     for each in (*tensors, *sizes):

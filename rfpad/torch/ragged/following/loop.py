@@ -197,14 +197,17 @@ def grown_axes(one: Sequence[int], two: Sequence[int]) -> list[int]:
 
 def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> None:
     known = [each.batch_axis for each in op.followed if each.batch_axis is not None]
-    is_dense = not any(ragged_axes(each.extents) for each in op.followed)
+    is_dense = all(map(combining.has_whole, op.followed))
     op.mixes_rows = is_dense  # nothing is known of the op, so a loss must run it on the batch
     if grown is not None and len(grown) == 1:
         value.batch_axis = BatchAxis(grown[0])
     elif grown is None and known and _has_one_at(value.extents, known[0].axis):
         value.batch_axis = known[0]
-    elif known and not is_dense and not value.extents:
+    elif known and not is_dense and (not value.extents or grown == []):
         op.combine = combining.refusal(f"{name_of(op.func)}()")
+        value.batch_axis = STACKED if value.extents else None
+    elif known and ragged_axes(value.extents) == [0] and grown == []:
+        value.batch_axis = BatchAxis(0)  # such as the result of unique()
     elif known and (not is_dense or grown is None):
         value.batch_axis = STACKED
 

@@ -34,6 +34,10 @@ class Op:
     """A rule for a function that may return a view sets this to `False` where it never does."""
     mixes_rows = False
     """Whether, on the whole batch, the op would carry values from one sequence to another."""
+    is_arithmetic = False
+    """Whether a size among its arguments is a number to compute with, and not a shape."""
+    keeps_scale = False
+    """Whether it only sums or averages cells, on the way to a loss."""
     combine: Callable[[], Any] | None = None
     """Computes the result over the real cells of the whole batch, if the rule knows how."""
 

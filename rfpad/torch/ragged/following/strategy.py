@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.shapes import Ragged, Shape, has_padding, sizes_of
+from rfpad.torch.ragged.values.shapes import Ragged, Shape, cell_counts, has_padding, sizes_of
 from rfpad.torch.ragged.values.storage import Apart, Packed, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 
@@ -15,6 +15,9 @@ CALL = 2e6
 """Starting a kernel once more."""
 COPY = 20
 """Moving one cell."""
+
+SHORT_ROW = 256
+"""A matrix product with fewer rows runs well below its full speed."""
 
 LARGE_ROW = 1 << 14
 """From this many cells for each sequence on, padding them costs more than a loop."""
@@ -57,6 +60,13 @@ def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:
     cells = batch.count * math.prod(sizes_of(x.extents))
     saved = cells * outputs * (1 - filled_share(x.extents))
     return may_skip_padding(batch, x) and saved > CALL + 2 * COPY * cells
+
+
+def rows_are_short(batch: SequenceBatch, x: Sequences, spatial: range) -> bool:
+    """Whether a layer would spend a loop's time on reading its weights again and again."""
+    shape = x.extents[spatial[0] :]
+    is_short = sum(cell_counts(shape, batch.count)) < SHORT_ROW * batch.count
+    return is_short and has_padding(shape) and may_skip_padding(batch, x)
 
 
 def _has_no_empty_row(shape: Shape) -> bool:

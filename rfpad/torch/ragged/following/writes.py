@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.following import statistics
 from rfpad.torch.ragged.following.combining import refusal
 from rfpad.torch.ragged.following.op import follow
 from rfpad.torch.ragged.following.registry import name_of
@@ -38,12 +40,15 @@ _OPERATORS = [
     "rshift",
 ]
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _NO_WRITES = ("requires_grad_", "share_memory_")
 
 
 @functools.lru_cache(maxsize=4096)
 def _written_places(func: Any) -> tuple[tuple[int, str], ...]:
     """The position and name of each argument that a function always writes into."""
+    if func == _SET_DATA:
+        return ((0, "self"),)
     if isinstance(func, internals.OpOverloadPacket):
         func = getattr(func, func.overloads()[0])
     if isinstance(func, internals.OpOverload):
@@ -101,10 +106,16 @@ def run_in_place(
 ) -> Any:
     target, name = targets[0], name_of(func)
     is_first = bool(args) and target is args[0] and "out" not in kwargs
-    if len(targets) > 1 or not (is_first or target is kwargs.get("out")):
+    if len(targets) > 1 or func == _SET_DATA or not (is_first or target is kwargs.get("out")):
         batch.diverge(f"it calls {name}(), which writes into its arguments")
     if type(target) is not Sequences:
-        _adopt(batch, target)
+        operands = [e for e in trees.tensors_in((args, kwargs)) if type(e) is Sequences]
+        is_statistic = bool(operands) and all(e.combine and not e.needs_gradient for e in operands)
+        if is_first and is_statistic and target not in batch.journal.made:
+            target = statistics.shadow(batch, target)
+            args = (target, *args[1:])
+        else:
+            _adopt(batch, target)
     assert isinstance(target, Sequences)
     if not is_first:
         result = follow(func, *args, **{k: v for k, v in kwargs.items() if k != "out"})

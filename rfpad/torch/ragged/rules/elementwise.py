@@ -67,7 +67,7 @@ _PROMOTES = {
 def elementwise(op: Op) -> Any:
     if op.name == "where" and len(op.args) + len(op.kwargs) == 1:
         return op.x.nonzero(as_tuple=True)
-    op.mixes_rows = any(each.together is not None for each in op.sizes)
+    op.is_arithmetic, op.mixes_rows = True, any(each.together is not None for each in op.sizes)
     if not op.tensors:
         return follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
     if len(op.tensors) == 1:
@@ -210,6 +210,8 @@ def contiguous(op: Op) -> Any:
 
 @rule("detach T.data real imag conj resolve_conj resolve_neg", aliasing="maybe", cellwise=True)
 def other_view(op: Op) -> Any:
+    if op.name == "data" and not op.x.needs_gradient:
+        return op.x
     return _mapped(op, op.x, op.run_on)
 
 

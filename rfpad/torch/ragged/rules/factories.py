@@ -9,7 +9,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.following.op import Op, constant, decline, number
 from rfpad.torch.ragged.following.registry import rule
 from rfpad.torch.ragged.rules.common import batch_axis_among, extent_from, per_row
-from rfpad.torch.ragged.values.shapes import sizes_of
+from rfpad.torch.ragged.values.shapes import BatchAxis, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, derive
 from rfpad.torch.ragged.values.tensor import Sequences
 
@@ -27,11 +27,15 @@ def filled_tensor(op: Op) -> Any:
     given = rest or [kwargs.pop("size")]
     wanted = [number(each) for each in (given[0] if isinstance(given[0], list | tuple) else given)]
     op.require_constant(list(kwargs.values()))
+    op.mixes_rows = bool(value) and getattr(op.args[-1], "together", None) is not None
     kwargs = trees.map_arguments(constant, kwargs)
+    if op.mixes_rows:
+        sizes = [getattr(each, "combined", each) for each in wanted]
+        op.combine = lambda: op.func(*first, sizes, op.args[-1].combined, **kwargs)
     # Padding must be finite.
     func: Any = {"empty": torch.zeros, "new_empty": Tensor.new_zeros}.get(op.name, op.func)
     shape = tuple(map(extent_from, wanted))
-    if is_method and not any(type(each) in SIZE_TYPES for each in wanted):
+    if is_method and not op.sizes and not any(type(each) in SIZE_TYPES for each in wanted):
         shared = func(*first, shape, *value, **kwargs)
         op.batch.journal.made[shared] = op.batch.journal.clock
         return shared
@@ -98,4 +102,8 @@ def from_numbers(op: Op) -> Any:
     if op.name == "scalar_tensor" and op.kwargs.get("dtype") is None:
         padded = padded.to(torch.get_default_dtype())
     op.mixes_rows = any(each.together is not None for each in op.sizes)
-    return op.wrap(padded, tuple(padded.shape[1:]), None)
+    if op.mixes_rows:
+        whole = trees.map_arguments(lambda n: n.combined if type(n) in SIZE_TYPES else n, data)
+        op.combine = lambda: op.func(*first, whole, *rest, **op.kwargs)
+    has_row = padded.shape[1:2] == (1,) and not op.mixes_rows
+    return op.wrap(padded, tuple(padded.shape[1:]), BatchAxis(0) if has_row else None)

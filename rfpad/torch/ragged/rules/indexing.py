@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import writes
+from rfpad.torch.ragged.following import combining, writes
 from rfpad.torch.ragged.following.op import REQUIRED, Op, axis_in, decline, follow, number
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules import gathering
@@ -127,6 +127,9 @@ def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Any:
     cuts = {axis: _Cut(x, axis, item) for axis, item in axes if not _is_whole(item)}
     op.mixes_rows = holds_batch(x, [axis for axis, cut in cuts.items() if not cut.is_number])
     dropped = [axis for axis, cut in cuts.items() if cut.is_number]
+    if holds_batch(x, dropped):
+        op.mixes_rows = True
+        op.combine = None if combining.has_whole(x) else combining.refusal("picking one row")
     kept = iter(
         cuts[a].extent if a in cuts else e for a, e in enumerate(x.extents) if a not in dropped
     )
@@ -284,7 +287,7 @@ def _assign(op: Op) -> Any:
             value = follow(torch.as_tensor, value, dtype=x.dtype, device=x.device)
             return torch.where(mask[(..., *[None] * after)], value, x)
     while isinstance(value, Tensor) and extents_of(value)[:1] == (1,):
-        value = value[0]  # torch drops leading axes of size 1
+        value = value.squeeze(0)  # torch drops leading axes of size 1
     return writes.scatter(x, lambda cells: cells[index], value)  # type: ignore[arg-type, return-value]
 
 

@@ -92,8 +92,18 @@ def class_loss(op: Op) -> Any:
     given = _arguments(op)
     x, target, weight = op.lift(given.pop("input")), given.pop("target"), given["weight"]
     op.require_constant(weight)
-    if len(x.extents) < 2 or has_padding(x.extents[1:2]):
+    if len(x.extents) < 2:
         decline()
+    if has_padding(x.extents[1:2]):  # such as the start of an answer among the tokens
+        is_plain = weight is None and not given.get("label_smoothing") and len(x.extents) == 2
+        if not is_plain or target.is_floating_point():
+            decline()
+        scores = x.log_softmax(1) if op.name == "cross_entropy" else x
+        is_counted = by_rows(op, target, 0) != given["ignore_index"]
+        picked = scores.gather(1, (by_rows(op, target, 0) * is_counted)[:, None])[:, 0]
+        return _reduced(
+            op, torch.where(is_counted, -picked, 0), given["reduction"], is_counted.sum()
+        )  # type: ignore[arg-type]
     is_soft = target.is_floating_point()
     shape = replaced(x.extents, 1)
     expected = x.extents if is_soft else shape

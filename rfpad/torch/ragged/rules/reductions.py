@@ -53,12 +53,17 @@ def _reduce(op: Op, dim: Any, keep: bool, reduce: Reduce) -> Any:
     where = x.batch_axis if keep else without(x.batch_axis, axes)
     if holds_batch(x, axes) or (x.batch_axis == STACKED and len(axes) == len(x.extents)):
         if not ragged_axes(shape):
-            where, op.mixes_rows = None, True
-            op.combine = (lambda: _over_all_cells(op, x, axes)) if ragged_axes(x.extents) else None
+            where, op.mixes_rows, kept = None, True, x.frozen()
+            op.combine = (
+                (lambda: _over_all_cells(op, kept, axes)) if ragged_axes(x.extents) else None
+            )
         elif op.name != "mean":
             op.combine = combining.refusal(f"{op.name}() over the batch but not over time")
-    elif x.combine is combining.SCALED and op.name == "sum" and not ragged_axes(shape):
-        op.combine = x.combine
+    mark = x.combine
+    if isinstance(mark, combining.Scaled) and (op.name == "sum" or mark.by_size):
+        op.keeps_scale = True
+        if op.mixes_rows:
+            op.combine = lambda: combining.combined(op.run_on(mark()))
 
     def compute() -> Any:
         tensor, offset, kind = along(x, axes)
@@ -87,8 +92,8 @@ def _reduce(op: Op, dim: Any, keep: bool, reduce: Reduce) -> Any:
 
 def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
     """The reduction of all sequences' real cells, laid end to end on the first of its axes."""
-    if x.combine is not None and (x.combine is not combining.SCALED or op.name == "sum"):
-        x.combine()
+    if x.combine is not None and not isinstance(x.combine, combining.Scaled):
+        x.combine()  # this raises if the model has mixed the sequences in an unknown way
     front = list(range(len(axes)))
     cells = torch.cat([row.movedim(axes, front).flatten(0, len(axes) - 1) for row in x.rows()])
     return op.run_on(cells[(slice(None), *[None] * (len(axes) - 1))].movedim(front, axes))

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rfpad import engine
 from rfpad.core import advice
@@ -17,7 +19,8 @@ from rfpad.core.plan import PastLength, Plan
 from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
-from rfpad.torch.ragged.following.op import REQUIRED, Op, decline
+from rfpad.torch.ragged.following import strategy
+from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules.common import constants, features, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
@@ -133,6 +136,14 @@ def torch_op(op: Op) -> Any:
         decline()
     layer = _described(kind, rank, weight, given)
     spatial = range(len(x.extents) - rank, len(x.extents))
+    if (
+        kind == "conv"
+        and _is_linear(weight, given)
+        and strategy.rows_are_short(op.batch, x, spatial)
+    ):
+        features(op, x, spatial[0] - 1)
+        y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)
+        return y.movedim(-1, spatial[0] - 1).clone()
 
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
         if not has_padding(x.extents[-rank:]):
@@ -140,6 +151,14 @@ def torch_op(op: Op) -> Any:
         return engine.compute(layer, _LIKE_TORCH, rows, weight, bias, lengths)[0]  # type: ignore[no-any-return]
 
     return _sliding(op, x, layer, _LIKE_TORCH, spatial, weight, run)
+
+
+def _is_linear(weight: Tensor, given: dict[str, Any]) -> bool:
+    """Whether a conv treats each cell on its own."""
+    plain = {"stride": 1, "padding": 0, "groups": 1}
+    return math.prod(weight.shape[2:]) == 1 and all(
+        set(np.ravel(constants(given[name]))) == {value} for name, value in plain.items()
+    )
 
 
 def _described(kind: str, rank: int, weight: Tensor | None, given: dict[str, Any]) -> Layer:

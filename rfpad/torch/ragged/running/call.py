@@ -34,6 +34,8 @@ class ModelCall:
         self.one_by_one: dict[str, str] = {}
         self.is_rehearsal = False
         """Whether the call only runs up to the first layer, to see what that layer gets."""
+        self.before_change: Callable[[], None] = lambda: None
+        """Called before the model sets an attribute, which other threads could see."""
         batch.report, batch.place = self.report, self.place
 
     @functools.cached_property
@@ -59,6 +61,8 @@ class ModelCall:
             self.batch.journal.add(functools.partial(self.one_by_one.pop, name))
 
     def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
+        if is_changing:
+            self.before_change()
         for each in containers_of(module, is_changing=is_changing):
             self.batch.journal.add(SavedItems(each))
 
@@ -135,7 +139,7 @@ class ModelCall:
     def alone(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, reason: str
     ) -> Any:
-        if self.is_rehearsal:
+        if len(self.stack) > 1 and (self.batch.before_layer or self.batch.shadows):
             self.batch.diverge(reason, whole_model=True)
         self.report(reason)
         inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
@@ -143,6 +147,7 @@ class ModelCall:
         why, scopes = f"{self.place()} does, since {reason}", list(self.scopes)
 
         def prepare(run: SequenceRun) -> None:
+            run.before_change = self.before_change
             run.scopes = list(scopes)
             run.why_alone = why if is_padded and not run.is_trial else None
 

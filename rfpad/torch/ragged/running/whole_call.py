@@ -17,12 +17,20 @@ from rfpad.torch.ragged.alone.trials import TrialError, findings_about, trial
 from rfpad.torch.ragged.boundary import choosing, given_lengths, outputs
 from rfpad.torch.ragged.boundary.arguments import Arguments
 from rfpad.torch.ragged.boundary.splitting import PerSequence, Splitter
-from rfpad.torch.ragged.errors import Divergence, LengthsError, Restart, refuse_to_compile
+from rfpad.torch.ragged.errors import (
+    Divergence,
+    LengthsError,
+    Restart,
+    UnjoinableError,
+    refuse_to_compile,
+)
+from rfpad.torch.ragged.following import statistics
 from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.rules.windows import depends_on_padding
 from rfpad.torch.ragged.running import patches
 from rfpad.torch.ragged.running.call import ModelCall
 from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.padding import Fill
@@ -53,22 +61,39 @@ class WholeCall:
     ) -> None:
         self._scopes, self._forward, self._options, self._source = scopes, forward, options, source
         self._model: nn.Module = scopes[-1].model
+        self._before_change: Callable[[], None] = lambda: None
         self._left = options.side == "left"
 
     def run(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
         """The model's result, and the modules that ran once per sequence."""
         if internals.is_jit_tracing():
             refuse_to_compile()
+
+        def run(turn: Turn) -> tuple[Any, dict[str, str]]:
+            self._before_change = turn.take
+            return self._run_any_way(self.take_apart(n, args, kwargs), turn)
+
         with patches.installed(), patches.without_compiler():
-            splitter = self.take_apart(n, args, kwargs)
-            try:
-                (result, edits), one_by_one = self._run(splitter, self._has_old_layers())
-            except Restart:
-                (result, edits), one_by_one = self._run(splitter, keeps_padding=True)
+            (result, edits), one_by_one = take_turns(self._model, run)
         for key, added in edits.items():
             given = args[key] if isinstance(key, int) else kwargs[key]
             (given.update if isinstance(given, dict) else given.extend)(added)
         return result, one_by_one
+
+    def _run_any_way(self, splitter: Splitter, turn: Turn) -> tuple[Any, dict[str, str]]:
+        keeps_padding = self._has_old_layers()
+        try:
+            try:
+                return self._run(splitter, turn, keeps_padding)
+            except Restart:
+                keeps_padding = True
+                return self._run(splitter, turn, keeps_padding)
+        except UnjoinableError:
+            # A loss may take counts into Python, as in float(correct) / float(total). If the model
+            # returns nothing else, those can be the counts of the whole batch.
+            with contextlib.suppress(Divergence, UnjoinableError):
+                return self._run(splitter, turn, keeps_padding, answers_for_batch=True)
+            raise
 
     def take_apart(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> Splitter:
         """Decide which axes of which arguments hold the batch and the padding."""
@@ -83,7 +108,7 @@ class WholeCall:
 
     def _try(self, arguments: tuple[Any, dict[str, Any]]) -> Any:
         run = SequenceRun(SequenceBatch(1), 0, copies=1)
-        run.scopes = list(self._scopes)
+        run.scopes, run.before_change = list(self._scopes), self._before_change
         run.enter(self._model)
         return trial(run, lambda: self._with_edits(*arguments[0], **arguments[1]))
 
@@ -109,7 +134,7 @@ class WholeCall:
     def _new_call(self, splitter: Splitter, keeps_padding: bool = False) -> Iterator[ModelCall]:
         batch = SequenceBatch(splitter.count, left=self._left, keeps_padding=keeps_padding)
         call = ModelCall(self._model, batch, may_fall_back=self._options.fallback)
-        call.scopes = list(self._scopes)
+        call.scopes, call.before_change = list(self._scopes), self._before_change
         # Forward gradients are off in a reentrant checkpoint, which is no part of the model.
         outside = internals.set_forward_grad_enabled(not torch.is_inference_mode_enabled())
         with outside, watched_by(None, call=call, batch=batch, row=None, run=None):
@@ -120,6 +145,8 @@ class WholeCall:
                 raise
             finally:
                 batch.is_live, batch.divergence = False, None
+                call.before_change = lambda: None
+                batch.shadows.clear()
                 batch.escaped.clear()
                 batch.journal.changes.clear()
 
@@ -156,20 +183,28 @@ class WholeCall:
             )
         return bool(findings["old layers"])
 
-    def _run(self, splitter: Splitter, keeps_padding: bool) -> tuple[Any, dict[str, str]]:
+    def _run(
+        self, splitter: Splitter, turn: Turn, keeps_padding: bool, answers_for_batch: bool = False
+    ) -> tuple[Any, dict[str, str]]:
         with self._new_call(splitter, keeps_padding) as call:
             batch = call.batch
+            batch.answers_for_batch = answers_for_batch
             arguments = splitter.followed(batch)
             result, reason = self._follow(call, *arguments)
             if reason is None:
                 try:
                     result = self._for_user(batch, result, ran_alone=False)
+                    statistics.settle(batch)
                 except Divergence as divergence:
                     reason, batch.divergence = divergence.reason, None
+            turn.check()
+            if reason is not None and answers_for_batch:
+                raise Divergence(reason)
             if reason is not None:
                 batch.journal.undo_since(0)
                 batch.escaped.clear()
                 result = self._alone(call, splitter, arguments, reason)
+            turn.check()
             outputs.settle_attributes(batch, int(splitter.ragged.lengths.prod(1).argmax()))
             if splitter.has_padding:
                 findings_about(self._model)["old layers"] = batch.ran_old_layer
@@ -188,8 +223,8 @@ class WholeCall:
             result = call.alone(self._model, forward, arguments, reason)
             return self._for_user(call.batch, result, ran_alone=True)
         except Divergence as divergence:
-            raise LengthsError(
-                f"the model has to run once per sequence, because {reason}, but "
+            raise UnjoinableError(
+                f"the model has to run once per sequence, because {reason}. That fails: "
                 f"{divergence.reason}. Return tensors only, or call the model on each sequence."
             ) from None
         except SequenceError as failure:

@@ -31,6 +31,10 @@ class SequenceBatch:
         """Kept here as well as raised, because C++ code or a bare `except` may swallow it."""
         self.size_was_read = False
         """Whether the model has made a plain number of the batch size, which was 1."""
+        self.answers_for_batch = False
+        """Whether Python code gets the combined value of a loss or a count. See `WholeCall`."""
+        self.shadows: dict[int, tuple[Tensor, Any]] = {}
+        """By its memory, each buffer that a followed tensor stands for, and that tensor."""
         self.escaped: TensorMap[Callable[[], Tensor]] = TensorMap()
         """For plain tensors that hold sequences, a function that gives their followed form."""
         self.report: Callable[[str], None] = lambda reason: None
@@ -39,6 +43,11 @@ class SequenceBatch:
         """Names the module that is running, for a message."""
         self.before_layer: Callable[[bool], None] | None = None
         """Told whether a layer takes a ragged axis for its features."""
+
+    def answered_for_batch(self) -> None:
+        """From here on the sequences are mixed, so only a loss may follow, and no layer."""
+        reason = "a layer runs after a branch on a value of the whole batch"
+        self.before_layer = lambda _: self.diverge(reason, whole_model=True)
 
     def diverge(self, reason: str, *, whole_model: bool = False) -> NoReturn:
         self.divergence = Divergence(reason, whole_model=whole_model)

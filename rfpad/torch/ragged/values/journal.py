@@ -36,6 +36,10 @@ class TensorMap(Generic[_Value]):
     def pop(self, tensor: Tensor) -> _Value | None:
         return self._entries.pop(id(tensor), (None, None))[1]
 
+    def tensors(self) -> list[Tensor]:
+        found = [reference() for reference, _ in list(self._entries.values())]
+        return [each for each in found if each is not None]
+
     def clear(self) -> None:
         self._entries.clear()
 
@@ -78,7 +82,10 @@ class SavedValues:
         self.target, self.values = target, target.detach().clone()
 
     def __call__(self) -> None:
-        self.target.data.copy_(self.values)
+        if self.target.shape == self.values.shape:
+            self.target.data.copy_(self.values)
+        else:
+            self.target.data = self.values.clone()
 
 
 def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:

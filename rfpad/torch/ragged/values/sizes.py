@@ -50,8 +50,8 @@ class Size:
         if self.fraction is not None:
             return self.fraction
         values = self.values if self.together is None else self.together[:-1]
-        if values.count(values[0]) == len(values):
-            return values[0]
+        if values.count(values[0]) == len(values) or math.isnan(sum(values)):
+            return values[0] if values[0] == values[-1] else math.nan
         whole, rest = divmod(sum(values), len(values))
         return whole if isinstance(whole, int) and not rest else sum(values) / len(values)
 
@@ -67,11 +67,15 @@ class Size:
         """The answer that all sequences give."""
         if not is_followed(self.batch):
             return question(self.plain())
+        is_combined = self.padded is None and self.together is not None
+        if is_combined and self.batch.answers_for_batch and not math.isnan(self.combined):
+            self.batch.answered_for_batch()
+            return question(self.combined)
         first, *others = map(question, self.values)
         if any(each != first for each in others):
             what = "a value from the data" if self.padded is None else "a size"
             self.batch.diverge(f"its Python code uses {what} that differs between the sequences")
-        if self.together is not None and question(self.combined) != first:
+        if self.together is not None and _or_else(None, question, self.combined) != first:
             self.batch.size_was_read = True
         return first
 

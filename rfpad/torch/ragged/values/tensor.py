@@ -1,5 +1,7 @@
 """The tensor that a model works on inside `lengths`. It looks like one sequence alone."""
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,11 +13,13 @@ from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
     Ragged,
     Shape,
+    lengths_along,
     ragged_axes,
     shape_alone,
+    size_of,
     sizes_of,
 )
-from rfpad.torch.ragged.values.sizes import batch_size, derive, make_size
+from rfpad.torch.ragged.values.sizes import batch_size, make_size
 from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad_torch import internals
 
@@ -146,25 +150,25 @@ class Sequences(Tensor):
                 own = sizes[axis]
                 is_dense = type(own) is int
                 sizes[axis] = batch_size(batch, own) if is_dense else batch_size(batch) * own
-            elif self.combine is not None and self.extents:
-                return self._sizes_when_combined(sizes)
+            if self.combine is not None and self.extents and not hasattr(self.combine, "by_size"):
+                sizes = self._sizes_when_combined(sizes)
             self._sizes = torch.Size(sizes)
         return self._sizes
 
-    def _sizes_when_combined(self, sizes: list[Any]) -> torch.Size:
+    def _sizes_when_combined(self, sizes: list[Any]) -> list[Any]:
         """Scores that compare the sequences have the batch's size on axes that are 1 alone."""
         assert self.combine is not None
-        try:
-            whole = self.combine().shape
-        except Exception:
-            return torch.Size(sizes)
-        count = self.batch.count
-        return torch.Size(
-            derive(lambda one, size=size: one * size, batch_size(self.batch))
-            if type(size) is int and total == size * count
-            else size
-            for size, total in zip(sizes, whole, strict=False)
-        )
+        batch, whole = self.batch, [math.nan if type(e) is Ragged else e for e in self.extents]
+        with contextlib.suppress(Exception):
+            whole = list(self.combine().shape)[-len(sizes) :]
+        for axis, (extent, total) in enumerate(zip(self.extents, whole, strict=False)):
+            if type(extent) is Ragged or total != extent:
+                values, together = lengths_along(extent, batch.count), (total,) * (batch.count + 1)
+                is_ragged = type(extent) is Ragged
+                sizes[axis] = make_size(
+                    batch, values, size_of(extent), together, is_ragged=is_ragged
+                )
+        return sizes
 
     # Models ask for these all the time, so they skip torch's dispatch.
 
