@@ -29,7 +29,9 @@ class Model(NamedTuple):
         noise = torch.Generator().manual_seed(0)
         x = torch.zeros(self.shape, dtype=torch.long if self.takes_tokens else torch.float32)
         for row in self.sequences(x, n):
-            row.random_(1, 1000, generator=noise) if self.takes_tokens else row.normal_(generator=noise)
+            row.random_(1, 1000, generator=noise) if self.takes_tokens else row.normal_(
+                generator=noise
+            )
         return x
 
     def sequences(self, x: Tensor, n: Tensor) -> list[Tensor]:

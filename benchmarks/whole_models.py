@@ -45,7 +45,11 @@ def contenders(spec: Model, model: nn.Module, fill: float) -> dict[str, Callable
         with rfpad.torch.lengths(model, n, fallback=False):
             return [run(x, **mask)]
 
-    return {PADDED: lambda: [run(x, **mask)], LOOP: lambda: list(map(run, rows)), RFPAD: with_lengths}
+    return {
+        PADDED: lambda: [run(x, **mask)],
+        LOOP: lambda: list(map(run, rows)),
+        RFPAD: with_lengths,
+    }
 
 
 def check(batched: Tensor, alone: list[Tensor]) -> None:
@@ -123,7 +127,11 @@ def main() -> None:
     given = parser.parse_args()
     models = [m for m in MODELS if any(word.lower() in m.name.lower() for word in given.only)]
     clock = time.process_time if given.cpu_time else time.perf_counter
-    print("| Model | Work | Threads | Padded, s | Loop | rfpad | rfpad's memory |\n" + "|---" * 7 + "|")
+    print(
+        "| Model | Work | Threads | Padded, s | Loop | rfpad | rfpad's memory |\n"
+        + "|---" * 7
+        + "|"
+    )
     results = []
     for work in given.work:
         for threads in given.threads:
@@ -131,7 +139,9 @@ def main() -> None:
             for spec in models:
                 results.append(measure(spec, work, given.rounds, clock))
                 print(row(results[-1]), flush=True)
-            mean = statistics.geometric_mean(r.ratios[RFPAD].median for r in results[-len(models) :])
+            mean = statistics.geometric_mean(
+                r.ratios[RFPAD].median for r in results[-len(models) :]
+            )
             print(f"| Geometric mean | {work} | {threads} | | | {mean:.2f} | |")
     if given.chart:
         draw(results, given.chart)

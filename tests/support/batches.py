@@ -61,3 +61,8 @@ def joined(model, x, n, *more):
 def gradients(loss, model, *inputs):
     tensors = [*inputs, *model.parameters()]
     return torch.autograd.grad(loss, tensors, allow_unused=True, materialize_grads=True)
+
+
+def three_and_two(args, kwargs):
+    """The lengths of the attached model in `tests/fixtures`, which names this function."""
+    return [3, 2]

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from rfpad.torch import attach, lengths, lengths_of, mask_of
 from tests.support.batches import Function, joined, padded, sequences
+from tests.support.shared import ROOT
 
 N = [5, 8, 3]
 X = padded((3, 2, 8), N)
@@ -194,3 +195,22 @@ def test_an_attached_part_takes_its_own_lengths_inside_a_scope():
 def test_a_wrong_name_for_the_argument_is_refused():
     with pytest.raises(ValueError, match="Name one of these: x, attention_mask"):
         attach(Encoder(), "mask")
+
+
+def test_selected_cells_and_packed_sequences_come_back_as_a_batch_has_them():
+    def function(x, n):
+        return x.mT[x[:, 0] > 0], nn.utils.rnn.pack_padded_sequence(x.mT, n, True, False)
+
+    model, n = Function(function), torch.tensor(N)
+    with lengths(model, N):
+        selected, packed = model(X, n)
+    torch.testing.assert_close(selected, X.mT[(X[:, 0] > 0) & MASK])
+    torch.testing.assert_close(tuple(packed), tuple(model(X, n)[1]))
+
+
+def test_a_stored_attached_model_still_loads_attached():
+    """The file holds a `MaxPool1d(2, 1)` whose lengths are 3 and 2, in front, with fill -1."""
+    path = ROOT / "tests" / "fixtures" / "torch" / "attached-format-1.pt"
+    model = torch.load(path, weights_only=False)
+    y = model(torch.tensor([[[1.0, 2.0, 3.0]], [[9.0, 4.0, 6.0]]]))
+    assert y.tolist() == [[[2, 3]], [[-1, 6]]]

@@ -252,3 +252,11 @@ def test_values_never_flow_from_one_sequence_to_another():
     model = Function(lambda x: ((x - x.mean()) / x.std() + x.roll(1, 0)).sum(2))
     with lengths(model, N):
         torch.testing.assert_close(model(X), joined(Function(model.function), X, N))
+
+
+def test_a_buffer_that_the_sequences_update_differently_gets_their_mean_and_a_warning():
+    model = Function(lambda x: model.total.add_(size_of(x)).mul(0) + x)
+    model.register_buffer("total", torch.zeros(()))
+    with lengths(model, [2, 8, 5]), pytest.warns(UserWarning, match="The buffer gets their mean"):
+        model(X)
+    assert model.total == 5

@@ -1,6 +1,7 @@
 """Joins what the sequences' runs have returned, and what they have changed."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,7 +71,8 @@ class Joiner:
     def _leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
         rows, first = dict(zip(self._runs, leaves, strict=True)), leaves[0]
         is_number = set(map(type, leaves)) in ({int}, {float}) and KEPT not in path
-        if is_number and self._trials.doubles(path, rows[self._tried]):
+        is_count = is_number and all(each % 1 == 0 for each in leaves)
+        if is_count and self._trials.doubles(path, rows[self._tried]):
             counts = [rows.get(row, 0 * first) for row in range(self._batch.count)]
             return make_size(self._batch, counts, None, (sum(counts),) * (len(counts) + 1))
         is_weight = isinstance(first, nn.Parameter | nn.Module)
@@ -179,6 +181,13 @@ class Joiner:
             target.data.copy_(values[0])
             return
         stacked = torch.stack(values)
+        if not _is_statistic_of_instance_norm(self._module, target):
+            warnings.warn(
+                f"{type(self._module).__name__} runs once per sequence, and each sequence writes "
+                "other values into one of its buffers. The buffer gets their mean or, if it holds "
+                "integers, their maximum. Update it outside lengths if that is not what it needs.",
+                stacklevel=1,
+            )
         target.data.copy_(stacked.mean(0) if target.is_floating_point() else stacked.amax(0))
         if not self._is_root:
             # Statistics may be averaged, but no sequence may read what another has written.
@@ -208,3 +217,9 @@ def _joined_arrays(arrays: Sequence[Any]) -> Any:
     if len({each.shape for each in arrays}) > 1:
         raise trees.StructureError("the shape of a NumPy array differs between the sequences")
     return np.concatenate(arrays)
+
+
+def _is_statistic_of_instance_norm(module: nn.Module, tensor: Tensor) -> bool:
+    """In a batch, these get the mean of the sequences' updates too."""
+    norms = [e for e in module.modules() if isinstance(e, nn.modules.instancenorm._InstanceNorm)]
+    return any(tensor is each for norm in norms for each in norm.buffers())

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import rnn
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, UnjoinableError
@@ -77,6 +78,7 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
     """A model's result, with plain tensors and numbers."""
     if batch.escaped:
         result = trees.map_leaves(lambda each: recovered(batch, each), result)
+    result = trees.map_leaves(_repacked, result, lambda each: type(each) is rnn.PackedSequence)
     followed = {id(each): each for each in trees.tensors_in(result) if type(each) is Sequences}
     has_read = batch.size_was_read and not ran_alone and batch.count > 1
     if has_read and any(_may_use_batch_size(each) for _, each in trees.walk(result)):
@@ -107,6 +109,16 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
     return trees.map_leaves(plain, result, lambda e: type(e) is torch.Size or _is_list_of_sizes(e))
 
 
+def _repacked(value: Any) -> Any:
+    """The `PackedSequence` of the whole batch. That of a sequence alone holds just its frames."""
+    if type(value) is not rnn.PackedSequence or type(value.data) is not Sequences:
+        return value
+    rows = list(value.data.rows())
+    sizes = [len(each) for each in rows]
+    is_sorted = value.sorted_indices is None and sizes == sorted(sizes, reverse=True)
+    return rnn.pack_sequence(rows, enforce_sorted=is_sorted)
+
+
 def _may_use_batch_size(value: Any) -> bool:
     """Whether a part of a result could be a loss, a count, or a list with an item for each row."""
     if type(value) is Sequences:
@@ -127,7 +139,11 @@ def _tensor(value: Sequences, fill: Fill | None) -> Tensor:
         tensor = combining.for_whole_batch(value)
     except combining.CannotCombineError as error:
         raise _unjoinable(f"a tensor of shape {list(value.extents)}", str(error)) from error
-    if tensor is None:
+    is_selected = any(getattr(each, "is_selected", False) for each in value.extents)
+    if is_selected and combining.has_whole(value) and value.combine is None:
+        tensor = combining.combined(value)
+        layout = Layout(value.extents, value.batch_axis, batch.count, batch.left, is_packed=True)
+    elif tensor is None:
         tensor, layout = to_user(value, fill)
         tensor = tensor.contiguous()
     else:

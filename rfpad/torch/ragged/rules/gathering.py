@@ -120,7 +120,7 @@ def nonzero(op: Op) -> Any:
         decline()
     found = filled(x.padded(), x.extents, 0).nonzero()
     counts = torch.bincount(found[:, 0], minlength=op.count).tolist()
-    shape = (ragged(counts, is_merged=True), len(x.extents))
+    shape = (ragged(counts, is_merged=True)._replace(is_selected=True), len(x.extents))
     cells = op.wrap(Packed(found[:, 1:]), shape, x.batch_axis and BatchAxis(0))
     return cells.unbind(1) if as_tuple else cells
 

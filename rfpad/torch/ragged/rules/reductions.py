@@ -268,3 +268,10 @@ def glu(op: Op) -> Any:
 @rule("T._is_all_true T._is_any_true torch._is_all_true torch._is_any_true", composite=True)
 def checked_truth(op: Op) -> Any:
     return op.x.all() if "all" in op.name else op.x.any()
+
+
+@rule("aminmax", composite=True)
+def both_extremes(op: Op) -> Any:
+    dim, keep = op.parse(dim=None, keepdim=False)
+    axes = () if dim is None else dim
+    return torch.return_types.aminmax((op.x.amin(axes, keep), op.x.amax(axes, keep)))

@@ -30,6 +30,7 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 _MOST_CELLS = 4096
 """The taps of a longer axis would take too much memory to find."""
@@ -145,6 +146,7 @@ def _sizes_and_type(x: Sequences, axis: int, extent: Extent) -> tuple[Any, torch
     return list(zip(old, new, strict=True)), dtype
 
 
+@internals.no_modes()
 def _resampled(x: Sequences, axis: int, extent: Extent, options: Any, signal: Any) -> Any:
     """What torch makes of a signal on one axis, for each sequence. This runs on the host."""
     pairs, dtype = _sizes_and_type(x, axis, extent)
@@ -174,6 +176,7 @@ def _by_taps(op: Op, x: Sequences, wanted: list[Extent], options: Callable[[int]
     return op.give((*x.extents[:2], *wanted), x.batch_axis, compute, work=math.inf)
 
 
+@internals.no_modes()
 def _taps(x: Sequences, axis: int, extent: Extent, options: Any) -> tuple[Any, Any]:
     """The cells and their weights, each `[taps, sequences, outputs]`, from torch's own kernel."""
     pairs, dtype = _sizes_and_type(x, axis, extent)

@@ -36,6 +36,8 @@ class Layout(NamedTuple):
     batch_axis: BatchAxis | None
     sequences: int
     left: bool
+    is_packed: bool = False
+    """Whether the batch axis lists each sequence's real cells in turn, with no padding."""
 
     def lengths(self) -> Tensor | None:
         columns = [each.lengths for each in self.extents if isinstance(each, Ragged)]
@@ -45,6 +47,8 @@ class Layout(NamedTuple):
 
     def mask(self, device: torch.device) -> Tensor:
         """The real cells. Axes that are not ragged have size 1."""
+        if self.is_packed:
+            return torch.ones([1] * len(self.extents), dtype=torch.bool, device=device)
         held = -1 if self.batch_axis is None else self.batch_axis.axis
         shape = tuple(
             each if isinstance(each, Ragged) or axis == held else 1

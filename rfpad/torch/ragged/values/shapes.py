@@ -21,6 +21,8 @@ class Ragged(NamedTuple):
     """Its size in the padded batch."""
     is_merged: bool = False
     """Whether a reshape has moved its cells from where the padded batch would have them."""
+    is_selected: bool = False
+    """Whether a mask has picked its cells, which a batch then lists with no padding between."""
 
     @property
     def is_padded(self) -> bool:
