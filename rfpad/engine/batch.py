@@ -78,7 +78,7 @@ def inside(backend: Backend, x: Tensor, limits: Sequence[Any], channels_last: bo
     return mask
 
 
-class PaddedBatch(NamedTuple):
+class MaskedBatch(NamedTuple):
     """A tensor and its lengths, as the masked ops take them."""
 
     backend: Backend

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import Plan
 from rfpad.engine.backend import Backend, Pads, Tensor
-from rfpad.engine.batch import PaddedBatch
+from rfpad.engine.batch import MaskedBatch
 from rfpad.engine.padded import BoundPlan, run_padded
 from rfpad.engine.validation import spatial_sizes
 
@@ -25,7 +25,7 @@ def run_dense(backend: Backend, bound: BoundPlan, x: Tensor) -> Tensor:
     sizes = spatial_sizes(backend, x, backend.CHANNELS_LAST)
     is_symbolic = backend.is_tracing() or type(sum(sizes)) is not int
     if is_symbolic or (arguments := kernel_arguments(bound.plan, sizes)) is None:
-        return run_padded(bound, PaddedBatch(backend, x))
+        return run_padded(bound, MaskedBatch(backend, x))
     kernel, stride, dilation, pads = arguments
     if bound.weight is None:
         return backend.max_pool(x, kernel, stride, dilation, pads)

@@ -5,10 +5,10 @@ from typing import Any, cast
 from rfpad.core.axes import GlobalAxis, at_least_zero
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Tensor
-from rfpad.engine.batch import PaddedBatch, widened
+from rfpad.engine.batch import MaskedBatch, widened
 
 
-def global_max_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
+def global_max_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
     backend = batch.backend
     lowest = backend.lowest(batch.x)
     x = _window(plan, batch, batch.x, lowest)
@@ -22,7 +22,7 @@ def global_max_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
     return backend.where(is_empty | ~(y <= 0), y, 0)
 
 
-def global_avg_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
+def global_avg_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
     backend = batch.backend
     x = _window(plan, batch, widened(backend, batch.x), 0)
     sums = backend.total(x, range(batch.first_axis, batch.first_axis + len(plan.axes)))
@@ -37,18 +37,18 @@ def _shifts(plan: Plan) -> list[int]:
     return [cast(GlobalAxis, axis).before for axis in plan.axes]
 
 
-def _ends(plan: Plan, batch: PaddedBatch) -> list[Any]:
+def _ends(plan: Plan, batch: MaskedBatch) -> list[Any]:
     return list(batch.ends(plan.past_length is PastLength.PADDING))
 
 
-def _window(plan: Plan, batch: PaddedBatch, x: Tensor, neutral: float) -> Tensor:
+def _window(plan: Plan, batch: MaskedBatch, x: Tensor, neutral: float) -> Tensor:
     """Return `x` with `neutral` for every cell that the window leaves out."""
     pairs = zip(_ends(plan, batch), _shifts(plan), strict=True)
     x = batch.fill(x, batch.lengths, neutral)
     return batch.fill(x, [end - shift if shift else None for end, shift in pairs], neutral)
 
 
-def _cells(batch: PaddedBatch, extents: list[Any]) -> Tensor:
+def _cells(batch: MaskedBatch, extents: list[Any]) -> Tensor:
     cells = 1
     for extent in extents:
         cells = cells * extent

@@ -6,7 +6,7 @@ from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine import global_pools, sliding, transposed
 from rfpad.engine.backend import Tensor
-from rfpad.engine.batch import PaddedBatch
+from rfpad.engine.batch import MaskedBatch
 
 
 class TailHints(NamedTuple):
@@ -31,7 +31,7 @@ class BoundPlan(NamedTuple):
     hints: TailHints = NO_HINTS
 
 
-def run_padded(bound: BoundPlan, batch: PaddedBatch) -> Tensor:
+def run_padded(bound: BoundPlan, batch: MaskedBatch) -> Tensor:
     """Run a plan without reading any value on the host."""
     plan, backend = bound.plan, batch.backend
     lengths = batch.lengths
@@ -39,7 +39,7 @@ def run_padded(bound: BoundPlan, batch: PaddedBatch) -> Tensor:
     if plan.past_length is PastLength.READ or (
         hints.input_is_finite and _stays_inside(plan, len(lengths))
     ):
-        batch = PaddedBatch(backend, batch.x)
+        batch = MaskedBatch(backend, batch.x)
     if plan.op == "conv":
         y = sliding.conv(plan, batch, bound.weight, bound.bias, bound.groups)
     elif plan.op == "conv_transpose":

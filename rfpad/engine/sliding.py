@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Pads, Tensor
-from rfpad.engine.batch import PaddedBatch, positions, widened
+from rfpad.engine.batch import MaskedBatch, positions, widened
 
 
 class _KernelInput(NamedTuple):
@@ -19,7 +19,7 @@ class _KernelInput(NamedTuple):
 
 
 def conv(
-    plan: Plan, batch: PaddedBatch, weight: Tensor, bias: Tensor | None, groups: int
+    plan: Plan, batch: MaskedBatch, weight: Tensor, bias: Tensor | None, groups: int
 ) -> Tensor:
     prepared = _prepare(plan, batch, batch.x, past=0, padding=0)
     _, stride, dilation = _windows(plan)
@@ -27,7 +27,7 @@ def conv(
     return _drop_spare_window(plan, batch, y, prepared)
 
 
-def max_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
+def max_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
     backend, axes = batch.backend, _axes(plan)
     lowest = backend.lowest(batch.x)
     padding = 0 if plan.zero_padding else lowest
@@ -50,7 +50,7 @@ def max_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
     return _drop_spare_window(plan, batch, backend.max_pool(x, *_windows(plan), pads), prepared)
 
 
-def avg_pool(plan: Plan, batch: PaddedBatch) -> Tensor:
+def avg_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
     backend, axes = batch.backend, _axes(plan)
     prepared = _prepare(plan, batch, widened(backend, batch.x), past=0, padding=0)
     kernel, stride, dilation = _windows(plan)
@@ -81,7 +81,7 @@ def _may_crop(axis: SlidingAxis) -> bool:
 
 
 def _prepare(
-    plan: Plan, batch: PaddedBatch, x: Tensor, *, past: float, padding: float
+    plan: Plan, batch: MaskedBatch, x: Tensor, *, past: float, padding: float
 ) -> _KernelInput:
     """Fill the cells past the lengths, and pad the axes that a native kernel cannot pad."""
     own = plan.past_length is PastLength.PADDING
@@ -121,7 +121,7 @@ def _needs_gather(plan: Plan, axis: SlidingAxis, is_ragged: bool) -> bool:
     return repeats_cells or _may_crop(axis) or (is_ragged and axis.per_sequence)
 
 
-def _source_cells(batch: PaddedBatch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor:
+def _source_cells(batch: MaskedBatch, cells: Tensor, end: Any, size: Any, mode: str) -> Tensor:
     """Return the index of the input cell at each padded position, or `size` for plain padding."""
     backend = batch.backend
     end = backend.as_index(end, batch.x)
@@ -138,7 +138,7 @@ def _source_cells(batch: PaddedBatch, cells: Tensor, end: Any, size: Any, mode: 
     return backend.where(end > 0, cells, size)
 
 
-def _divisors(plan: Plan, batch: PaddedBatch, sums: Tensor) -> Tensor:
+def _divisors(plan: Plan, batch: MaskedBatch, sums: Tensor) -> Tensor:
     """Count the cells of each window. The least count is 1, so that an empty window gives 0."""
     backend, divisors = batch.backend, 1
     ends = batch.ends(plan.past_length is PastLength.PADDING)
@@ -158,7 +158,7 @@ def _divisors(plan: Plan, batch: PaddedBatch, sums: Tensor) -> Tensor:
     return backend.clip(divisors, 1)
 
 
-def _drop_spare_window(plan: Plan, batch: PaddedBatch, y: Tensor, prepared: _KernelInput) -> Tensor:
+def _drop_spare_window(plan: Plan, batch: MaskedBatch, y: Tensor, prepared: _KernelInput) -> Tensor:
     for index, missing in enumerate(prepared.missing):
         if not isinstance(missing, int) or missing:
             count = plan.axes[index].output_size(batch.sizes[index])

@@ -5,11 +5,11 @@ from typing import cast
 from rfpad.core.axes import TransposedAxis
 from rfpad.core.plan import Plan
 from rfpad.engine.backend import Tensor
-from rfpad.engine.batch import PaddedBatch, widened
+from rfpad.engine.batch import MaskedBatch, widened
 
 
 def conv_transpose(
-    plan: Plan, batch: PaddedBatch, weight: Tensor, bias: Tensor | None, groups: int
+    plan: Plan, batch: MaskedBatch, weight: Tensor, bias: Tensor | None, groups: int
 ) -> Tensor:
     backend, axes = batch.backend, cast("tuple[TransposedAxis, ...]", plan.axes)
     x = batch.fill(batch.x, batch.lengths, 0)

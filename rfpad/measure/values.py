@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rfpad.measure.frameworks.base import Framework, Value
+from rfpad.measure.frameworks.base import CapturedTensor, Framework
 
-Values = dict[str, Value | None]
+Values = dict[str, CapturedTensor | None]
 """By path, such as `hidden_states[3]`. None stands for an object that could not be read."""
 
 TEXT = "text"
@@ -63,7 +63,7 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
     return values
 
 
-def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
+def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> CapturedTensor | None:
     is_array = isinstance(node, np.ndarray)
     if isinstance(node, enum.Enum):
         node = node.name
@@ -71,9 +71,9 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
         node = np.array(node)
     if isinstance(node, np.ndarray | np.generic | numbers.Number):
         array = np.asarray(node)
-        value: Value | None = Value(array, array.dtype.name, is_tensor=is_array)
+        value: CapturedTensor | None = CapturedTensor(array, array.dtype.name, is_tensor=is_array)
     elif isinstance(node, str | bytes):
-        value = Value(np.array([node], object), TEXT)
+        value = CapturedTensor(np.array([node], object), TEXT)
     else:
         value = next(filter(None, (framework.read(node) for framework in frameworks)), None)
     if value is None or value.array.dtype.kind in "biufc":
@@ -83,7 +83,7 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> Value | None:
     cells = value.array.ravel().tolist()
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
         raise TypeError("an array of objects")
-    return Value(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT, is_tensor=False)
+    return CapturedTensor(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT, is_tensor=False)
 
 
 def _is_cache(node: Any) -> bool:

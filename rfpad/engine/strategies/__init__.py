@@ -10,7 +10,7 @@ from typing import Protocol
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.backend import Backend, HostOps, Tensor
-from rfpad.engine.batch import CheckedLengths, HostLengths, PaddedBatch
+from rfpad.engine.batch import CheckedLengths, HostLengths, MaskedBatch
 from rfpad.engine.dense import run_dense
 from rfpad.engine.padded import BoundPlan, ignores_tails, run_padded
 from rfpad.engine.strategies import masked, overwritten, packed, per_sequence
@@ -65,7 +65,7 @@ def run_with_lengths(
             return run_dense(backend, bound, x)
         if batch is not None and (strategy := choose(batch.info, rows)) is not None:
             return strategy.run(batch)
-    return run_padded(bound, PaddedBatch(backend, x, lengths.columns(backend, x, last)))
+    return run_padded(bound, MaskedBatch(backend, x, lengths.columns(backend, x, last)))
 
 
 def _ragged_batch(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rfpad.measure.capture import ModuleCall
-from rfpad.measure.frameworks.base import Value
+from rfpad.measure.frameworks.base import CapturedTensor
 from rfpad.measure.values import Values
 
 CallKey = tuple[int, int]
@@ -21,7 +21,7 @@ class FinishedCall:
     caller: ModuleCall | None
     has_mask: bool
     """Whether an input carried a Keras mask."""
-    values: list[Value]
+    values: list[CapturedTensor]
 
 
 class CallLog:
@@ -66,11 +66,11 @@ class CallLog:
         return id(call.module), self.counts[id(call.module)]
 
 
-def _readable(values: Values) -> list[Value]:
+def _readable(values: Values) -> list[CapturedTensor]:
     # A plain number in a result is usually the padded size, which is meant to differ.
     return [each for each in values.values() if each and each.is_tensor]
 
 
-def _copied(values: list[Value]) -> list[Value]:
+def _copied(values: list[CapturedTensor]) -> list[CapturedTensor]:
     """The next layer may work in place."""
     return [each._replace(array=each.array.copy()) for each in values]

@@ -13,7 +13,7 @@ Array = NDArray[Any]
 _LONGEST_OPTION = 100
 
 
-class Value(NamedTuple):
+class CapturedTensor(NamedTuple):
     """A tensor of any framework, as NumPy sees it. The array may share the tensor's memory."""
 
     array: Array
@@ -69,7 +69,7 @@ class Framework:
         """A cheap key for this tensor and its present content, or None if there is none."""
         return None
 
-    def read(self, candidate: Any) -> Value | None:
+    def read(self, candidate: Any) -> CapturedTensor | None:
         """The value of one of this framework's tensors, or None for any other object."""
         raise NotImplementedError
 

@@ -12,9 +12,9 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from rfpad.measure.frameworks.base import (
     Array,
+    CapturedTensor,
     Framework,
     Interceptor,
-    Value,
     Weight,
     positional_names,
     wrap_method,
@@ -73,7 +73,7 @@ class Keras(Framework):
             for index, variable in enumerate(own):
                 yield Weight(path, f"{index}:{variable.name}", variable.value)
 
-    def read(self, candidate: Any) -> Value | None:
+    def read(self, candidate: Any) -> CapturedTensor | None:
         if not keras.ops.is_tensor(candidate):
             return None
         array = _as_array(candidate)
@@ -84,10 +84,10 @@ class Keras(Framework):
         if mask is not None:
             mask = _as_array(mask).astype(bool)
             if mask.shape == array.shape[: mask.ndim]:
-                return Value(array, dtype, mask[(..., *[None] * (array.ndim - mask.ndim))])
+                return CapturedTensor(array, dtype, mask[(..., *[None] * (array.ndim - mask.ndim))])
             if mask.shape == array.shape[:1] + array.shape[2:]:  # channels first
-                return Value(array, dtype, mask[:, None])
-        return Value(array, dtype)
+                return CapturedTensor(array, dtype, mask[:, None])
+        return CapturedTensor(array, dtype)
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         return positional_names(type(module).call)

@@ -10,7 +10,13 @@ from typing import Any
 
 from onnxruntime.capi.onnxruntime_inference_collection import OrtValue, Session
 
-from rfpad.measure.frameworks.base import Framework, Interceptor, Value, Weight, wrap_method
+from rfpad.measure.frameworks.base import (
+    CapturedTensor,
+    Framework,
+    Interceptor,
+    Weight,
+    wrap_method,
+)
 
 
 class OnnxRuntime(Framework):
@@ -66,11 +72,11 @@ class OnnxRuntime(Framework):
             self._digests[model] = digest.hexdigest()
         return [Weight("", "model file", self._digests[model])]
 
-    def read(self, candidate: Any) -> Value | None:
+    def read(self, candidate: Any) -> CapturedTensor | None:
         if not isinstance(candidate, OrtValue):
             return None
         array = candidate.numpy()
-        return Value(array, array.dtype.name)
+        return CapturedTensor(array, array.dtype.name)
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         return ()

@@ -11,7 +11,7 @@ import numpy as np
 import returnn.frontend as rf
 from returnn.tensor import Dim, Tensor
 
-from rfpad.measure.frameworks.base import Array, Framework, Interceptor, Value, Weight
+from rfpad.measure.frameworks.base import Array, CapturedTensor, Framework, Interceptor, Weight
 
 
 class Returnn(Framework):
@@ -57,18 +57,18 @@ class Returnn(Framework):
             module, _, name = path.rpartition(".")
             yield Weight(module, name, parameter)
 
-    def read(self, candidate: Any) -> Value | None:
+    def read(self, candidate: Any) -> CapturedTensor | None:
         if isinstance(candidate, Dim):
             if _sizes(candidate) is not None:
                 return self.read(candidate.dyn_size_ext)
-            return Value(np.array(candidate.dimension or -1), "int64")
+            return CapturedTensor(np.array(candidate.dimension or -1), "int64")
         if not isinstance(candidate, Tensor):
             return None
         raw, dims = _as_array(candidate.raw_tensor), candidate.dims
         # The order of a tensor's axes means nothing in RETURNN, and may follow from a flag.
         order = sorted(range(len(dims)), key=lambda axis: (raw.shape[axis], str(dims[axis].name)))
         array, dims = raw.transpose(order), [dims[axis] for axis in order]
-        return Value(array, candidate.dtype, _real_cells(dims, array.shape))
+        return CapturedTensor(array, candidate.dtype, _real_cells(dims, array.shape))
 
 
 class _HookedMethod:

@@ -13,9 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import frames_from, module_of
 from rfpad.measure.frameworks.base import (
+    CapturedTensor,
     Framework,
     Interceptor,
-    Value,
     Weight,
     positional_names,
     wrap_method,
@@ -73,7 +73,7 @@ class Torch(Framework):
                 return None
             return self._identities.setdefault(tensor, object()), tensor._version, tensor.data_ptr()
 
-    def read(self, candidate: Any) -> Value | None:
+    def read(self, candidate: Any) -> CapturedTensor | None:
         if isinstance(candidate, nn.utils.rnn.PackedSequence):
             with torch.no_grad():
                 candidate = nn.utils.rnn.pad_packed_sequence(candidate, batch_first=True)[0]
@@ -92,7 +92,7 @@ class Torch(Framework):
                 tensor = tensor.to_dense()
             if tensor.is_floating_point() and tensor.dtype != torch.float64:
                 tensor = tensor.float()
-            return Value(
+            return CapturedTensor(
                 tensor.contiguous().numpy(force=True), dtype, None, self.revision(candidate)
             )
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rfpad.measure.frameworks.base import Array, Value
+from rfpad.measure.frameworks.base import Array, CapturedTensor
 from rfpad.measure.values import Values
 
 _MOST_MASKS = 16
@@ -42,7 +42,7 @@ class PaddingMasks:
             elif (mask.shape, mask.tobytes()) not in self._masks:
                 self._is_full = True  # A mask that is not kept could have marked a cell as real.
 
-    def real_cells(self, value: Value) -> Array | None:
+    def real_cells(self, value: CapturedTensor) -> Array | None:
         """A mask that broadcasts to the value, or None if no cell is known to be padding."""
         real = value.mask
         if real is None and value.array.dtype.kind in "fc" and not self._is_full:

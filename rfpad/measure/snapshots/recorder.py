@@ -13,7 +13,7 @@ import numpy as np
 
 from behavior_versions.errors import quote
 from rfpad.measure.capture import Capture, ModuleCall
-from rfpad.measure.frameworks.base import Value
+from rfpad.measure.frameworks.base import CapturedTensor
 from rfpad.measure.snapshots import environment
 from rfpad.measure.snapshots.methods import MethodWatcher
 from rfpad.measure.snapshots.padding import PaddingMasks
@@ -217,10 +217,12 @@ class Recorder:
                 known[key] = self._tensor(value, ACTIVATION_BUCKETS, masks.real_cells(value))
             numbers[path] = known[key]
             if value.mask is not None:
-                numbers[f"{path}.mask"] = self._tensor(Value(value.mask, "bool"), WEIGHT_BUCKETS)
+                numbers[f"{path}.mask"] = self._tensor(
+                    CapturedTensor(value.mask, "bool"), WEIGHT_BUCKETS
+                )
         return numbers
 
-    def _tensor(self, value: Value, buckets: int, real: Any = None) -> int:
+    def _tensor(self, value: CapturedTensor, buckets: int, real: Any = None) -> int:
         """Write a tensor's record, unless an equal one was written lately, and give its number."""
         shape, whole, mask = value.array.shape, summarize(value.array, buckets), None
         if real is not None:

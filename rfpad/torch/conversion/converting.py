@@ -27,7 +27,7 @@ class LeaveAloneError(Exception):
     """The text says why a module cannot become one of rfpad's."""
 
 
-class Change(NamedTuple):
+class ModuleChange(NamedTuple):
     """What is to become of one module."""
 
     module: nn.Module
@@ -88,7 +88,7 @@ def convert(model: M, behavior: BehaviorLike = 5) -> M:
     return model
 
 
-def apply(change: Change) -> None:
+def apply(change: ModuleChange) -> None:
     """Carry out a change that has been planned. This cannot fail."""
     module, kind, attributes, behavior = change
     vars(module).update(attributes)
@@ -96,13 +96,13 @@ def apply(change: Change) -> None:
     module.behavior = behavior  # type: ignore[assignment]
 
 
-def plan_change(module: nn.Module, behavior: Behavior) -> Change | None:
+def plan_change(module: nn.Module, behavior: Behavior) -> ModuleChange | None:
     """Work out how to convert one module, or raise `LeaveAloneError`. None means no change."""
     if isinstance(module, VersionedLayer):
         if vars(module).get("_pinned") == (str(behavior), str(module.behavior)):
             return None  # the same conversion again must not take the pin away
         prepare(module._describe(), behavior)
-        return Change(module, type(module), {}, behavior)
+        return ModuleChange(module, type(module), {}, behavior)
     if isinstance(module, torch.jit.ScriptModule):
         if any(getattr(module, "original_name", "") == stock.__name__ for stock in TWINS):
             raise LeaveAloneError("it is compiled to TorchScript")
@@ -124,7 +124,7 @@ def plan_change(module: nn.Module, behavior: Behavior) -> Change | None:
     attributes, chosen = _spell_out(module, ours, behavior)
     if chosen != behavior:
         attributes["_pinned"] = str(behavior), str(chosen)
-    return Change(
+    return ModuleChange(
         module,
         twins.swapped_class(module, twins.twin_class),
         attributes | {"_converted": True},

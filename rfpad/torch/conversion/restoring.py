@@ -14,7 +14,7 @@ from rfpad.histories import Behavior
 from rfpad.histories.stock import LIKE_STOCK
 from rfpad.torch.checkpoints import RECORD_KEY, BehaviorMismatchError, read_record
 from rfpad.torch.conversion import twins
-from rfpad.torch.conversion.converting import Change, LeaveAloneError, apply, plan_change
+from rfpad.torch.conversion.converting import LeaveAloneError, ModuleChange, apply, plan_change
 from rfpad.torch.layers.base import VersionedLayer, describe_module, prepare
 
 M = TypeVar("M", bound=nn.Module)
@@ -125,13 +125,13 @@ def _match(model: nn.Module, saved: dict[str, Behavior]) -> dict[str, Behavior]:
     return found
 
 
-def _plan(model: nn.Module, name: str, behavior: Behavior) -> Change:
+def _plan(model: nn.Module, name: str, behavior: Behavior) -> ModuleChange:
     """Keep the layer's arguments and impose the behavior, even where that changes its results."""
     module = model.get_submodule(name)
     try:
         if isinstance(module, VersionedLayer):
             prepare(module._describe(), behavior)
-            return Change(module, type(module), {}, behavior)
+            return ModuleChange(module, type(module), {}, behavior)
         try:
             change = plan_change(module, behavior)
         except LeaveAloneError:

@@ -27,7 +27,7 @@ def sounds_like_a_layer(op: str) -> bool:
     return re.search(r"conv(?!ert|ersion|ex)|pool", op, re.IGNORECASE) is not None
 
 
-class Findings:
+class FoundLayers:
     """The layers of a graph, each under a name of its own, and the ops that may hide more."""
 
     def __init__(self) -> None:

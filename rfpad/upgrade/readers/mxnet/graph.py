@@ -6,7 +6,7 @@ from behavior_versions.config import Document, Table, TextError, parse_json
 from behavior_versions.errors import quote
 from rfpad.core.source import Source
 from rfpad.histories.mxnet import MxnetBehavior
-from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_like_a_layer
+from rfpad.upgrade.readers.findings import FoundLayers, UnreadableError, sounds_like_a_layer
 from rfpad.upgrade.readers.mxnet.harmless import is_harmless
 from rfpad.upgrade.readers.mxnet.layers import LAYER_OPS, read_layer
 from rfpad.upgrade.readers.mxnet.node import SymbolNode, field
@@ -19,7 +19,7 @@ def source_of(document: Document) -> Source:
         root = parse_json(document.text)
     except TextError as error:
         raise document.error(error, error.offset) from None
-    findings, graph = Findings(), _object(document, root, "the file", 0)
+    findings, graph = FoundLayers(), _object(document, root, "the file", 0)
     _walk(document, graph, findings)
 
     known = [str(version) for version in MxnetBehavior.versions]
@@ -58,7 +58,7 @@ def _release(document: Document, graph: Table) -> tuple[int, int] | None:
             raise document.error_at(attributes, "mxnet_version", problem)
 
 
-def _walk(document: Document, graph: Table, findings: Findings) -> None:
+def _walk(document: Document, graph: Table, findings: FoundLayers) -> None:
     """Collect a graph's layers. Nothing is assumed about the inputs of a subgraph."""
     tables = field(document, graph, "nodes", list)
     signed: list[tuple[str, bool]] = []
@@ -73,7 +73,7 @@ def _walk(document: Document, graph: Table, findings: Findings) -> None:
         signed.append((node.op, not node.subgraphs and _visit(node, inputs, findings)))
 
 
-def _visit(node: SymbolNode, inputs: list[bool], findings: Findings) -> bool:
+def _visit(node: SymbolNode, inputs: list[bool], findings: FoundLayers) -> bool:
     """Record what the node is, and say whether its output is nonnegative."""
     if node.op in LAYER_OPS:
         try:

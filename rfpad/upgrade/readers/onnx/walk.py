@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx import OperatorSetIdProto as Opset
 
 from behavior_versions.errors import quote
-from rfpad.upgrade.readers.findings import Findings, UnreadableError, sounds_like_a_layer
+from rfpad.upgrade.readers.findings import FoundLayers, UnreadableError, sounds_like_a_layer
 from rfpad.upgrade.readers.onnx import contrib
 from rfpad.upgrade.readers.onnx.inference import infer, schema_of
 from rfpad.upgrade.readers.onnx.layers import LAYER_OPS, layer_output, read_layer
@@ -38,9 +38,9 @@ class GraphWalker:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._functions = functions_of(model)
-        self._findings = Findings()
+        self._findings = FoundLayers()
 
-    def run(self) -> Findings:
+    def run(self) -> FoundLayers:
         graph = self._model.graph
         inputs = {each.name: from_type(each.type) for each in graph.input}
         if self._model.ir_version < 4:  # every weight had to be listed as an input
