@@ -331,3 +331,17 @@ def test_flex_attention_needs_no_mask():
     model = around(lambda x: flex_attention(*[x.mT[:, None]] * 3)[:, 0].mT)
     with torch.no_grad():
         assert_same_as_alone(model, padded((3, SIZE, SIZE), N), N)
+
+
+@pytest.mark.parametrize("use", [lambda y: 0, torch.clone, lambda y: y[:, :1], lambda y: y.mT.mT])
+def test_a_residual_added_in_place_reaches_views_but_not_copies(use, strategy):
+    def block(x, layer):
+        y = layer(x)
+        earlier = use(y)
+        y += x
+        return y + 3 * earlier
+
+    with torch.no_grad():
+        assert_same_as_alone(
+            around(block, layer=nn.BatchNorm1d(SIZE)), padded((3, SIZE, SIZE), N), N
+        )

@@ -21,6 +21,7 @@ from rfpad_torch import internals
 QUERIES: dict[Any, Callable[..., Any]] = {}
 """Functions that only ask about a tensor, such as `dim`. They need no `Op`."""
 
+_LAYERS = {"batch_norm", "conv1d", "conv2d", "conv3d", "linear"}
 _COPIES = {Tensor.clone, torch.clone, torch.zeros_like, Tensor.new_zeros, Tensor.repeat}
 
 
@@ -143,6 +144,8 @@ def _run_followed(op: Op) -> Any:
         else:
             if not rule.is_composite:
                 _record(op, rule, result)
+            if rule.name in _LAYERS and type(result) is Sequences:
+                result.is_fresh = True
             return result
     name = name_of(op.func)
     loop.refuse_across_processes(name)

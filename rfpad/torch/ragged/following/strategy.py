@@ -43,7 +43,9 @@ def loop_is_faster(
         is_loose = type(each.held) is not Padded
         if is_loose and math.prod(sizes_of(each.extents)) >= LARGE_ROW and has_padding(shape):
             return may_skip_padding(batch, each) and _has_no_empty_row(shape)
-    if not work or not operands or not may_skip_padding(batch, operands[0]):
+    if not work or (work < math.inf and not has_padding(shape)):
+        return False
+    if not operands or not may_skip_padding(batch, operands[0]):
         return False
     if work == math.inf:
         return _has_no_empty_row(shape)
@@ -65,8 +67,9 @@ def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:
 def rows_are_short(batch: SequenceBatch, x: Sequences, spatial: range) -> bool:
     """Whether a layer would spend a loop's time on reading its weights again and again."""
     shape = x.extents[spatial[0] :]
-    is_short = sum(cell_counts(shape, batch.count)) < SHORT_ROW * batch.count
-    return is_short and has_padding(shape) and may_skip_padding(batch, x)
+    if not has_padding(shape) or not may_skip_padding(batch, x):
+        return False
+    return sum(cell_counts(shape, batch.count)) < SHORT_ROW * batch.count
 
 
 def _has_no_empty_row(shape: Shape) -> bool:

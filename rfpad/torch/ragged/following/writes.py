@@ -20,7 +20,7 @@ from rfpad.torch.ragged.following.registry import name_of
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, resized, same_lengths, sizes_of
-from rfpad.torch.ragged.values.storage import Padded, Storage
+from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
@@ -117,6 +117,8 @@ def run_in_place(
         else:
             _adopt(batch, target)
     assert isinstance(target, Sequences)
+    if func is Tensor.add_ and len(args) == 2 and not kwargs and _added(target, args[1]):
+        return target
     if not is_first:
         result = follow(func, *args, **{k: v for k, v in kwargs.items() if k != "out"})
     elif kwargs.get("inplace"):
@@ -130,6 +132,25 @@ def run_in_place(
         batch.diverge(f"it changes a tensor in place with {name}()")
     write(target, result)
     return None if name == "__setitem__" else target
+
+
+def _added(target: Sequences, other: Any) -> bool:
+    """Add a residual connection without a copy, if nothing can see the target's old values."""
+    batch = target.batch
+    is_unseen = target.is_fresh and target.aliases.born >= batch.journal.started
+    if not is_unseen or batch.has_gradients or type(other) is not Sequences or other is target:
+        return False
+    kinds = [
+        (e.extents, e.batch_axis, e.dtype, e.combine, type(e.current())) for e in (target, other)
+    ]
+    own, given = (
+        e.held.tensors if type(e.held) is Apart else [e.held.tensor] for e in (target, other)
+    )
+    if kinds[0] != kinds[1] or target.combine is not None or own[0].shape != given[0].shape:
+        return False
+    for tensor, residual in zip(own, given, strict=True):
+        tensor.add_(residual)
+    return True
 
 
 def _adopt(batch: SequenceBatch, tensor: Tensor) -> None:

@@ -93,26 +93,29 @@ def _sliding(
         ]
         shape[channels] = outputs if layer.op == "conv" else outputs * layer.groups
     for axis, planned in zip(spatial, engine.cached_plan(behavior, layer).axes, strict=True):
-        shape[axis] = _output_extent(x.extents[axis], planned.output_size) if layer.windows else 1
+        shape[axis] = _output_extent(x.extents[axis], planned) if layer.windows else 1
 
     def compute() -> Tensor:
         padded = x.padded()
         rows = padded.flatten(0, 1) if rank > layer.rank + 1 else padded
-        y = run(rows, _lengths(x.extents, spatial, op.count, len(rows) // op.count))
+        is_needed = alone is not None or has_padding(x.extents[spatial[0] : spatial[-1] + 1])
+        each = len(rows) // op.count
+        y = run(rows, _lengths(x.extents, spatial, op.count, each) if is_needed else None)
         return y.unflatten(0, padded.shape[:2]) if rank > layer.rank + 1 else y
 
     cells = op.count * math.prod(sizes_of(x.extents if layer.op == "conv_transpose" else shape))
     taps = math.prod(window.kernel for window in layer.windows)
-    work = cells * max(_TAP * taps, 0 if weight is None else weight[0].numel())
+    work = cells * max(_TAP * taps, 0 if weight is None else math.prod(weight.shape[1:]))
     if engine.observers and alone is not None:  # an audit must see one call, with its lengths
         return op.wrap(compute(), tuple(shape), x.batch_axis)
     return op.give(tuple(shape), x.batch_axis, compute, work=work, alone=alone)
 
 
-def _output_extent(extent: Extent, output_size: Callable[[int], int]) -> Extent:
+@functools.lru_cache(maxsize=1024)
+def _output_extent(extent: Extent, planned: Any) -> Extent:
     if not isinstance(extent, Ragged):
-        return output_size(extent)
-    return ragged(map(output_size, extent.lengths), output_size(extent.size))
+        return int(planned.output_size(extent))
+    return ragged(map(planned.output_size, extent.lengths), planned.output_size(extent.size))
 
 
 def _lengths(shape: Shape, spatial: range, count: int, rows_each: int) -> Tensor | None:
@@ -138,8 +141,8 @@ def torch_op(op: Op) -> Any:
     spatial = range(len(x.extents) - rank, len(x.extents))
     if (
         kind == "conv"
-        and _is_linear(weight, given)
         and strategy.rows_are_short(op.batch, x, spatial)
+        and _is_linear(weight, given)
     ):
         features(op, x, spatial[0] - 1)
         y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)

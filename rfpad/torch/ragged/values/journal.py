@@ -11,6 +11,7 @@ from torch import Tensor, nn
 _Value = TypeVar("_Value")
 
 MUTABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+_PLAIN_LAYERS = {each for each in vars(nn).values() if isinstance(each, type)}
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
@@ -93,6 +94,8 @@ def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
     attributes = vars(module)
     if is_changing:
         return [attributes, *(each for each in attributes.values() if type(each) in MUTABLE)]
+    if type(module) in _PLAIN_LAYERS:
+        return []
     own = [attributes[name] for name in attributes.keys() - _TORCHS_OWN]
     return [each for each in own if type(each) in MUTABLE]
 

@@ -76,11 +76,19 @@ def is_padded(extent: Extent) -> bool:
 
 
 def has_padding(shape: Sequence[Extent]) -> bool:
-    return any(map(is_padded, shape))
+    for each in shape:  # noqa: SIM110 (this runs several times for each op)
+        if type(each) is Ragged and min(each[0]) < each[1]:
+            return True
+    return False
 
 
 def cell_counts(shape: Sequence[Extent], count: int) -> tuple[int, ...]:
     """How many cells each sequence has on these axes."""
+    return _cell_counts(tuple(shape), count)
+
+
+@functools.lru_cache(maxsize=256)
+def _cell_counts(shape: Shape, count: int) -> tuple[int, ...]:
     dense = math.prod(each for each in shape if isinstance(each, int))
     columns = [each.lengths for each in shape if isinstance(each, Ragged)]
     return tuple(map(math.prod, zip((dense,) * count, *columns, strict=True)))

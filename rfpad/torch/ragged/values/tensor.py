@@ -58,7 +58,9 @@ class Sequences(Tensor):
     batch_axis: BatchAxis | None
     """`None` if it does not come from the input's cells, or if it combines the sequences."""
     held: Storage
-    """It is never written into. An in-place op replaces it."""
+    """An in-place op replaces it, and writes into it only while it `is_fresh`."""
+    is_fresh: bool = False
+    """Whether a layer has just made its storage, and nothing has read that since."""
     aliases: Aliases
     writes_seen: int
     view_of: View | None = None
@@ -98,6 +100,7 @@ class Sequences(Tensor):
 
     def current(self) -> Storage:
         """The storage, with the writes that were made through other views of it."""
+        self.is_fresh = False
         if self.writes_seen != self.aliases.writes and self.batch.is_live:
             if self.view_of is None:
                 self.batch.diverge("it writes in place into a tensor that may share its memory")
