@@ -20,7 +20,7 @@ class Model(NamedTuple):
     takes_tokens: bool = False
 
     def lengths(self, fill: float) -> Tensor:
-        """One full sequence, and others spread evenly below it, so that `fill` of the cells are real."""
+        """One full sequence, and others spread evenly below it, to fill this share of the batch."""
         shares = np.linspace(1, 2 * fill - 1, self.shape[0])[:, None] ** (1 / len(self.axes))
         return torch.tensor(shares * [self.shape[axis] for axis in self.axes]).round().long()
 

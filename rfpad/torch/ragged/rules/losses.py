@@ -47,13 +47,13 @@ def _arguments(op: Op) -> dict[str, Any]:
     return given
 
 
-def _reduced(op: Op, cells: Sequences, reduction: str, divisor: Any = None) -> Any:
+def _reduced(op: Op, cells: Any, reduction: str, divisor: Any = None) -> Any:
     if reduction == "none":
         y = cells
     elif reduction == "mean" and divisor is None:
-        y = cells.mean()  # type: ignore[assignment]
+        y = cells.mean()
     elif reduction in ("mean", "sum"):
-        y = cells.sum() if reduction == "sum" else cells.sum() / divisor  # type: ignore[assignment]
+        y = cells.sum() if reduction == "sum" else cells.sum() / divisor
     else:
         decline()
     is_dense = not any(ragged_axes(each.extents) for each in op.followed)
@@ -103,7 +103,7 @@ def class_loss(op: Op) -> Any:
         picked = scores.gather(1, (by_rows(op, target, 0) * is_counted)[:, None])[:, 0]
         return _reduced(
             op, torch.where(is_counted, -picked, 0), given["reduction"], is_counted.sum()
-        )  # type: ignore[arg-type]
+        )
     is_soft = target.is_floating_point()
     shape = replaced(x.extents, 1)
     expected = x.extents if is_soft else shape
