@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,19 @@ def test_batches_are_as_full_as_they_are_called(workload, fill):
     lengths, sizes = workload.lengths(fill), workload.shape[2 : 2 + workload.ragged]
     assert tuple(lengths.max(0)) == sizes
     assert (lengths / sizes).prod(1).mean() == pytest.approx(fill, abs=0.011)
+
+
+def test_the_benchmark_of_whole_models_checks_times_and_draws(tmp_path):
+    from torch import nn
+
+    from benchmarks import whole_models
+    from benchmarks.models import Model
+
+    spec = Model("tiny", "3 inputs", lambda: nn.Conv1d(2, 2, 3, padding=1), (3, 2, 20), (2,))
+    result = whole_models.measure(spec, whole_models.INFERENCE, 2, time.perf_counter)
+    assert whole_models.row(result).startswith("| tiny | inference |")
+    whole_models.draw([result], tmp_path / "chart.svg")
+    assert "tiny" in (tmp_path / "chart.svg").read_text()
+    runs = whole_models.contenders(spec, nn.GroupNorm(1, 2), 0.6)
+    with pytest.raises(AssertionError, match="rfpad is wrong"):
+        whole_models.check(runs[whole_models.PADDED]()[0], runs[whole_models.LOOP]())

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 SCOPES: ContextVar[tuple[Any, ...]] = ContextVar("rfpad.torch.scopes", default=())
-"""The `Scope` of each open block, innermost last. While it is empty, no block affects any model."""
+"""The scope of each open block, innermost last. While it is empty, no block affects any model."""
 
 
 @contextlib.contextmanager

@@ -1,30 +1,13 @@
 """The likely reason why a torch module depends on its batch, and the fix."""
 
 from torch import nn
-from torch.nn.modules import batchnorm, conv, padding, pooling
 
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import PastLength
 from rfpad.measure.dependence import Cause
 from rfpad.measure.dependence.driver import Advice
 from rfpad.torch.layers.base import VersionedLayer
-
-WINDOWS: tuple[type, ...] = (
-    VersionedLayer,
-    conv._ConvNd,
-    pooling._MaxPoolNd,
-    pooling._AvgPoolNd,
-    pooling._LPPoolNd,
-    pooling._AdaptiveMaxPoolNd,
-    pooling._AdaptiveAvgPoolNd,
-    padding._CircularPadNd,
-    padding._ConstantPadNd,
-    padding._ReflectionPadNd,
-    padding._ReplicationPadNd,
-    nn.Upsample,
-)
-NORMS: tuple[type, ...] = (batchnorm._NormBase, nn.GroupNorm)
-BATCH_NORM = batchnorm._BatchNorm
+from rfpad.torch.layers.kinds import BATCH_NORM, NORMS, WINDOWS
 
 _COMBINES = (
     "Inside lengths, only a loss or a table of scores still combines the sequences. If that is not "

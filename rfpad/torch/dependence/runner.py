@@ -21,6 +21,7 @@ from rfpad.torch.dependence.arguments import (
     possible_batches,
     read_lengths,
 )
+from rfpad.torch.layers import kinds
 from rfpad.torch.scopes import SCOPES, scope_of, using
 
 
@@ -114,7 +115,7 @@ class TorchRunner:
         has_padding = not filled or (options[0].lengths != options[0].lengths[0]).any()
         if len(filled or options) > 1 and self._x.dim() == 3 and has_padding:
             first = next(each for each in self.model.modules() if not any(each.children()))
-            if not isinstance(first, advice.WINDOWS + advice.NORMS):  # These have time last.
+            if not isinstance(first, kinds.WINDOWS + kinds.NORMS):  # These have time last.
                 raise ValueError(
                     f"n may belong to axis 1 or axis 2 of the input, of shape "
                     f"{list(self._x.shape)}. Say which, with axes=1 or axes=2."
@@ -162,7 +163,7 @@ def evaluation(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-            if module.training and isinstance(module, advice.BATCH_NORM):
+            if module.training and isinstance(module, kinds.BATCH_NORM):
                 stack.enter_context(module.register_forward_pre_hook(spare_single_cells))
                 stack.enter_context(module.register_forward_hook(train_again, always_call=True))
                 continue

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rfpad.torch.layers.base import VersionedLayer
+from rfpad.torch.layers.kinds import NORMS, WINDOWS
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
@@ -25,16 +25,8 @@ from rfpad.torch.ragged.values.shapes import has_padding
 from rfpad.torch.scopes import SCOPES, using
 from rfpad_torch import internals
 
-_READ_ALONG_TIME = (
-    VersionedLayer,
-    *internals.WINDOW_LAYERS,
-    nn.Upsample,
-    internals.NormWithStatistics,
-    nn.GroupNorm,
-)
 
-
-class Scope:
+class LengthsScope:
     """What `lengths` gives.
 
     Attributes:
@@ -83,7 +75,7 @@ class Scope:
         if module._modules.get("_orig_mod") is self.model:
             refuse_to_compile()
         if not internals.is_in_backward() and module in self._names:
-            if isinstance(module, _READ_ALONG_TIME):
+            if isinstance(module, WINDOWS + NORMS):
                 raise self._refusal(module)
             self._outside_call = module
 
@@ -123,7 +115,7 @@ def lengths(
     side: Literal["right", "left"] = "right",
     fill: Fill = 0,
     fallback: bool = True,
-) -> Iterator[Scope]:
+) -> Iterator[LengthsScope]:
     """Give each sequence of a padded batch the result that it gets alone.
 
     In the block, `model(x, ...)` returns for each sequence what the model returns for that
@@ -155,7 +147,9 @@ def lengths(
         [2.0, 5.0]
     """
     model = checked_model(model)
-    scope = Scope(model, nesting.read_lengths(n), checked_options(axes, side, fill, fallback))
+    scope = LengthsScope(
+        model, nesting.read_lengths(n), checked_options(axes, side, fill, fallback)
+    )
     with patches.installed(), using((*SCOPES.get(), scope)):
         hooks.SCOPED_MODELS.append(model)
         try:
