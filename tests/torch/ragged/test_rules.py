@@ -10,6 +10,7 @@ from torch.nn.utils import rnn
 
 import rfpad
 from rfpad.torch import convert, lengths
+from tests.support.alone import compare_with_alone
 from tests.support.batches import Function, assert_same_as_alone, padded, sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
@@ -163,6 +164,13 @@ REDUCTIONS = {
 }
 
 OPS |= {
+    "one variance for each frame": lambda x: F.gaussian_nll_loss(
+        x[..., :4, :4], x[..., :4, :4].cos(), x[0, :1, :4].exp(), reduction="none"
+    ),
+    "logsumexp of booleans": lambda x: x + (x > 0).logsumexp(2, True),
+    "scaled product of integers": lambda x: torch.baddbmm(
+        x.long(), x.long() @ x.long().mT, x.long(), beta=1.5, alpha=2.5
+    ).to(x.dtype),
     "flip": lambda x: x + x.flip(-1),
     "roll": lambda x: x.roll(1, 2),
     "cat in time": lambda x: torch.cat([x, x], 2),
@@ -345,3 +353,8 @@ def test_a_residual_added_in_place_reaches_views_but_not_copies(use, strategy):
         assert_same_as_alone(
             around(block, layer=nn.BatchNorm1d(SIZE)), padded((3, SIZE, SIZE), N), N
         )
+
+
+def test_a_write_that_has_no_derivative_keeps_the_gradient_that_torch_gives_it():
+    rows = sequences(padded((3, 2, SIZE), N), N)
+    compare_with_alone(lambda x: x.cos().logical_xor_(x > 0), rows, [2])

@@ -41,6 +41,7 @@ _OPERATORS = [
 ]
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_OVERWRITES = ("detach_", "zero_", "fill_", "copy_", "__setitem__")
 _NO_WRITES = ("requires_grad_", "share_memory_")
 
 
@@ -130,6 +131,9 @@ def run_in_place(
     is_reshaping = name in ("transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_")
     if type(result) is not Sequences or is_reshaping:
         batch.diverge(f"it changes a tensor in place with {name}()")
+    if target.needs_gradient and not result.needs_gradient and name not in _OVERWRITES:
+        # torch lets the old gradient through an op that has no derivative, such as `logical_or_`.
+        batch.diverge(f"it hides the write of {name}() from autograd")
     write(target, result)
     return None if name == "__setitem__" else target
 

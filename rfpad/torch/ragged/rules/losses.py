@@ -64,6 +64,8 @@ def _reduced(op: Op, cells: Any, reduction: str, divisor: Any = None) -> Any:
 
 @rule(CELLWISE, composite=True)
 def cellwise_loss(op: Op) -> Any:
+    if op.name == "gaussian_nll_loss" and len({len(extents_of(t)) for t in op.tensors}) > 1:
+        decline()  # torch lines a variance with fewer axes up from the front
     _, shape, where = broadcast(op, op.tensors)
     given = _arguments(op)
     reduction, real = given["reduction"], real_cells(shape, op.followed[0].device)

@@ -161,6 +161,8 @@ def add_product(op: Op) -> Any:
     names = ("mat1", "mat2") if op.name == "addmm" else ("batch1", "batch2")
     a, b, beta, alpha = op.parse(**dict.fromkeys(names, REQUIRED), beta=1, alpha=1)
     base = op.args[0]
+    if not (base.is_floating_point() or base.is_complex()):
+        decline()  # torch rounds alpha and beta to integers
     if op.name == "addmm" and (beta, alpha) == (1, 1) and base.dim() == 1:
         return follow(torch.nn.functional.linear, a, b.t(), base)
     y = follow(torch.mm if op.name == "addmm" else torch.bmm, a, b)

@@ -112,6 +112,8 @@ def with_neutral_padding(op: Op) -> Any:
         return elementwise(op)
     dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
     name, options = op.name, {} if dtype is None else {"dtype": dtype}
+    if name == "logsumexp" and not op.x.dtype.is_floating_point:
+        decline()  # no value of its type adds nothing to the sum
     if name.startswith("arg") and dim is None and len(op.x.extents) != 1:
         decline()
 
