@@ -358,3 +358,8 @@ def test_a_residual_added_in_place_reaches_views_but_not_copies(use, strategy):
 def test_a_write_that_has_no_derivative_keeps_the_gradient_that_torch_gives_it():
     rows = sequences(padded((3, 2, SIZE), N), N)
     compare_with_alone(lambda x: x.cos().logical_xor_(x > 0), rows, [2])
+
+
+def test_labels_are_not_split_by_row_because_their_number_is_the_batch_size():
+    rows, labels = sequences(padded((2, 2, 5), [3, 3]), [3, 3]), torch.tensor([0, 2])
+    compare_with_alone(lambda x: F.nll_loss(x[0], labels, reduction="none"), rows, [2], extra=2)

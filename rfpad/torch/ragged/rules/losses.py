@@ -101,8 +101,9 @@ def class_loss(op: Op) -> Any:
         if not is_plain or target.is_floating_point():
             decline()
         scores = x.log_softmax(1) if op.name == "cross_entropy" else x
-        is_counted = by_rows(op, target, 0) != given["ignore_index"]
-        picked = scores.gather(1, (by_rows(op, target, 0) * is_counted)[:, None])[:, 0]
+        target = by_rows(op, target, 0) if x.extents[0] == 1 else target
+        is_counted = target != given["ignore_index"]
+        picked = scores.gather(1, (target * is_counted)[:, None])[:, 0]
         return _reduced(
             op, torch.where(is_counted, -picked, 0), given["reduction"], is_counted.sum()
         )
