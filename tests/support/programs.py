@@ -140,6 +140,7 @@ def _results_alone(program, is_finite=True):
     for row in program.rows:
         try:
             results = program(row.clone().requires_grad_(row.is_floating_point()).clone())
+            results = [y.view_as(y) if y.requires_grad else y for y in results]  # may be stale
         except Exception:
             return 0
         if any(
