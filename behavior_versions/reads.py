@@ -2,6 +2,7 @@
 
 A flag is a plain attribute, so reading it costs nothing extra. While someone watches, and in
 registries whose setting has `warn_unset`, a property on the class stands in front of it.
+A class's `__dict__` entry cannot be replaced, so `__getattribute__` watches that way to the flags.
 """
 
 import contextlib
@@ -24,8 +25,8 @@ OWN_WATCHER = "_own_watcher"
 
 _GO_BETWEENS = ("dataclasses", "torch")
 """Packages that read a flag only on behalf of their caller."""
-_REVEALING = ("flag_values", "pins")
-"""The properties of a behavior that hand every flag's value to their caller."""
+_REVEALING = ("flag_values", "pins", "differing")
+"""The members of a behavior that hand every flag's value to their caller."""
 
 _thread = threading.local()
 _lock = threading.RLock()
@@ -62,9 +63,9 @@ class Reads(dict[str, list[str]]):
 def watch_reads(watcher: Watcher) -> Iterator[None]:
     """Call a function whenever any thread reads a flag or the version of any behavior.
 
-    This includes registries that are defined during the block. `flag_values` and `pins` read every
-    flag, and comparing two behaviors reads their version. Printing, hashing and pickling a behavior
-    are not reads.
+    This includes registries that are defined during the block. `flag_values`, `pins` and `vars`
+    read every flag, and comparing two behaviors reads their version. Printing, hashing and pickling
+    a behavior are not reads.
 
     Args:
         watcher: It is called in the reading thread, with the behavior, the name and the frame.
@@ -79,15 +80,20 @@ def watch_reads(watcher: Watcher) -> Iterator[None]:
         ...     eps = Demo.at(2).eps
         demo:2 eps
     """
-    with _lock:
-        _watchers.append(watcher)
-        _update_all()
+    add_watcher(watcher)
     try:
         yield
     finally:
         with _lock:
             _watchers.remove(watcher)
             _update_all()
+
+
+def add_watcher(watcher: Watcher) -> None:
+    """Start watching. Unlike a `with` block, this lasts while Python shuts down."""
+    with _lock:
+        _watchers.append(watcher)
+        _update_all()
 
 
 def always_intercept(registry: type[Behavior]) -> None:
@@ -103,6 +109,10 @@ def _update_all() -> None:
 
 
 def _update(registry: type[Behavior]) -> None:
+    if _watchers and "__getattribute__" not in vars(registry):
+        registry.__getattribute__ = _get_attribute  # type: ignore[method-assign, assignment]
+    elif not _watchers and vars(registry).get("__getattribute__") is _get_attribute:
+        del registry.__getattribute__
     is_wanted = bool(_watchers) or registry in _always_intercepted
     if is_wanted == ("version" in vars(registry)):
         return
@@ -114,6 +124,19 @@ def _update(registry: type[Behavior]) -> None:
 
 
 on_new_registry.append(_update)
+
+
+def _get_attribute(behavior: Behavior, name: str) -> Any:
+    if name == "__dict__":
+        _notify_of_all(behavior)
+    return super(Behavior, behavior).__getattribute__(name)  # torch.compile knows this form
+
+
+def _notify_of_all(behavior: Behavior) -> None:
+    # These look in `__dict__` for entries of their own, as `functools.cached_property` does.
+    if _package(sys._getframe(2)) not in ("behavior_versions", "functools", "torch"):
+        for name in (*behavior.flags, "version"):
+            _notify(behavior, name)
 
 
 def _interceptor(name: str) -> property:
@@ -132,7 +155,7 @@ def _notify(behavior: Behavior, name: str) -> None:
     frame: FrameType | None = sys._getframe(2)
     called = None  # the function of this library that the reading code has called, if any
     while frame is not None and (_is_ours(frame) or _package(frame) in _GO_BETWEENS):
-        if _is_ours(frame) or called:
+        if (_is_ours(frame) or called) and frame.f_code is not _get_attribute.__code__:
             called = frame.f_code.co_name
         frame = frame.f_back
     is_read = called in (None, *_REVEALING) or (called == "__eq__" and name == "version")
@@ -150,6 +173,7 @@ def _notify(behavior: Behavior, name: str) -> None:
 
 # torch.compile cannot trace a look at the stack. With this mark it calls the function instead.
 _notify._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_notify_of_all._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _package(frame: FrameType) -> str:

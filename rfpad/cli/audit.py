@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from rfpad.cli import status
 from rfpad.cli.output import unwritable, writable, write
 from rfpad.core.script import read_script, run_script
+from rfpad.upgrade.auditing.late_reads import correct_at_exit
 from rfpad.upgrade.auditing.recorder import AuditRecorder
 from rfpad.upgrade.auditing.summary import summarize
 from rfpad.upgrade.auditing.upgrade import Upgrade
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             stdout.flush()
         report = summarize(recorder, script, failure)
+        correct_at_exit(report)
         text = render([report], args.format, [f"{script} {failure}"] if failure else [])
         if output is None:
             print(text, file=stderr, flush=True)

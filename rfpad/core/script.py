@@ -13,6 +13,7 @@ from typing import NamedTuple, TextIO
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
+from rfpad.core.exit_handlers import ExitHandlers
 
 
 class _Context(NamedTuple):
@@ -51,6 +52,7 @@ def run_script(script: str, source: bytes, arguments: Sequence[str]) -> str | No
         path[:1] = [os.path.dirname(os.path.realpath(file))]
     ours = _Context(main, [script, *arguments], path, sys.stdout, sys.stderr).enter()
     threads, process = set(threading.enumerate()), os.getpid()
+    handlers = ExitHandlers()
     try:
         try:
             exec(compile(source, file, "exec", dont_inherit=True), vars(main))
@@ -64,10 +66,12 @@ def run_script(script: str, source: bytes, arguments: Sequence[str]) -> str | No
         if any(not thread.daemon for thread in set(threading.enumerate()) - threads):
             # As at Python's own exit: a plain join would wait for ever for an idle thread pool.
             threading._shutdown()  # type: ignore[attr-defined]
+        handlers.run()
     except KeyboardInterrupt as error:
         failure = _show(error)
     finally:
-        atexit.register(ours.enter().enter)  # the script's exit handlers get its context back
+        handlers.stop_collecting()
+        atexit.register(ours.enter().enter)  # the remaining exit handlers get the script's context
     return failure
 
 

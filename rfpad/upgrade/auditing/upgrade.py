@@ -1,9 +1,12 @@
 """Resolves `--from` and `--to`. Their history may be known only once the program runs."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 from typing import Any
 
-from behavior_versions import Behavior, ConfigError
+from behavior_versions import Behavior, ConfigError, registries
 from behavior_versions.errors import near_miss
 from rfpad import histories
 from rfpad.core.source import Source
@@ -13,6 +16,12 @@ from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
 from rfpad.upgrade.checker.targets import is_latest, kept_pins, resolve_new, resolve_old
 
 Target = int | str | Behavior
+
+_CHECK_APART = (
+    "import os, sys; sys.path[:] = sys.argv[1].split(os.pathsep); "
+    f"from {__name__} import _check_in_child; _check_in_child(*sys.argv[2:])"
+)
+_REFUSED = 78
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,22 +77,55 @@ def _with(behavior: Behavior, fixed: Flags) -> Behavior:
 
 
 def _check(given: Target, may_be_latest: bool) -> None:
+    """Refuse a wrong behavior, without importing an installed toolkit into this process.
+
+    A toolkit may read flags as it is imported. That must happen in the program, where it is seen.
+    """
     if isinstance(given, Behavior):
         return
     name = history_in(str(given)).strip().lower()
     if name and name not in history_names() and not near_miss(name, HISTORIES):
         return  # the script may define that history
+    defined = {each.history.lower() for each in registries()}
+    waiting = set(history_names()) - defined
+    try:
+        if name not in waiting:
+            _check_among([n for n in history_names() if n in defined], given, may_be_latest)
+            return
+    except ConfigError:
+        if name or not waiting:
+            raise
+    arguments = [os.pathsep.join(sys.path), str(given), "latest" * may_be_latest]
+    done = subprocess.run(
+        [sys.executable, "-X", "utf8", "-c", _CHECK_APART, *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    if done.returncode == _REFUSED:
+        raise ConfigError(done.stdout.rpartition(b"\0")[2].decode(errors="replace"))
+
+
+def _check_in_child(given: str, may_be_latest: str) -> None:
+    try:
+        _check_among(history_names(), given, bool(may_be_latest))
+    except ConfigError as error:
+        print(f"\0{error}", end="")  # The toolkit may have printed something before it.
+        sys.exit(_REFUSED)
+
+
+def _check_among(names: list[str], given: int | str, may_be_latest: bool) -> None:
+    name = history_in(str(given))
     if may_be_latest and is_latest(given):
         registry_named(name or histories.DEFAULT)
     elif name:
         parse_any_behavior(str(given))
     else:
-        _check_bare_version(given)
+        _check_bare_version(names, given)
 
 
-def _check_bare_version(given: int | str) -> None:
+def _check_bare_version(names: list[str], given: int | str) -> None:
     errors = []
-    for name in history_names():  # it may be a version of the run's own history
+    for name in names:  # it may be a version of the run's own history
         try:
             registry = registry_named(name)
             registry.parse(given) if isinstance(given, str) else registry.at(given)

@@ -16,7 +16,7 @@ from rfpad import histories
 from rfpad.histories.default import RfpadBehavior
 
 TOOLKIT = """\
-import multiprocessing, os, subprocess, sys
+import atexit, multiprocessing, os, subprocess, sys
 from behavior_versions import Behavior, Setting, flag
 
 class Mine(Behavior, history="mytk", versions=[1, 2, 3]):
@@ -78,6 +78,11 @@ def test_a_flag_that_is_read_is_unknown_and_pinned_and_the_others_are_cleared(au
     [
         ("label()", 0, {}),
         ("pass", 3, BOTH),
+        ("label(); vars(SETTING.current())['eps']", 3, BOTH),
+        ("label(); dict(**SETTING.current().__dict__)", 3, BOTH),
+        ("label(); SETTING.current().differing(Mine.at(3))", 3, BOTH),
+        ("label(); atexit.register(norm)", 3, {"eps": 1e-5}),
+        ("label(); atexit.unregister(atexit.register(norm))", 0, {}),
         ("label(); print(SETTING.current().version)", 0, {}),
         ("label(); size = 2 if SETTING.current().version < 3 else 1", 3, {}),
         ("label(); subprocess.run(['uname'], capture_output=True)", 0, {}),
@@ -92,6 +97,34 @@ def test_a_flag_that_is_read_is_unknown_and_pinned_and_the_others_are_cleared(au
 def test_only_a_run_that_was_seen_whole_clears_a_flag(audit, body, status, pins):
     found, report = audit(body, "--to", "mytk:3")
     assert (found, report["pins"]) == (status, pins)
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        "import weakref; weakref.finalize(Mine, norm)",
+        "sys.last_value = type('Kept', (), {'__del__': lambda _: norm()})()",
+    ],
+)
+def test_a_read_as_python_shuts_down_corrects_the_report(audit, tmp_path, late):
+    _, error = audit(f"label(); {late}", "--output", tmp_path / "report.json")
+    assert error.startswith("correction: eps is unknown")
+    assert "run.py:13" in error
+
+
+def test_an_installed_toolkit_is_first_imported_by_the_script(audit, tmp_path, monkeypatch):
+    (info := tmp_path / "installed-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: installed\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[rfpad.histories]\ninstalled = installed:SETTING\n")
+    toolkit = TOOLKIT.replace('"mytk"', '"installed"').replace("[1, 2, 3]", "[1, 2, 3, 99]")
+    (tmp_path / "installed.py").write_text(f"{toolkit}EPS = norm()")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    for target in ("installed:3", "99"):
+        status, report = audit("import installed; installed.label()", "--to", target)
+        assert (status, report["pins"]) == (3, {"eps": 1e-5})
+    status, error = audit("open(__file__ + '.ran', 'w')", "--to", "installed:4")
+    assert (status, list(tmp_path.glob("*.ran"))) == (2, [])
+    assert "installed has versions 1 to 99" in error
 
 
 def test_a_history_that_the_script_does_not_define_is_an_error(audit):
