@@ -23,7 +23,7 @@ LAYOUT_QUESTIONS = frozenset(
 )
 
 
-class View(NamedTuple):
+class ViewOrigin(NamedTuple):
     """The call that made a tensor from another whose memory it shares."""
 
     parent: "Traced"
@@ -42,7 +42,7 @@ class Traced(Tensor):
     meta: Tensor
     """The tensor at the traced lengths, with its real strides. It shows what shares memory."""
     domain: Domain
-    origin: View | None
+    origin: ViewOrigin | None
     writes = 0
     """How often it was changed in place, also through a view."""
     seen_writes = 0
@@ -60,7 +60,7 @@ class Traced(Tensor):
         meta: Tensor,
         device: torch.device,
         domain: Domain,
-        view: View | None = None,
+        view: ViewOrigin | None = None,
     ) -> "Traced":
         sizes = [symbol(domain, size) for size in value.shape]
         self: Traced = internals.tensor_without_data(cls, sizes, meta.dtype, device)

@@ -14,9 +14,9 @@ from rfpad.torch.export.functions import Functions
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError, Places
 from rfpad.torch.export.sizes.domain import Domain, Samples
-from rfpad.torch.export.sizes.formulas import Formula, varies
+from rfpad.torch.export.sizes.formulas import SizeExpression, varies
 from rfpad.torch.export.sizes.symbols import SYMBOLS
-from rfpad.torch.export.tensors import LAYOUT_QUESTIONS, Traced, View
+from rfpad.torch.export.tensors import LAYOUT_QUESTIONS, Traced, ViewOrigin
 from rfpad_torch import internals
 
 aten = torch.ops.aten
@@ -150,7 +150,7 @@ class Tracer(internals.DispatchMode):
                 results.append(parent)
                 continue
             value = value if torch.is_grad_enabled() else rules.detach(self.builder, value)
-            view = None if parent is None else View(parent, op, args, kwargs, index)
+            view = None if parent is None else ViewOrigin(parent, op, args, kwargs, index)
             results.append(Traced(value, meta, device, self.domain, view))
         rules.note_known(op, args, results[0])
         return internals.unflatten(results, structure)
@@ -177,7 +177,7 @@ class Tracer(internals.DispatchMode):
         b, is_shared = self.builder, self._is_shared(op, args, kwargs)
         given = internals.map_only(SYMBOLS, lambda size: size.node.term, (args, kwargs))
         example_args, example_kwargs = internals.map_only(
-            (Traced, Formula, torch.device), self._example, given
+            (Traced, SizeExpression, torch.device), self._example, given
         )
         if any(
             each.name == "device" and each.kwarg_only for each in internals.schema(op).arguments

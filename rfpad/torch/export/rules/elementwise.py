@@ -10,7 +10,7 @@ from torch import Tensor
 from rfpad.torch.export.graph import Builder, Node, Shape, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.registry import POINTWISE, RULES, name_of, rewrite, rule
-from rfpad.torch.export.sizes.formulas import Formula, varies
+from rfpad.torch.export.sizes.formulas import SizeExpression, varies
 
 _TAME = frozenset(
     [
@@ -209,7 +209,7 @@ def _with_promoted_scalars(b: Builder, args: Sequence[Any]) -> list[Any]:
     values = sorted((each for each in args if isinstance(each, Value)), key=lambda x: not x.rank)
     common = torch.empty([1] * bool(values[0].rank), dtype=values[0].dtype, device="meta")
     others = [torch.empty([1] * bool(x.rank), dtype=x.dtype, device="meta") for x in values[1:]]
-    for other in [*others, *(each.kind() for each in args if isinstance(each, Formula))]:
+    for other in [*others, *(each.kind() for each in args if isinstance(each, SizeExpression))]:
         common = common.to(torch.result_type(common, other))
     wide = torch.float32 if common.dtype in (torch.float16, torch.bfloat16) else common.dtype
 

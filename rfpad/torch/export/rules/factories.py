@@ -9,7 +9,7 @@ from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import cast, scalar, with_rank
 from rfpad.torch.export.rules.registry import name_of, rewrite, rule
 from rfpad.torch.export.rules.shapes import expand
-from rfpad.torch.export.sizes.formulas import Formula, Term, as_float, kind_of, varies
+from rfpad.torch.export.sizes.formulas import SizeExpression, Term, as_float, kind_of, varies
 
 
 def full(b: Builder, shape: Shape, number: Term) -> Value:
@@ -52,10 +52,10 @@ def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
         size = (end - start + step - (1 if step > 0 else -1)) // step
     else:
         steps = (end - start) * 1.0
-        steps = Formula("div", (as_float(steps), as_float(step)), float)
+        steps = SizeExpression("div", (as_float(steps), as_float(step)), float)
         if not any(map(varies, steps.args)) or not b.dtype.is_floating_point:
             raise CannotFollowError("rfpad has no rule for arange with these arguments")
-        size = Formula("ceil", (steps,), int)
+        size = SizeExpression("ceil", (steps,), int)
     size = b.domain.extent(size)
     cells = b.positions(size)
     if float in map(kind_of, (start, step)):

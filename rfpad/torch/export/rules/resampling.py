@@ -13,7 +13,7 @@ from rfpad.torch.export.graph import Builder, Node, Value
 from rfpad.torch.export.rules.reductions import mean, require_cells
 from rfpad.torch.export.rules.registry import name_of, rule
 from rfpad.torch.export.rules.slicing import resized
-from rfpad.torch.export.sizes.formulas import Formula, Term, at_least, varies
+from rfpad.torch.export.sizes.formulas import SizeExpression, Term, at_least, varies
 
 
 def _windows(b: Builder, length: Term, count: Term) -> Node:
@@ -111,7 +111,7 @@ def _constant(b: Builder, size: int) -> Node:
 def _scaled(size: Term, factor: float) -> Term:
     if factor == int(factor) or not varies(size):
         return size * int(factor) if varies(size) else int(size * factor)
-    return Formula("floor", (size * factor,), int)
+    return SizeExpression("floor", (size * factor,), int)
 
 
 def _step(old: Tensor, new: Tensor, factor: float | None, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rfpad.torch.export.refusal import NAME_THE_AXES, CannotFollowError
 from rfpad.torch.export.sizes.evaluation import ON_ARRAYS, Evaluator
-from rfpad.torch.export.sizes.formulas import Formula, Term, at_least, equal, length, varies
+from rfpad.torch.export.sizes.formulas import SizeExpression, Term, at_least, equal, length, varies
 
 Flags = NDArray[np.bool_]
 
@@ -56,11 +56,11 @@ class Domain:
     def __init__(self, samples: Samples, hint: int, place: Callable[[], str]) -> None:
         self.samples, self._hint, self.place = samples, hint, place
         self.valid: Flags = np.ones(len(samples.points), bool)
-        self.requirements: dict[Formula, str] = {}
+        self.requirements: dict[SizeExpression, str] = {}
         """Each condition that must hold, with the place that needs it."""
-        self.answers: dict[Formula, str] = {}
+        self.answers: dict[SizeExpression, str] = {}
         """Each condition that steered the model's Python code, with its place."""
-        self.extents: dict[Formula, None] = {}
+        self.extents: dict[SizeExpression, None] = {}
         """The size of each ragged axis."""
 
     def hint(self, term: Term) -> Any:
@@ -137,4 +137,4 @@ class Domain:
             if self.always(at_least(high, low)):
                 return high if op == "max" else low
         a, b = sorted((a, b), key=lambda term: (not varies(term), str(term)))
-        return Formula(op, (a, b), a.kind)
+        return SizeExpression(op, (a, b), a.kind)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rfpad.torch.export.sizes.formulas import Formula, Term
+from rfpad.torch.export.sizes.formulas import SizeExpression, Term
 
 Operations = Mapping[str, Callable[..., Any]]
 
@@ -64,16 +64,16 @@ class Evaluator:
 
     def __init__(self, lengths: Sequence[Any], operations: Operations) -> None:
         self._lengths, self._operations = lengths, operations
-        self.known: dict[Formula, Any] = {}
+        self.known: dict[SizeExpression, Any] = {}
 
     def __call__(self, term: Term) -> Any:
-        if not isinstance(term, Formula):
+        if not isinstance(term, SizeExpression):
             return term
         if term not in self.known:
             self.known[term] = self._compute(term)
         return self.known[term]
 
-    def _compute(self, formula: Formula) -> Any:
+    def _compute(self, formula: SizeExpression) -> Any:
         if formula.op == "length":
             return self._lengths[formula.args[0]]
         if formula.op != "polynomial":

@@ -9,8 +9,8 @@ from collections import Counter
 from typing import Any
 
 Term = Any
-"""A `Formula` or a Python number."""
-Monomial = tuple["Formula", ...]
+"""A `SizeExpression` or a Python number."""
+Monomial = tuple["SizeExpression", ...]
 Polynomial = dict[Monomial, int]
 
 ENDLESS = 2**61
@@ -20,7 +20,7 @@ _INFIX = {"floordiv": "//", "eq": "==", "ge": ">=", "add": "+", "mul": "*", "div
 _INFIX |= {"pow": "**", "and": "and", "or": "or"}
 
 
-class Formula:
+class SizeExpression:
     """An operation on terms. Two formulas are equal if they are spelled alike."""
 
     __slots__ = ("args", "kind", "op", "text")
@@ -40,21 +40,21 @@ class Formula:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and self.text == other.text
+        return isinstance(other, SizeExpression) and self.text == other.text
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no single truth value")
 
     def __add__(self, other: Term) -> Term:
         if kind_of(self) is float or kind_of(other) is float:
-            return Formula("add", (as_float(self), as_float(other)), float)
+            return SizeExpression("add", (as_float(self), as_float(other)), float)
         total = Counter(_polynomial(self))
         total.update(_polynomial(other))
         return _formula(total)
 
     def __mul__(self, other: Term) -> Term:
         if kind_of(self) is float or kind_of(other) is float:
-            return Formula("mul", (as_float(self), as_float(other)), float)
+            return SizeExpression("mul", (as_float(self), as_float(other)), float)
         total: Counter[Monomial] = Counter()
         for left, a in _polynomial(self).items():
             for right, b in _polynomial(other).items():
@@ -85,23 +85,23 @@ class Formula:
         return other - self * (other // self)
 
 
-def length(column: int, columns: int) -> Formula:
+def length(column: int, columns: int) -> SizeExpression:
     """The input's length on one of its ragged axes."""
-    return Formula("length", (column,), int, "n" if columns == 1 else f"n[{column}]")
+    return SizeExpression("length", (column,), int, "n" if columns == 1 else f"n[{column}]")
 
 
 def varies(term: Term) -> bool:
-    return isinstance(term, Formula)
+    return isinstance(term, SizeExpression)
 
 
 def kind_of(term: Term) -> type:
-    return term.kind if isinstance(term, Formula) else type(term)
+    return term.kind if isinstance(term, SizeExpression) else type(term)
 
 
 def as_float(term: Term) -> Term:
     if not varies(term):
         return float(term)
-    return term if term.kind is float else Formula("float", (term,), float)
+    return term if term.kind is float else SizeExpression("float", (term,), float)
 
 
 def equal(a: Term, b: Term) -> Term:
@@ -115,12 +115,12 @@ def at_least(a: Term, b: Term) -> Term:
 def negation(a: Term) -> Term:
     if not varies(a):
         return not a
-    return a.args[0] if a.op == "not" else Formula("not", (a,), bool)
+    return a.args[0] if a.op == "not" else SizeExpression("not", (a,), bool)
 
 
 def both(a: Term, b: Term) -> Term:
     if varies(a) and varies(b):
-        return Formula("and", (a, b), bool)
+        return SizeExpression("and", (a, b), bool)
     known, other = (b, a) if varies(a) else (a, b)
     return other if known else False
 
@@ -134,7 +134,7 @@ def either(a: Term, b: Term) -> Term:
 def _compare(op: str, a: Term, b: Term) -> Term:
     if float in (kind_of(a), kind_of(b)):
         if varies(a) or varies(b):
-            return Formula(op, (as_float(a), as_float(b)), bool)
+            return SizeExpression(op, (as_float(a), as_float(b)), bool)
     elif varies(difference := a - b):
         if _least(difference) >= (op == "eq"):
             return op == "ge"
@@ -143,7 +143,7 @@ def _compare(op: str, a: Term, b: Term) -> Term:
             return op == "ge" and offset > 0
         if op == "ge" and all(k < 0 for atoms, k in _polynomial(difference).items() if atoms):
             return negation(at_least(offset - difference, offset + 1))
-        return Formula(op, (difference - offset, -offset), bool)
+        return SizeExpression(op, (difference - offset, -offset), bool)
     else:
         a, b = difference, 0
     return a == b if op == "eq" else a >= b
@@ -171,7 +171,7 @@ def _floor_divide(a: Term, b: Term) -> Term:
         raise TypeError("rfpad cannot follow // or % on a fraction that depends on a length")
     if varies(b):
         quotient = _exact_quotient(a, b)
-        return Formula("floordiv", (a, b), int) if quotient is None else quotient
+        return SizeExpression("floordiv", (a, b), int) if quotient is None else quotient
     if b < 0:
         return -a // -b
     terms = _polynomial(a)
@@ -189,7 +189,7 @@ def _floor_divide(a: Term, b: Term) -> Term:
     if inner.op == "floordiv" and not varies(inner.args[1]):
         top, bottom = inner.args
         return _formula(whole) + (top + offset * bottom) // (b * bottom)
-    return _formula(whole) + Formula("floordiv", (inner + offset, b), int)
+    return _formula(whole) + SizeExpression("floordiv", (inner + offset, b), int)
 
 
 def _exact_quotient(a: Term, b: Term) -> Term | None:
@@ -226,7 +226,7 @@ def _formula(polynomial: Polynomial) -> Term:
         " * ".join([str(k)] * (k != 1 or not atoms) + [_bracketed(each) for each in atoms])
         for atoms, k in terms
     ]
-    return Formula("polynomial", tuple(terms), int, " + ".join(texts).replace("+ -", "- "))
+    return SizeExpression("polynomial", tuple(terms), int, " + ".join(texts).replace("+ -", "- "))
 
 
 def _bracketed(term: Term) -> str:

@@ -14,7 +14,14 @@ import torch
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.sizes import formulas
 from rfpad.torch.export.sizes.domain import Domain
-from rfpad.torch.export.sizes.formulas import Formula, Term, as_float, at_least, negation, varies
+from rfpad.torch.export.sizes.formulas import (
+    SizeExpression,
+    Term,
+    as_float,
+    at_least,
+    negation,
+    varies,
+)
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -34,7 +41,7 @@ def _on_floats(op: str, kind: type, compute: Callable[..., Any]) -> Callable[...
             return compute(*terms)
         if kind is int and formulas.kind_of(terms[0]) is int:
             return terms[0]
-        return Formula(op, tuple(map(as_float, terms)), kind)
+        return SizeExpression(op, tuple(map(as_float, terms)), kind)
 
     return _lifted(apply)
 
