@@ -216,6 +216,21 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._parameters, **module._buffers}
 
 
+def compile_again_unless(holds: Any) -> None:
+    """Make the graph that is being compiled valid only while `holds()` is true."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        add, text = builder.guard_manager.root.add_lambda_guard, ["rfpad: the model is unchanged"]
+        try:
+            add(lambda _: holds(), text, None)
+        except TypeError:  # Older releases take no stack.
+            add(lambda _: holds(), text)
+
+    install_guard(GlobalStateSource().make_guard(add_guard))
+
+
 def forward_hooks(module: nn.Module) -> tuple[int, ...]:
     """Return the ids of the hooks that run before or after a module's `forward`."""
     return (*module._forward_pre_hooks, *module._forward_hooks)

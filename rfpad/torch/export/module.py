@@ -109,6 +109,8 @@ class WithLengths(nn.Module):
         program = self._programs.by_number[number]
         if torch.compiler.is_dynamo_compiling() and not self._has_settings_of(program):
             raise RuntimeError("The model changed while it was being compiled.")
+        if torch.compiler.is_dynamo_compiling():
+            self._guard(number)
         n = self._checked(program, x, n)
         if program.own_gradient and torch.is_grad_enabled():
             reason = "it sets its own gradient, which the traced graph lacks"
@@ -124,6 +126,12 @@ class WithLengths(nn.Module):
         return internals.unflatten(y, program.structure), internals.unflatten(
             lengths, program.structure
         )
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def _guard(self, number: int) -> bool:
+        """Make the compiler start again when a value that the program was traced with changes."""
+        internals.compile_again_unless(self._programs.by_number[number].watch.holds)
+        return True
 
     def _has_settings_of(self, program: Program) -> bool:
         """This is true. Asking makes a compiler start again when a setting changes."""
@@ -195,7 +203,7 @@ class WithLengths(nn.Module):
         """Find or make the program for the model as it is now. A compiler runs this for real."""
         state = dtype, device, autocast, SETTING.current(), _state_of(self.model)
         for number, known in self._programs.states.items():
-            if known == state:
+            if known == state and self._programs.by_number[number].watch.holds():
                 return number
         with internals.no_modes(), torch.inference_mode(False):
             like = torch.empty((), dtype=dtype, device=device).expand(self._shape)

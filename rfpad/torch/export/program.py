@@ -1,7 +1,6 @@
 """Turns a model into a function of a padded batch and its lengths."""
 
 import functools
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator
 from rfpad.torch.export.sizes.formulas import Term, both, either, varies
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
+from rfpad.torch.export.watching import Watch, is_setting
 from rfpad_torch import internals
 
 Settings = tuple[tuple[str, Any], ...]
@@ -46,19 +46,12 @@ class Program:
     """Those of each module when it was traced."""
     behavior: Behavior
     """The one that rfpad's functions had by default."""
+    watch: Watch
 
 
 def settings_of(module: nn.Module) -> Settings:
     """The numbers, names and flags among a module's attributes, such as a dropout rate."""
-    return tuple((name, value) for name, value in vars(module).items() if _is_setting(value))
-
-
-def _is_setting(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_setting, value))
-    if type(value) is float:
-        return not math.isnan(value)
-    return value is None or type(value) in (bool, int, str) or isinstance(value, Behavior)
+    return tuple((name, value) for name, value in vars(module).items() if is_setting(value))
 
 
 class _ModelError(Exception):
@@ -156,8 +149,10 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
     samples = Samples([like.shape[axis] for axis in axes])
     new_trace = functools.partial(_Trace, model, like, axes, samples)
     first, batched = new_trace(0), new_trace(0)
+    watch = Watch()
     try:
-        first.run()
+        with watch.noting_code():
+            first.run()
     except _ModelError as error:
         raise error.refusal("with a symbolic size") from error.__cause__
     try:
@@ -182,6 +177,7 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
     conditions = _explore(first, retrace)
     check, texts = _checks(first, conditions)
     tracer = first.tracer
+    watch.start(model)
     return Program(
         first.builder.function(),
         tuple(tracer.constants),
@@ -192,6 +188,7 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
         tracer.is_repeatable,
         tuple(map(settings_of, model.modules())),
         SETTING.current(),
+        watch,
     )
 
 

@@ -52,14 +52,18 @@ def _recurrent(
             first = [b.all_rows(select(b, each, 0, index)).flatten(0, 1)[None] for each in states]
             first = [each.contiguous() for each in first]
             own = [b.weight(each) for each in weights[index * count : (index + 1) * count]]
+            steps = b.all_rows(source).flatten(0, 1)
             result = b.call(
                 getattr(torch, name_of(b.op)),
-                b.all_rows(source).flatten(0, 1),
+                steps,
                 first if len(first) > 1 else first[0],
                 *(own, has_bias, 1, 0.0, train, False, True),
             )
             shape = (*x.shape[:2], states[0].shape[2])
-            y = Value(shape, b.dtype, rows=result[0].unflatten(0, (b.batch, -1)))
+            # The ONNX exporter takes the result's length for a constant. This frees it again.
+            times = b.call(torch.arange, steps.shape[1], device=steps.device)
+            rows = result[0].index_select(1, times).unflatten(0, (b.batch, -1))
+            y = Value(shape, b.dtype, rows=rows)
             lasts.append(reshape(b, select(b, y, 1, -1), (1, shape[0], shape[2])))
             outputs.append(flip(b, y, [1]) if direction else y)
         x = cat(b, outputs, 2)
