@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,12 +19,14 @@ from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
 from rfpad_torch import internals
 
+_CONTAINERS = (dict, list, OrderedDict)  # A module keeps its hooks in ordered dicts.
+
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
     """After this block, the attributes of each module are what they were."""
     containers: list[Any] = [vars(module) for module in model.modules()]
-    containers += [x for each in containers for x in each.values() if type(x) in (dict, list)]
+    containers += [x for each in containers for x in each.values() if type(x) in _CONTAINERS]
     saved = [(each, each.copy()) for each in containers]
     try:
         yield

@@ -88,3 +88,24 @@ def test_a_value_that_the_model_does_not_read_causes_no_trace():
     model.config.inner.steps = 1
     module(*joined(ROWS))
     assert len(calls) == before
+
+
+class HookedOnce(nn.Module):
+    """Installs a hook at its first call, as transformers does to collect hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+
+    def forward(self, x):
+        if not hasattr(self, "is_hooked"):
+            self.act.register_forward_hook(lambda layer, args, y: y * 2)
+            self.is_hooked = True
+        return self.act(x)
+
+
+def test_a_trace_leaves_no_hook_behind():
+    model = HookedOnce()
+    module = with_lengths(model, ROWS[0], axes=2)
+    assert_as_alone(HookedOnce(), module, ROWS)
+    torch.testing.assert_close(model(ROWS[0]), ROWS[0].tanh() * 2)
