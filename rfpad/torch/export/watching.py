@@ -68,7 +68,7 @@ class Watch:
     def start(self, model: nn.Module) -> None:
         """Remember the values as they are now."""
         pending: list[Any] = []
-        named_globals = {}
+        named_globals: dict[tuple[int, str], dict[str, Any]] = {}
         for code, names in self._code.items():
             if not _is_library(names.get("__name__")):
                 self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
