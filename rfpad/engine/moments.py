@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rfpad.core.axes import at_least_zero
 from rfpad.engine.backend import Backend, Tensor
 from rfpad.engine.batch import widened
 
@@ -27,7 +26,9 @@ def masked_moments(backend: Backend, x: Tensor, real: Tensor, axes: Sequence[int
     count = backend.total(backend.as_index(real, x), axes)
     sizes, mask_sizes = backend.shape(x), backend.shape(real)
     for axis in axes:  # where the mask broadcasts, each of its cells stands for many
-        count = count * (sizes[axis] // (at_least_zero(mask_sizes[axis] - 1) + 1))
+        # This is max(size, 1) for any symbol. torch cannot save a graph that has abs() of one.
+        divisor = mask_sizes[axis] + 1 // (mask_sizes[axis] + 1)
+        count = count * (sizes[axis] // divisor)
     count = backend.clip(count, 1)
     mean = backend.total(backend.where(real, x, 0), axes) / backend.cast(count, backend.dtype(x))
     deviation = backend.where(real, x - mean, 0)

@@ -28,7 +28,9 @@ def run_console(block, is_expected):
         done = subprocess.run(
             [*start, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
-        assert is_expected(expected, done.stdout), f"$ {command}\n{done.stdout}"
+        # RETURNN prints this line the first time that it runs on a machine.
+        output = re.sub(r"^PyExtModCompiler call: .*\n", "", done.stdout, flags=re.MULTILINE)
+        assert is_expected(expected, output), f"$ {command}\n{output}"
 
 
 def run_page(page, examples, tmp_path, monkeypatch, is_expected=matches):

@@ -124,6 +124,8 @@ def _mask_of_lengths(lengths: Array, values: Values) -> Array | None:
 
 def _placements(mask: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """Each way in which the mask fits a tensor of this shape."""
+    if len(shape) == 2:
+        return  # It may be pooled features, which are as many as the frames by chance.
     spatial = mask.shape[1:]
     for batch_axis, start in itertools.product(range(min(2, len(shape))), range(len(shape))):
         axes = range(start, start + len(spatial))

@@ -79,3 +79,7 @@ def test_a_mask_that_the_model_derives_covers_its_subsampled_output(tmp_path):
     report = compare_runs(tmp_path, run(0.0), run(1.0))
     assert report.verdict == "same"
     assert "padded cells only" in str(report)
+
+
+def test_pooled_features_as_many_as_the_positions_are_not_taken_for_padding(tmp_path):
+    assert verdict(tmp_path, ~REAL, X[..., 0], attention_mask=REAL) == "changes"

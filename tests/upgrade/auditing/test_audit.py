@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -230,11 +231,13 @@ def test_memory_does_not_grow_with_new_lengths_batches_or_sizes():
         tracemalloc.start()
         try:
             # The first steps fill the engine's caches, which have a bound.
-            early, late = steps(range(1, 1400)), steps(range(1400, 1600))
+            used = [steps(range(*each)) for each in itertools.pairwise([1, 1400, 1600, 1800, 2000])]
         finally:
             tracemalloc.stop()
-    assert late - early < 6000  # keeping one number for each call would take over 10,000
-    assert [layer.observed["calls"] for layer in report.layers] == [1599, 1599]
+    # A cache may rebuild its table in any one stretch, but a leak shows in all of them.
+    growth = min(late - early for early, late in itertools.pairwise(used))
+    assert growth < 6000  # keeping one number for each call would take over 10,000
+    assert [layer.observed["calls"] for layer in report.layers] == [1999, 1999]
 
 
 def test_ever_new_layers_at_one_line_end_in_one_unknown(monkeypatch):

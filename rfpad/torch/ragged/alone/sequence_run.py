@@ -146,6 +146,8 @@ class SequenceRun(TorchFunctionMode):
                 restore()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
         kwargs, escaped = kwargs or {}, self.batch.escaped
         if func in QUERIES and args and type(args[0]) is Tensor and args[0] not in escaped:
             if func is Tensor.numpy:
