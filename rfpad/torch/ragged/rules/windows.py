@@ -140,7 +140,7 @@ def torch_op(op: Op) -> Any:
     layer = _described(kind, rank, weight, given)
     spatial = range(len(x.extents) - rank, len(x.extents))
     if (
-        kind == "conv"
+        op.name == "conv1d"
         and strategy.rows_are_short(op.batch, x, spatial)
         and _is_linear(weight, given)
     ):
