@@ -6,6 +6,7 @@ it follows only the attributes that this code names, so a step counter elsewhere
 
 import contextlib
 import functools
+import gc
 import math
 import sys
 from collections.abc import Iterator
@@ -57,11 +58,15 @@ class Watch:
                 self._code[frame.f_code] = frame.f_globals
 
         previous: Any = sys.getprofile()
+        was_collecting = gc.isenabled()
+        gc.disable()  # The callbacks and finalizers of a collection are no part of the model.
         sys.setprofile(note)
         try:
             yield
         finally:
             sys.setprofile(previous if callable(previous) else None)
+            if was_collecting:
+                gc.enable()
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile
 

@@ -1,5 +1,7 @@
 """A change of a Python value that the model reads is followed, wherever that value lives."""
 
+import gc
+import sys
 import types
 
 import numpy as np
@@ -12,6 +14,7 @@ from rfpad.torch import with_lengths
 from tests.support.exporting import assert_as_alone, joined, rows_of
 
 ROWS = rows_of([7, 4, 2])
+COLLECTIONS = 0
 GAIN = 2
 
 
@@ -70,6 +73,24 @@ def test_a_change_is_followed(name, is_compiled, monkeypatch):
     assert_as_alone(model, module, ROWS)
     CHANGES[name](model, monkeypatch)
     assert_as_alone(model, module, ROWS)
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(monkeypatch):
+    def count(phase, info):
+        globals()["COLLECTIONS"] = COLLECTIONS + 1
+
+    monkeypatch.setattr(sys.modules[__name__], "COLLECTIONS", 0)
+    gc.callbacks.append(count)
+    try:
+        torch.compiler.reset()
+        model = Model()
+        module = torch.compile(
+            with_lengths(model, ROWS[0], axes=2), fullgraph=True, backend="eager"
+        )
+        assert_as_alone(model, module, ROWS)
+    finally:
+        gc.callbacks.remove(count)
+    assert COLLECTIONS > 0
 
 
 def test_a_recurrent_layer_compiles():

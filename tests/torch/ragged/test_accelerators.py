@@ -52,7 +52,8 @@ def test_the_number_of_kernels_does_not_grow_with_the_batch(name):
         with lengths(model, n, fallback=False), Kernels() as kernels:
             y = model(x)
         counts.append(kernels.count)
-        (y if isinstance(y, torch.Tensor) else y[0]).sum().backward()
+        if model.training:
+            (y if isinstance(y, torch.Tensor) else y[0]).sum().backward()
     assert counts[0] == counts[1] > 0
 
 

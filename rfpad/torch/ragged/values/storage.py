@@ -116,5 +116,7 @@ def split_for_packing(shape: Shape) -> tuple[Shape, list[int]]:
 
 
 def _grown(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+    if not tensor.numel():  # torch 2.6 cannot pad an empty axis
+        return tensor.new_zeros(sizes) + tensor.sum().to(tensor.dtype)
     gaps = [size - own for size, own in zip(sizes, tensor.shape, strict=True)]
     return torch.constant_pad_nd(tensor, [cells for gap in gaps[::-1] for cells in (0, gap)])
