@@ -48,8 +48,8 @@ def replace_file(
 ) -> None:
     """Create or replace a file atomically.
 
-    The file keeps its mode and its owner, and a symbolic link stays a link. A pipe or a device,
-    such as `/dev/stdout`, is appended to.
+    The file keeps its mode, its owner and, on Linux, its extended attributes and ACL. A symbolic
+    link stays a link. A pipe or a device, such as `/dev/stdout`, is appended to.
 
     Args:
         path: The file.
@@ -84,7 +84,7 @@ def replace_file(
                 file.flush()
                 os.fsync(file.fileno())
             if status:
-                _copy_rights(status, draft)
+                _copy_rights(target, status, draft)
             if expected is not None and target.read_bytes() != expected:
                 raise OSError(errno.ESTALE, "it has changed since it was read")
             os.replace(draft, target)
@@ -97,12 +97,31 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_dir() and (is_descriptor or not path.is_file())
 
 
-def _copy_rights(status: os.stat_result, draft: Path) -> None:
+def _copy_rights(target: Path, status: os.stat_result, draft: Path) -> None:
     if hasattr(os, "chown"):
         for owner in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):  # not everyone may give a file away
                 os.chown(draft, *owner)
+    wanted, inherited = _attributes(target), _attributes(draft)
+    for name in inherited.keys() - wanted.keys():  # such as the directory's default ACL
+        os.removexattr(draft, name)
+    # The ACL, in "system.", comes after "user.": it may take away the right to write those.
+    for name in sorted(wanted, reverse=True):
+        if wanted[name] != inherited.get(name):
+            os.setxattr(draft, name, wanted[name])
     os.chmod(draft, stat.S_IMODE(status.st_mode))
+
+
+def _attributes(path: Path) -> dict[str, bytes]:
+    """Read a file's extended attributes, but for those that the kernel ties to its content."""
+    try:
+        names = os.listxattr(path) if hasattr(os, "listxattr") else []
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+    of_content = ("security.ima", "security.evm", "security.capability")
+    return {name: os.getxattr(path, name) for name in names if name not in of_content}
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 import os
 import signal
+import struct
 import subprocess
 import sys
 
@@ -40,3 +41,31 @@ def test_sigterm_ends_the_process_but_leaves_no_draft(path):
     )
     assert subprocess.run([sys.executable, "-c", program, path]).returncode == -signal.SIGTERM
     assert (os.listdir(path.parent), path.read_bytes()) == (["a"], b"new")
+
+
+def acl(user):
+    """A POSIX ACL as Linux stores it, in which the owner and one more user may read and write."""
+    entries = [(0x01, 6, -1), (0x02, 6, user), (0x04, 0, -1), (0x10, 6, -1), (0x20, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+def set_attribute(path, name, value):
+    try:
+        os.setxattr(path, name, value)
+    except (AttributeError, OSError) as error:
+        pytest.skip(f"this file system cannot hold {name}: {error}")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("user.note", b"x"), ("system.posix_acl_access", acl(user=1234))]
+)
+def test_extended_attributes_stay(path, name, value):
+    set_attribute(path, name, value)
+    replace_file(path, b"new")
+    assert (path.read_bytes(), os.getxattr(path, name)) == (b"new", value)
+
+
+def test_a_file_gains_no_reader_from_its_directorys_default_acl(path):
+    set_attribute(path.parent, "system.posix_acl_default", acl(user=1234))
+    replace_file(path, b"new")
+    assert "system.posix_acl_access" not in os.listxattr(path)
