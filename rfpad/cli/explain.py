@@ -4,7 +4,7 @@ import argparse
 import json
 
 from behavior_versions import Behavior, ConfigError
-from behavior_versions.errors import quote, suggest
+from behavior_versions.errors import printable, quote, suggest
 from rfpad.cli.terminal import show_error
 from rfpad.histories import history_names, registry_named
 from rfpad.upgrade.reports.registry import flag_data, flag_text
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print(flag_text(*found[0]))
     if others := [f"{history.history}:{spelling}" for history, _ in found[1:]]:
-        print(f"\nIn other histories: {', '.join(others)}")
+        print(f"\nIn other histories: {printable(', '.join(others))}")
     return 0
 
 

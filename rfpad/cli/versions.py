@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from behavior_versions.errors import printable
 from rfpad.histories import DEFAULT, history_names, registry_named
 from rfpad.upgrade.reports.registry import history_data, history_text
 
@@ -13,5 +14,5 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "json":
         print(json.dumps({"format": 1, **history_data(history), "other_histories": others}))
     else:
-        print(f"{history_text(history)}\n\nOther histories: {', '.join(others)}")
+        print(f"{history_text(history)}\n\nOther histories: {printable(', '.join(others))}")
     return 0

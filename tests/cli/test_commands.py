@@ -1,5 +1,6 @@
 import pytest
 
+from behavior_versions import Behavior, flag
 from tests.support.cli import POOL, config_file, rfpad_cli
 
 
@@ -46,3 +47,13 @@ def test_migrate_refuses_a_file_whose_version_comes_from_the_environment(tmp_pat
     status, _, err = rfpad_cli("migrate", path, "--write")
     assert (status, path.read_text()) == (2, before)
     assert "RFPAD_BEHAVIOR runs it at rfpad:3" in err
+
+
+@pytest.mark.parametrize("arguments", [("versions", "loud"), ("explain", "loud:red")])
+def test_a_toolkits_words_cannot_steer_the_terminal(arguments):
+    class Loud(Behavior, history="loud", versions=[1, 2]):
+        red: bool = flag(since=2, off="Plain.", on="\x1b[31mRed.", why="\x9b31m")
+
+    out = rfpad_cli(*arguments).out
+    assert "\\x1b[31mRed." in out
+    assert out.replace("\n", "").isprintable()

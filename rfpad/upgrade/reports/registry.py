@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from behavior_versions import Behavior, Flag, Version
+from behavior_versions.errors import printable
 from rfpad.upgrade.reports.data import without_infinity
 
 _WIDTH = 100
@@ -53,7 +54,7 @@ def history_text(history: type[Behavior]) -> str:
             "",
             f"Versions other than {', '.join(known)} may change what rfpad does not model.",
         ]
-    return "\n".join(lines)
+    return _joined(lines)
 
 
 def flag_text(history: type[Behavior], flag: Flag) -> str:
@@ -67,7 +68,11 @@ def flag_text(history: type[Behavior], flag: Flag) -> str:
     lines += [_fill(text, f"  {label:5}") for label, text in facts]
     if flag.keep:
         lines += ["", _fill(f"It has no config key. To keep the old result: {flag.keep}", "")]
-    return "\n".join(lines)
+    return _joined(lines)
+
+
+def _joined(lines: list[str]) -> str:
+    return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
 
 def _fill(text: str, lead: str) -> str:
