@@ -1,7 +1,7 @@
 """Behavior versions for any toolkit: flags, the versions that change them, scopes and configs.
 
 The public submodules are for authors of tools: `bisection`, `config`, `errors`, `files`,
-`migration` and `reads`.
+`migration`, `moves` and `reads`.
 """
 
 from behavior_versions.errors import ConfigError, UnsetWarning

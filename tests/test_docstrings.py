@@ -20,6 +20,7 @@ PUBLIC_MODULES = [
     "behavior_versions.errors",
     "behavior_versions.files",
     "behavior_versions.migration",
+    "behavior_versions.moves",
     "behavior_versions.reads",
     "rfpad",
     "rfpad.geometry",

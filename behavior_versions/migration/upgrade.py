@@ -11,6 +11,7 @@ from behavior_versions.errors import ConfigError, quote
 from behavior_versions.flags import Version
 from behavior_versions.migration.file import ConfigFile, Obstacle, Pin
 from behavior_versions.migration.result import Migration
+from behavior_versions.moves import is_latest, named_history, resolve_move
 from behavior_versions.registry import Behavior
 
 _LAYERS_NAMED = 3
@@ -95,16 +96,14 @@ def _accepted_versions(old: Behavior, accept: Version | Iterable[Version]) -> se
 
 def _target(file: ConfigFile, new: object) -> tuple[Behavior, dict[str, Any]]:
     """Return the behavior to move to, with the file's pins, and the flags that `new` sets."""
-    old, text = file.behavior, "latest" if new is None else str(new)
-    history, _, version = (part.strip().lower() for part in text.partition(",")[0].rpartition(":"))
-    if history not in ("", old.history.lower()):
+    old = file.behavior
+    if named_history(new).lower() not in ("", old.history.lower()):
         raise ConfigError(
             f"the file is at {old}, and a migration stays in one history. To see what a port "
-            f"changes, check the file with --to {quote(text)}."
+            f"changes, check the file with --to {quote(str(new))}."
         )
-    if version == "latest" and "," not in text:
-        return old.at(old.versions[-1], **file.pins), {}
-    target, asked = old.parse(text), old.parse_pins(text)
+    target = resolve_move(old, new=new, pins=file.pins).new
+    asked = {} if new is None or is_latest(new) else old.parse_pins(str(new))
     if old.versions.index(target.version) < old.versions.index(old.version):
         raise ConfigError(
             f"the file is at version {old.version}, and a migration never lowers it. To see what "

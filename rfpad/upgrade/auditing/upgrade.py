@@ -8,12 +8,13 @@ from typing import Any
 
 from behavior_versions import Behavior, ConfigError, registries
 from behavior_versions.errors import near_miss
+from behavior_versions.moves import is_latest
 from rfpad import histories
 from rfpad.core.source import Source
 from rfpad.histories import history_in, history_names, parse_any_behavior, registry_named
 from rfpad.histories.base import HISTORIES
 from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
-from rfpad.upgrade.checker.targets import is_latest, kept_pins, resolve_new, resolve_old
+from rfpad.upgrade.checker.targets import move_for
 
 Target = int | str | Behavior
 
@@ -48,27 +49,16 @@ class Upgrade:
 
     def ends(self, active: ActiveBehavior, fixed: Flags = ()) -> tuple[Any, Any]:
         """Return the old and new behavior of a call. The `fixed` flags hold in both."""
-        source = _source(active)
-        old = resolve_old(source, _in_own_history(active.behavior, self.old))
-        new = resolve_new(source, old, _in_own_history(old, self.new))
+        old, new, _ = move_for(_source(active), self.old, self.new)
         return _with(old, fixed), _with(new, fixed)
 
     def kept_pins(self, active: ActiveBehavior) -> dict[str, Any]:
         """Return the run's pins that the new behavior keeps."""
-        if self.new is not None and not is_latest(self.new):
-            return {}
-        return kept_pins(_source(active), type(self.ends(active)[1]))
+        return move_for(_source(active), self.old, self.new).kept_pins
 
 
 def _source(active: ActiveBehavior) -> Source:
     return Source("", (), "run", active.behavior, dict(active.pins))
-
-
-def _in_own_history(known: Behavior, given: Any) -> Any:
-    """For a toolkit with no plan, a version without a history's name is the toolkit's own."""
-    if histories.has_plan(type(known)) or not isinstance(given, int | str):
-        return given
-    return given if is_latest(given) or history_in(str(given)) else known.parse(str(given))
 
 
 def _with(behavior: Behavior, fixed: Flags) -> Behavior:

@@ -67,8 +67,7 @@ def _check_source(
     if old is None and source.behavior is None and source.origin in ("config", "returnn"):
         notes, doubts = source.notes, source.doubts
         return Report(source.path, None, None, (), notes=notes, doubts=doubts, origin=source.origin)
-    before = targets.resolve_old(source, old)
-    after = targets.resolve_new(source, before, new)
+    before, after, kept_pins = targets.move_for(source, old, new)
     for each in (before, after):
         if not has_plan(type(each)) and (type(before) is not type(after) or source.layers):
             raise ConfigError(
@@ -77,8 +76,8 @@ def _check_source(
                 "between two of its own versions."
             )
     report = report_on(source, before, after)
-    if new is None or targets.is_latest(new):
-        return dataclasses.replace(report, kept_pins=targets.kept_pins(source, type(after)))
+    if kept_pins:
+        return dataclasses.replace(report, kept_pins=kept_pins)
     values = after.flag_values
     dropped = [name for name, value in source.pins.items() if values.get(name, value) != value]
     if dropped and type(after) is type(source.behavior):
