@@ -72,10 +72,48 @@ def choices(
 ) -> list[RaggedAxes]:
     """The ways in which `n` fits the input. Channels first comes before channels last."""
     shape = list(input_shape)
-    if given.ndim > 1 and _is_binary(given):
-        is_surely_mask = given.dtype.kind not in "iu" or given.ndim > 2 or given.shape[1] > 3
-        if is_surely_mask or (given.shape[1] > 1 and given.shape[1] in shape[1:3]):
-            return _choices_for_mask(given != 0, shape, axes, left=left)
+    if given.ndim == 1 or not _is_binary(given):
+        return _choices_for_lengths(given, shape, axes)
+    if given.dtype.kind not in "iu" or given.ndim > 2:
+        return _choices_for_mask(given != 0, shape, axes, left=left)
+    # A table of the integers 0 and 1 may be a mask, or the lengths of very short sequences.
+    columns = given.shape[1]
+    may_be_mask = columns > 3 or (columns > 1 and columns in shape[1:])
+    try:
+        as_lengths = _choices_for_lengths(given, shape, axes)
+    except LengthsError:
+        if not may_be_mask:
+            raise
+        return _choices_for_mask(given != 0, shape, axes, left=left)
+    if axes is None and may_be_mask:
+        raise LengthsError(
+            f"n holds only the integers 0 and 1, so it may be a mask, or lengths on {columns} "
+            "axes. Name its axes with axes=, or pass a mask as booleans."
+        )
+    return as_lengths
+
+
+def on_known_axes(n: Any, input_shape: Sequence[int], axes: Sequence[int]) -> NDArray[np.int64]:
+    """Lengths or a mask as `[batch, k]`, for the first k of the input's known ragged axes."""
+    given = read(n)
+    is_table = given.ndim == 2 and given.dtype.kind in "iu" and given.shape[1] <= len(axes)
+    rank = given.shape[1] if is_table else max(given.ndim - 1, 1)
+    return choices(given, input_shape, axes[:rank], left=False)[0].lengths
+
+
+def named_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """The user's `axes`, counted from the front of an input of this rank."""
+    named = _named(axes)
+    found = tuple(axis % rank for axis in named if -rank < axis < rank and axis)
+    if not named or len(named) != len(set(found)):
+        raise LengthsError(
+            f"axes is {named}. Name each ragged axis once, from 1 to {rank - 1}: axis 0 is the "
+            "batch."
+        )
+    return found
+
+
+def _choices_for_lengths(given: NDArray[Any], shape: list[int], axes: Axes) -> list[RaggedAxes]:
     lengths = given.reshape(len(given), -1).astype(np.int64)
     options = _options(shape, len(lengths), lengths.shape[1], axes)
     longest = lengths.max(0)
@@ -96,14 +134,12 @@ def _options(shape: list[int], count: int, rank: int, axes: Axes) -> list[tuple[
         )
     if axes is None:
         return [tuple(range(first, first + rank)) for first in (2, 1) if first + rank <= len(shape)]
-    named = _named(axes)
-    found = tuple(each % len(shape) for each in named if -len(shape) < each < len(shape) and each)
-    if not len(named) == len(set(found)) == rank:
+    if len(_named(axes)) != rank:
         raise LengthsError(
-            f"axes is {named}. Name one axis for each of the {rank} columns of n, from 1 to "
+            f"axes is {_named(axes)}. Name one axis for each of the {rank} columns of n, from 1 to "
             f"{len(shape) - 1}: axis 0 is the batch."
         )
-    return [found]
+    return [named_axes(axes, len(shape))]
 
 
 def _named(axes: int | Sequence[int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.alone.trials import TrialError, findings_about, trial
 from rfpad.torch.ragged.boundary import choosing, given_lengths, outputs
 from rfpad.torch.ragged.boundary.arguments import Arguments
+from rfpad.torch.ragged.boundary.options import Options as Options
 from rfpad.torch.ragged.boundary.splitting import PerSequence, Splitter
 from rfpad.torch.ragged.errors import (
     Divergence,
@@ -33,17 +34,7 @@ from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems
-from rfpad.torch.ragged.values.padding import Fill
 from rfpad_torch import internals
-
-
-class Options(NamedTuple):
-    """The keywords of `lengths`."""
-
-    axes: given_lengths.Axes
-    side: str
-    fill: Fill
-    fallback: bool
 
 
 class _FirstLayer(BaseException):
@@ -211,7 +202,8 @@ class WholeCall:
             return result, call.one_by_one
 
     def _for_user(self, batch: SequenceBatch, result: Any, *, ran_alone: bool) -> Any:
-        fill = None if batch.ran_old_layer and self._options.fill == 0 else self._options.fill
+        fill = self._options.fill
+        fill = None if batch.ran_old_layer and not fill else fill or 0
         return outputs.for_user(batch, result, fill, ran_alone=ran_alone)
 
     def _alone(self, call: ModelCall, splitter: Splitter, arguments: Any, reason: str) -> Any:
