@@ -1,24 +1,107 @@
 """Every private part of torch that rfpad uses, so that a new release breaks it in one place.
 
-Each name here has a test in `tests/torch/test_internals.py` that fails when torch changes it.
-Only the private attributes of modules and tensors, such as their tables of hooks, are read where
-they are needed. That file tests them too. Functions import torch's slower subpackages themselves.
+`tests/torch/test_internals.py` tests each name, and finds private names anywhere else. This module
+imports even if torch has lost one of them: only the code that needs that name then raises.
 """
 
 import contextlib
 import functools
+import importlib
+import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.modules import batchnorm, conv, padding, pooling
+from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _python_dispatch, _pytree
 
+TESTED_RELEASES = ("2.6", "2.13", "2.16")
+LENGTHS = "rfpad.torch.lengths, attach and batch_map"
+WITH_LENGTHS = "rfpad.torch.with_lengths"
+
+
+class ChangedTorchError(RuntimeError):
+    """The installed release of torch has changed a private part that a feature relies on."""
+
+
+def changed(feature: str, what: str) -> ChangedTorchError:
+    """Return the error for a feature that cannot work, because of what this torch does."""
+    return ChangedTorchError(
+        f"{feature} cannot run on torch {torch.__version__}, because {what}. Upgrade rfpad, or "
+        f'install a release that it was tested with: pip install "torch=={TESTED_RELEASES[-1]}.*".'
+    )
+
+
+class _Missing(type):
+    """Stands in for a function or a class that is gone. Any use of it raises."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise changed("This part of rfpad", f"{cls.__name__} is gone")
+
+    __instancecheck__ = __subclasscheck__ = __call__
+
+
+_missing: dict[str, list[str]] = {LENGTHS: [], WITH_LENGTHS: []}
+
+
+def _find(path: str, *features: str) -> Any:
+    """Look up `"module:name"` inside torch. `features` must not even start without it."""
+    module, _, names = f"torch{'.' * (path[0] != ':')}{path}".partition(":")
+    try:
+        return functools.reduce(getattr, names.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        for feature in features:
+            _missing[feature].append(f"{module}.{names}")
+        return _Missing(f"{module}.{names}", (), {})
+
+
+def missing_names(feature: str) -> list[str]:
+    """Return the names that a feature needs and this torch lacks."""
+    module = torch_module.Module()
+    owners = [(module, "_parameters _buffers _modules _forward_hooks _forward_pre_hooks")]
+    if feature == LENGTHS:
+        owners += [(module, _HOOK_TABLES), (torch_module, _GLOBAL_HOOK_TABLES)]
+        owners += [(Tensor, "_base _version"), (module, "_compiled_call_impl")]
+    attributes = [
+        name for owner, names in owners for name in names.split() if not hasattr(owner, name)
+    ]
+    return _missing[feature] + attributes
+
+
+# How torch is running the current code. Some are called for every op, so they are bound directly.
+
+count_function_modes = _find("_C:_len_torch_function_stack", LENGTHS, WITH_LENGTHS)
+pop_function_mode = _find("_C:_pop_torch_function_stack", LENGTHS, WITH_LENGTHS)
+push_function_mode = _find("_C:_push_on_torch_function_stack", LENGTHS, WITH_LENGTHS)
+has_function_mode = _find("_C:_is_torch_function_mode_enabled", LENGTHS)
+count_dispatch_modes = _find("_C:_len_torch_dispatch_stack", LENGTHS)
+has_func_transform = _find("_C:_are_functorch_transforms_active", LENGTHS)
+is_forward_grad_enabled = _find("_C:_is_fwd_grad_enabled", LENGTHS, WITH_LENGTHS)
+set_forward_grad_enabled = _find("autograd.forward_ad:_set_fwd_grad_enabled", LENGTHS)
+set_grad_enabled = _find("_C:_set_grad_enabled", LENGTHS)
+is_jit_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+is_batched_by_vmap = _find("_C:_functorch.is_batchedtensor")
+no_torch_function = _find("_C:DisableTorchFunction")
+"""A block in which neither tensor subclasses nor function modes see any call."""
+no_torch_dispatch = _find("_C:_DisableTorchDispatch")
+"""A block in which neither tensor subclasses nor dispatch modes see any op."""
+_backward_task = _find("_C:_current_graph_task_id", LENGTHS)
+_no_dispatch_modes = _find("utils._python_dispatch:_disable_current_modes", LENGTHS, WITH_LENGTHS)
+_can_see_transforms = hasattr(forward_ad, "_current_level") and not any(
+    type(function) is _Missing for function in (count_dispatch_modes, has_func_transform)
+)
+
+COMPILER_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
+"""The module and name of the function that each call of compiled code passes its callback to."""
+JIT_TRACE = "torch.jit._trace", "trace"
+"""The module and name of the function behind `torch.jit.trace`."""
+COMPILER_WORKERS = "torch._inductor."
+"""The prefix of the modules that start the compiler's own processes."""
 MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict.__wrapped__"
 """The module and name of the function behind `set_model_state_dict` and `set_state_dict`.
 
@@ -28,28 +111,39 @@ It takes the model, the state dict and the `StateDictOptions`. `torch.no_grad` w
 
 def is_in_backward() -> bool:
     """Whether autograd's engine is running this code, as it does to recompute activations."""
-    return torch._C._current_graph_task_id() != -1
+    return bool(_backward_task() != -1)
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform, a dispatch mode or forward-mode autograd is active."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or forward_ad._current_level >= 0
-    )
+    if not _can_see_transforms:
+        return True  # Ops then take their plain path, which is right either way.
+    return bool(has_func_transform() or count_dispatch_modes() or forward_ad._current_level >= 0)
+
+
+def is_fx_tracing() -> bool:
+    """Whether `torch.fx` is tracing. The public function for that logs a warning."""
+    tracing = sys.modules.get("torch.fx._symbolic_trace")
+    if hasattr(tracing, "_get_is_fx_tracing"):  # from torch 2.14
+        return bool(tracing._get_is_fx_tracing())  # type: ignore[union-attr]
+    return bool(getattr(tracing, "_is_fx_tracing_flag", False))
+
+
+def is_compiler_loaded() -> bool:
+    """Whether torch's compiler was imported. Without it, nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def unwrapped_values(x: Tensor) -> Any:
     """Return `x.tolist()`, even inside a `torch.func` transform. Under `vmap`, return None."""
-    if not torch._C._are_functorch_transforms_active():
+    if not has_func_transform():
         # A fake tensor names a real device, but like a meta tensor it holds no values.
         return None if x.untyped_storage().device.type == "meta" else x.tolist()
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+    while _find("_C:_functorch.is_functorch_wrapped_tensor")(x):
         if is_batched_by_vmap(x):
             return None
-        x = torch._C._functorch.get_unwrapped(x)
-    with torch._C._DisableFuncTorch():  # torch 2.6 would wrap the tensor again
+        x = _find("_C:_functorch.get_unwrapped")(x)
+    with _find("_C:_DisableFuncTorch")():  # torch 2.6 would wrap the tensor again
         return x.tolist()
 
 
@@ -67,19 +161,37 @@ def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     return torch.compiler.disable(function)(*args)
 
 
-def is_batched_by_vmap(x: Tensor) -> bool:
-    """Whether the tensor stands for a whole batch of tensors inside `torch.vmap`."""
-    return torch._C._functorch.is_batchedtensor(x)
+# Modules and their hooks.
+
+BatchNorm = _find("nn.modules.batchnorm:_BatchNorm", LENGTHS)
+InstanceNorm = _find("nn.modules.instancenorm:_InstanceNorm", LENGTHS)
+NormWithStatistics = _find("nn.modules.batchnorm:_NormBase", LENGTHS)
+WINDOW_LAYERS = tuple(
+    _find(f"nn.modules.{module}:{name}", LENGTHS)
+    for module, names in {
+        "conv": "_ConvNd",
+        "pooling": "_MaxPoolNd _AvgPoolNd _LPPoolNd _AdaptiveMaxPoolNd _AdaptiveAvgPoolNd",
+        "padding": "_CircularPadNd _ConstantPadNd _ReflectionPadNd _ReplicationPadNd",
+    }.items()
+    for name in names.split()
+)
+"""The base classes of torch.nn's convs, pools and padding layers."""
+CONV_METHODS = ("_conv_forward", "_output_padding")
+"""The methods other than `forward` through which a subclass can change what a conv computes."""
+_HOOK_TABLES = """_forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _backward_hooks
+    _forward_hooks_always_called _backward_pre_hooks _get_backward_hooks _get_backward_pre_hooks"""
+_GLOBAL_HOOK_TABLES = """_global_forward_hooks _global_forward_pre_hooks _global_backward_hooks
+    _global_forward_hooks_with_kwargs _global_forward_hooks_always_called
+    _global_backward_pre_hooks"""
+_lazy_hook = _find("nn.modules.lazy:LazyModuleMixin._infer_parameters", LENGTHS)
 
 
-def no_torch_function() -> Any:
-    """Return a block in which neither tensor subclasses nor function modes see any call."""
-    return torch._C.DisableTorchFunction()
+class Hook(NamedTuple):
+    """A hook that runs before or after a module's `forward`."""
 
-
-def no_torch_dispatch() -> Any:
-    """Return a block in which neither tensor subclasses nor dispatch modes see any op."""
-    return torch._C._DisableTorchDispatch()
+    function: Callable[..., Any]
+    takes_keywords: bool
+    runs_after_errors: bool = False
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -87,17 +199,100 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_hooks(module: nn.Module, ignored_global_pre_hooks: int = 0) -> bool:
+    """Whether a call of the module runs any hook: its own or a global one, in either direction."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or len(torch_module._global_forward_pre_hooks) > ignored_global_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def hooks_before(module: nn.Module) -> list[Hook]:
+    """Return the forward pre-hooks that a call of the module runs, in torch's order."""
+    hooks = (*torch_module._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items())
+    return [Hook(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks]
+
+
+def hooks_after(module: nn.Module) -> list[Hook]:
+    """Return the forward hooks that a call of the module runs, in torch's order."""
+    hooks = (*torch_module._global_forward_hooks.items(), *module._forward_hooks.items())
+    named = {*module._forward_hooks_with_kwargs, *torch_module._global_forward_hooks_with_kwargs}
+    always = {
+        *module._forward_hooks_always_called,
+        *torch_module._global_forward_hooks_always_called,
+    }
+    return [Hook(hook, key in named, key in always) for key, hook in hooks]
+
+
+def backward_hooks(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
+    """Return the full backward hooks, those of `register_backward_hook`, and the pre-hooks."""
+    return *module._get_backward_hooks(), module._get_backward_pre_hooks()
+
+
+def initializes_lazily(hook: Any) -> bool:
+    """Whether a pre-hook is the one with which a lazy module makes its weights."""
+    return getattr(hook, "__func__", None) is _lazy_hook
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the live table of a module's own parameters."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return the live table of a module's own buffers."""
+    return module._buffers
+
+
+def own_children(module: Any) -> dict[str, Any]:
+    """Return the live table of a module's submodules. Any other object has none."""
+    return getattr(module, "__dict__", {}).get("_modules", {})  # type: ignore[no-any-return]
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's plain attributes, parameters and buffers, without looking any up."""
+    return {**vars(module), **module._parameters, **module._buffers}
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """Return the module that `torch.compile` has wrapped in this one, or None."""
+    return module._modules.get("_orig_mod")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a module came from `torch.compile`, or its own `compile` was called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def built_padding(conv: Any) -> tuple[tuple[int, int], ...]:
+    """Return the padding of each axis that a stock conv applies in any mode but "zeros"."""
+    cells = conv._reversed_padding_repeated_twice
+    return tuple(zip(cells[-2::-2], cells[::-2], strict=True))
+
+
+def set_built_padding(conv: Any, padding: tuple[tuple[int, int], ...]) -> None:
+    """Set what `built_padding` returns."""
+    conv._reversed_padding_repeated_twice = [cells for pair in padding[::-1] for cells in pair]
+
+
+# Distributed training.
+
+
 def checkpoint_key(model: nn.Module, key: str) -> str:
     """Return a state dict's key as distributed checkpoints spell it, without wrappers' names."""
-    from torch.distributed.checkpoint.state_dict import _get_fqns
-
-    (spelt,) = _get_fqns(model, key)
-    return spelt
+    (spelt,) = _find("distributed.checkpoint.state_dict:_get_fqns")(model, key)
+    return str(spelt)
 
 
 def store_of(group: Any) -> Any:
     """Return the key-value store of a process group, or None."""
-    return distributed.distributed_c10d._get_process_group_store(group)
+    return _find("distributed.distributed_c10d:_get_process_group_store")(group)
 
 
 def after_first_collective(wrapper: DistributedDataParallel, action: Callable[[], None]) -> None:
@@ -108,6 +303,8 @@ def after_first_collective(wrapper: DistributedDataParallel, action: Callable[[]
         action()
         wrapper._ddp_init_helper(*args, **kwargs)
 
+    if not hasattr(wrapper, "_ddp_init_helper"):
+        raise changed("Comparing the behaviors of all ranks", "_ddp_init_helper is gone")
     vars(wrapper)["_ddp_init_helper"] = act_then_go_on
 
 
@@ -123,25 +320,21 @@ def waits_for_all_ranks(wrapper: DistributedDataParallel) -> bool:
     return False
 
 
-def built_padding(conv: Any) -> tuple[tuple[int, int], ...]:
-    """Return the padding of each axis that a stock conv applies in any mode but "zeros"."""
-    cells = conv._reversed_padding_repeated_twice
-    return tuple(zip(cells[-2::-2], cells[::-2], strict=True))
-
-
-def set_built_padding(conv: Any, padding: tuple[tuple[int, int], ...]) -> None:
-    """Set what `built_padding` returns."""
-    conv._reversed_padding_repeated_twice = [cells for pair in padding[::-1] for cells in pair]
-
-
 # What `rfpad.torch.with_lengths` needs to trace a model.
 
-DispatchMode = _python_dispatch.TorchDispatchMode
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-flatten = _pytree.tree_flatten
-unflatten = _pytree.tree_unflatten
-map_only: Callable[[Any, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
-assert_in_graph = torch._assert_async
+DispatchMode: Any = _find("utils._python_dispatch:TorchDispatchMode", WITH_LENGTHS)
+NO_TORCH_FUNCTION = _find("_C:_disabled_torch_function_impl", WITH_LENGTHS)
+flatten = _find("utils._pytree:tree_flatten", WITH_LENGTHS)
+unflatten = _find("utils._pytree:tree_unflatten", WITH_LENGTHS)
+map_only = _find("utils._pytree:tree_map_only", WITH_LENGTHS)
+assert_in_graph = _find(":_assert_async", WITH_LENGTHS)
+assume = _find(":_check", WITH_LENGTHS)
+"""States a condition on sizes, without branching on it."""
+make_wrapper_subclass = _find(":Tensor._make_wrapper_subclass", LENGTHS, WITH_LENGTHS)
+_Key = _find("_C:DispatchKey", WITH_LENGTHS)
+_KeySet = _find("_C:DispatchKeySet", WITH_LENGTHS)
+_without_keys = _find("_C:_ExcludeDispatchKeyGuard", WITH_LENGTHS)
+_has_kernel = _find("_C:_dispatch_has_kernel_for_dispatch_key", WITH_LENGTHS)
 
 
 def schema(op: Any) -> Any:
@@ -151,15 +344,15 @@ def schema(op: Any) -> Any:
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """Return torch's own definition of an ATen op by other ops, if it is defined in that way."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+    key = _Key.CompositeImplicitAutograd
+    if _has_kernel(op.name(), key):
         return functools.partial(op._op_dk, key)
     return None
 
 
 def tensor_without_data(kind: Any, sizes: Sequence[Any], dtype: Any, device: Any) -> Any:
     """Return a tensor of a subclass whose questions about strides reach the dispatch mode."""
-    return torch.Tensor._make_wrapper_subclass(
+    return make_wrapper_subclass(
         kind,
         sizes,
         strides=[0] * len(sizes),
@@ -172,54 +365,66 @@ def tensor_without_data(kind: Any, sizes: Sequence[Any], dtype: Any, device: Any
 
 def ops_kept_whole() -> Any:
     """Return a block in which dispatch modes see ops such as `linear` before they are split up."""
-    keys = torch._C.DispatchKey
-    skipped = torch._C.DispatchKeySet(keys.ADInplaceOrView)
+    skipped = _KeySet(_Key.ADInplaceOrView)
     for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
-        skipped |= torch._C.DispatchKeySet(getattr(keys, name))
-    return torch._C._ExcludeDispatchKeyGuard(skipped)
+        skipped |= _KeySet(getattr(_Key, name))
+    return _without_keys(skipped)
 
 
 @contextlib.contextmanager
 def no_modes() -> Iterator[None]:
     """Hide a block from `torch.export` and from other function and dispatch modes."""
-    stack = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
+    stack = [pop_function_mode() for _ in range(count_function_modes())]
     try:
-        with _python_dispatch._disable_current_modes():
+        with _no_dispatch_modes():
             yield
     finally:
         for mode in reversed(stack):
-            torch._C._push_on_torch_function_stack(mode)
+            push_function_mode(mode)
+
+
+class _TrueInThisThread(threading.local):
+    is_set = False
+
+    def __bool__(self) -> bool:
+        return self.is_set
 
 
 @contextlib.contextmanager
 def as_if_compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, so that models avoid reading their data."""
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
+    """Make `torch.compiler.is_compiling()` true in this thread, so that models read no data.
+
+    Only one thread at a time may be in this block.
+    """
+    compiler: Any = torch.compiler
+    if not hasattr(compiler, "_is_compiling_flag"):  # Newer releases have a flag for each thread.
+        with _find("compiler:_compile_session_context")():
+            yield
+        return
+    before, flag = compiler._is_compiling_flag, _TrueInThisThread()
+    compiler._is_compiling_flag, flag.is_set = before or flag, True
     try:
         yield
     finally:
-        torch.compiler._is_compiling_flag = before
+        flag.is_set = False
+        if compiler._is_compiling_flag is flag:
+            compiler._is_compiling_flag = before
+
+
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running."""
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def is_exporting() -> bool:
     """Whether an exporter is tracing. torch 2.6 takes a strict export for `torch.compile`."""
     if hasattr(torch.compiler, "is_exporting"):
-        return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+        return bool(torch.compiler.is_exporting() or is_jit_tracing())
     return not torch.compiler.is_dynamo_compiling()
-
-
-def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return a module's plain attributes, parameters and buffers, without looking any up."""
-    return {**vars(module), **module._parameters, **module._buffers}
 
 
 def compile_again_unless(holds: Any) -> None:
     """Make the graph that is being compiled valid only while `holds()` is true."""
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
 
     def add_guard(builder: Any, guard: Any) -> None:
         add, text = builder.guard_manager.root.add_lambda_guard, ["rfpad: the model is unchanged"]
@@ -228,7 +433,8 @@ def compile_again_unless(holds: Any) -> None:
         except TypeError:  # Older releases take no stack.
             add(lambda _: holds(), text)
 
-    install_guard(GlobalStateSource().make_guard(add_guard))
+    source = _find("_dynamo.source:GlobalStateSource")()
+    _find("_dynamo.guards:install_guard")(source.make_guard(add_guard))
 
 
 def forward_hooks(module: nn.Module) -> tuple[int, ...]:
@@ -236,37 +442,30 @@ def forward_hooks(module: nn.Module) -> tuple[int, ...]:
     return (*module._forward_pre_hooks, *module._forward_hooks)
 
 
-# What `rfpad.torch.lengths` needs. It calls some of these for every op, so they are bound directly.
+# What `rfpad.torch.lengths` needs of ops and tensors.
 
-BatchNorm = batchnorm._BatchNorm
-NormWithStatistics = batchnorm._NormBase
-WINDOW_LAYERS = (
-    conv._ConvNd,
-    *(pooling._MaxPoolNd, pooling._AvgPoolNd, pooling._LPPoolNd),
-    *(pooling._AdaptiveMaxPoolNd, pooling._AdaptiveAvgPoolNd),
-    *(padding._CircularPadNd, padding._ConstantPadNd),
-    *(padding._ReflectionPadNd, padding._ReplicationPadNd),
-)
-"""The base classes of torch.nn's convs, pools and padding layers."""
-OpOverload = torch._ops.OpOverload
-OpOverloadPacket = torch._ops.OpOverloadPacket
-count_function_modes = torch._C._len_torch_function_stack
-pop_function_mode = torch._C._pop_torch_function_stack
-push_function_mode = torch._C._push_on_torch_function_stack
-has_function_mode = torch._C._is_torch_function_mode_enabled
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-has_func_transform = torch._C._are_functorch_transforms_active
-is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
-set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
-set_grad_enabled = torch._C._set_grad_enabled
-is_jit_tracing = torch._C._is_tracing
-make_wrapper_subclass = Tensor._make_wrapper_subclass
-leaves = _pytree.tree_leaves
+OpOverload = _find("_ops:OpOverload", LENGTHS)
+OpOverloadPacket = _find("_ops:OpOverloadPacket", LENGTHS)
+leaves = _find("utils._pytree:tree_leaves", LENGTHS)
+is_fake = _find("_subclasses.fake_tensor:is_fake", LENGTHS)
+"""Whether a tensor is one of those without data that a compiler traces with."""
+PRIVATE_OPS = {
+    "threshold": "F._threshold",
+    "base": "T._base",
+    "checks": "T._is_all_true T._is_any_true torch._is_all_true torch._is_any_true",
+}
+"""Functions that torch's own Python code calls, as the tables of rules spell them."""
 
 
-def is_fake(tensor: Tensor) -> bool:
-    """Whether a tensor is one of those without data that a compiler traces with."""
-    return torch._subclasses.fake_tensor.is_fake(tensor)
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a number that grows with each write to the tensor's memory."""
+    return tensor._version
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -290,3 +489,57 @@ def call_python_body(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     return FunctionType(function.__code__, names, None, function.__defaults__)(*args, **kwargs)
+
+
+# Activation checkpointing.
+
+
+class Checkpoint(NamedTuple):
+    """A call of `checkpoint` with `use_reentrant=False`, before its function runs."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Steer = Callable[[Checkpoint], Checkpoint | None]
+"""Gives what torch is to repeat in the backward pass, or None to switch the checkpoint off."""
+
+
+def checkpoint_patch(steer: Steer) -> tuple[str, Callable[[Any], Any]] | None:
+    """Return a name in `torch.utils.checkpoint`, and what wraps it so that `steer` sees each call.
+
+    The result is None if `checkpoint` no longer calls a function that rfpad knows.
+    """
+    from torch.utils import checkpoint
+
+    def with_packed_arguments(original: Any) -> Any:
+        def start(function: Any, args: Any, kwargs: Any, **settings: Any) -> Any:
+            repeated = steer(Checkpoint(function, args, kwargs))
+            return _one_step() if repeated is None else original(*repeated, **settings)
+
+        return start
+
+    def with_settings_first(original: Any) -> Any:
+        count = original.__code__.co_argcount - 1  # the settings, which differ between releases
+
+        def start(function: Any, /, *rest: Any, **kwargs: Any) -> Any:
+            repeated = steer(Checkpoint(function, rest[count:], kwargs))
+            if repeated is None:
+                return _one_step()
+            return original(repeated.function, *rest[:count], *repeated.args, **repeated.kwargs)
+
+        return start
+
+    caller = inspect.unwrap(getattr(checkpoint, "_checkpoint_impl", checkpoint.checkpoint))
+    for name, wrap in {
+        "_checkpoint_without_reentrant_generator_impl": with_packed_arguments,  # from torch 2.14
+        "_checkpoint_without_reentrant_generator": with_settings_first,
+    }.items():
+        if name in caller.__code__.co_names and hasattr(checkpoint, name):
+            return name, wrap
+    return None
+
+
+def _one_step() -> Iterator[None]:
+    yield

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import operator
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from rfpad_torch import internals
+from rfpad_torch import internals, releases
 
 
 @pytest.fixture
@@ -178,9 +179,10 @@ def test_a_block_can_be_hidden_from_modes():
     assert mode.ops == []
 
 
-def test_a_block_can_pass_for_compilation():
-    with internals.as_if_compiling():
+def test_a_block_can_pass_for_compilation_in_its_own_thread():
+    with internals.as_if_compiling(), ThreadPoolExecutor() as other:
         assert torch.compiler.is_compiling()
+        assert not other.submit(lambda: bool(torch.compiler.is_compiling())).result()
     assert not torch.compiler.is_compiling()
 
 
@@ -280,6 +282,7 @@ def test_a_custom_function_switches_forward_gradients_off():
     assert seen == [False, True]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_jit_trace_is_noticed():
     seen = [internals.is_jit_tracing()]
@@ -314,25 +317,59 @@ def test_a_shared_storage_is_noticed():
     assert internals.storage_id(x) == internals.storage_id(alias) != internals.storage_id(other)
 
 
-@pytest.mark.parametrize(
-    ("owner", "names"),
-    [
-        (
-            nn.ReLU(),
-            """_forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _backward_hooks
-            _forward_hooks_always_called _backward_pre_hooks _get_backward_hooks
-            _get_backward_pre_hooks _compiled_call_impl _modules""",
-        ),
-        (
-            nn.modules.module,
-            """_global_forward_hooks _global_forward_pre_hooks _global_forward_hooks_with_kwargs
-            _global_forward_hooks_always_called _global_backward_hooks
-            _global_backward_pre_hooks""",
-        ),
-        (nn.modules.lazy.LazyModuleMixin, "_infer_parameters"),
-        (torch.ones(1), "_base _version"),
-    ],
-    ids=["module", "global hooks", "lazy module", "tensor"],
-)
-def test_the_attributes_that_are_read_in_place_exist(owner, names):
-    assert [name for name in names.split() if not hasattr(owner, name)] == []
+@pytest.mark.parametrize("feature", releases.PROBES)
+def test_a_feature_finds_all_that_it_relies_on(feature):
+    assert internals.missing_names(feature) == []
+    assert [fault for fault, holds in releases.PROBES[feature].items() if not holds()] == []
+
+
+def test_fx_tracing_is_noticed():
+    seen = [internals.is_fx_tracing()]
+    torch.fx.symbolic_trace(lambda x: seen.append(internals.is_fx_tracing()) or x)
+    assert seen == [False, True]
+
+
+def test_a_compiled_module_is_told_from_its_original():
+    module = nn.ReLU()
+    wrapper = torch.compile(module, backend="eager")
+    assert internals.is_compiler_loaded()
+    assert internals.compiled_original(wrapper) is module
+    assert [*map(internals.is_compiled, (module, wrapper))] == [False, True]
+    module.compile(backend="eager")
+    assert internals.is_compiled(module)
+
+
+@pytest.mark.parametrize("place", [internals.COMPILER_ENTRY, internals.JIT_TRACE])
+def test_a_function_that_rfpad_watches_exists(place):
+    assert inspect.isfunction(getattr(importlib.import_module(place[0]), place[1]))
+
+
+def test_backward_hooks_and_the_hook_of_a_lazy_module_are_found():
+    module = nn.LazyLinear(1)
+    assert internals.initializes_lazily(internals.hooks_before(module)[0].function)
+    module.register_full_backward_hook(print)
+    module.register_full_backward_pre_hook(repr)
+    assert internals.backward_hooks(module) == ([print], [], [repr])
+    assert [*map(internals.has_hooks, (module, nn.ReLU()))] == [True, False]
+
+
+def test_a_modules_own_tables_are_found():
+    norm = nn.BatchNorm1d(1)
+    assert internals.own_parameters(norm)["bias"] is norm.bias
+    assert internals.own_buffers(norm)["running_var"] is norm.running_var
+    assert internals.own_children(nn.Sequential(norm)) == {"0": norm}
+    assert all(hasattr(nn.ConvTranspose1d, name) for name in internals.CONV_METHODS)
+
+
+def test_a_checkpoint_can_be_given_another_function_to_repeat(monkeypatch):
+    seen = []
+
+    def steer(given):
+        seen.append((len(given.args), given.kwargs))
+        return given._replace(function=lambda x, power: seen.append("repeated") or x**power)
+
+    name, wrap = internals.checkpoint_patch(steer)
+    monkeypatch.setattr(torch.utils.checkpoint, name, wrap(getattr(torch.utils.checkpoint, name)))
+    x = torch.ones((), requires_grad=True)
+    checkpoint(lambda x, power: x**power, x, power=3, use_reentrant=False).backward()
+    assert seen == [(1, {"power": 3}), "repeated"]

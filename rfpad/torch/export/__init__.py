@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from rfpad_torch import internals, releases
+
 __all__ = ["with_lengths"]
 
 
@@ -45,6 +47,7 @@ def with_lengths(
         >>> y.tolist(), out_lengths.tolist()
         ([[[2.0, 6.0]], [[3.0, 6.0]]], [2, 2])
     """
+    releases.require(internals.WITH_LENGTHS)
     # This loads torch's compiler, which takes a second.
     from rfpad.torch.export.module import wrap
 

@@ -21,16 +21,15 @@ from rfpad_torch import internals
 
 aten = torch.ops.aten
 _FROM_DATA = "it turns a tensor's value into a Python value or a size, as `if x > 0` does"
-_AUTOGRAD_FUNCTION = torch.autograd.Function.apply.__code__
 
 
-class Tracer(internals.DispatchMode):
+class Tracer(internals.DispatchMode):  # type: ignore[misc]
     """Sees each op before torch decomposes it. No op touches real data."""
 
     def __init__(
         self, model: nn.Module, samples: Samples, hint: int, axes: Sequence[int], like: Tensor
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.model, self.places = model, Places(model)
         self.domain = Domain(samples, hint, self.place)
         self.builder = Builder(self.domain, axes, like.device)
@@ -108,9 +107,8 @@ class Tracer(internals.DispatchMode):
             if args[0].known is None:
                 raise CannotFollowError(_FROM_DATA)
             return args[0].known
-        if not torch.is_grad_enabled() and not self.own_gradient:
-            codes = (frame.f_code for frame, _ in self._frames())
-            self.own_gradient = self.place() if _AUTOGRAD_FUNCTION in codes else ""
+        if internals.is_in_custom_function():
+            self.note_own_gradient()
         if internals.schema(op).is_mutable:
             return self._write(op, args, kwargs)
         return self._compute(op, args, kwargs)

@@ -12,6 +12,7 @@ from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import cast
 from rfpad.torch.export.rules.registry import rewrite, rule
 from rfpad.torch.export.sizes.formulas import Term, at_least, negation, varies
+from rfpad_torch import internals
 
 
 def resized(x: Value, axis: int, size: Term) -> tuple[Term, ...]:
@@ -74,13 +75,13 @@ def _cut(x: Tensor, axis: int, start: Any, end: Any) -> Tensor:
 @rewrite("narrow.default")
 def _narrow(x: Tensor, axis: int, start: Any, size: Any) -> Tensor:
     start = start + x.shape[axis] if start < 0 else start
-    torch._check(start + size <= x.shape[axis])
+    internals.assume(start + size <= x.shape[axis])
     return _cut(x, axis, start, start + size)
 
 
 @rewrite("split_with_sizes unsafe_split_with_sizes")
 def _split_with_sizes(x: Tensor, sizes: Sequence[Any], axis: int) -> list[Tensor]:
-    torch._check(sum(sizes) == x.shape[axis])
+    internals.assume(sum(sizes) == x.shape[axis])
     return [_cut(x, axis, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
 

@@ -9,11 +9,14 @@ import torch
 from torch.utils import checkpoint as torch_checkpoint
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import SCOPES, using
+from rfpad_torch import internals
+from rfpad_torch.internals import Checkpoint
 
 Patches = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -32,21 +35,27 @@ def _in_same_scopes(patches: Patches, function: Any, *, is_reentrant: bool = Fal
     return repeat
 
 
-def _generator(patches: Patches, original: Any) -> Any:
-    count = original.__code__.co_argcount - 1  # the settings, which differ between releases
+def _steered(patches: Patches, given: Checkpoint) -> Checkpoint | None:
+    if THREAD.run is not None:
+        # The statistics of a batch norm could not be repeated for one sequence.
+        return None if THREAD.run.is_in_lockstep else given
+    if THREAD.call is None:
+        return given._replace(function=_in_same_scopes(patches, given.function))
+    with watched_by(None):
+        repeat, tensors = _followed_again(*given)
+    return Checkpoint(_in_same_scopes(patches, repeat), tuple(tensors), {})
 
-    def start(function: Any, /, *rest: Any, **kwargs: Any) -> Any:
-        if THREAD.run is not None:
-            # The statistics of a batch norm could not be repeated for one sequence.
-            is_off = THREAD.run.is_in_lockstep
-            return (None for _ in "_") if is_off else original(function, *rest, **kwargs)
-        if THREAD.call is None:
-            return original(_in_same_scopes(patches, function), *rest, **kwargs)
-        with watched_by(None):
-            repeat, tensors = _followed_again(function, rest[count:], kwargs)
-        return original(_in_same_scopes(patches, repeat), *rest[:count], *tensors)
 
-    return start
+def _refusing(original: Any) -> Any:
+    """Where rfpad cannot steer a checkpoint, the hooks that torch enters for it still show it."""
+
+    def enter(hooks: Any) -> Any:
+        if type(hooks).__module__ == torch_checkpoint.__name__ and SCOPES.get():
+            feature = "Activation checkpointing inside rfpad.torch.lengths"
+            raise LengthsError(str(internals.changed(feature, "checkpoint() works in a new way")))
+        return original(hooks)
+
+    return enter
 
 
 @functools.cache
@@ -62,11 +71,13 @@ def _reentrant(patches: Patches, original: Any) -> Any:
     return type(original.__name__, (original,), {"apply": staticmethod(apply)})
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "_checkpoint_without_reentrant_generator": _generator,
-    "CheckpointFunction": _reentrant,
-}
-"""What replaces two names in `torch.utils.checkpoint`, given rfpad's patches and the original."""
+def replacements(patches: Patches) -> list[tuple[Any, str, Callable[[Any], Any]]]:
+    """What to replace in torch: an owner, a name, and what makes the new value from the old."""
+    reentrant = torch_checkpoint, "CheckpointFunction", functools.partial(_reentrant, patches)
+    if patch := internals.checkpoint_patch(functools.partial(_steered, patches)):
+        return [reentrant, (torch_checkpoint, *patch)]
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    return [reentrant, (hooks, "__enter__", _refusing)]
 
 
 def _followed_again(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[torch.Tensor]]:

@@ -6,7 +6,6 @@ looks at the state of its own thread, and otherwise does what torch does.
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from rfpad.torch.ragged.rules.windows import rfpad_op
 from rfpad.torch.ragged.running import checkpointing, hooks
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.scopes import SCOPES, scope_of
+from rfpad_torch import internals, releases
 
 _CHANGERS = """
     __setattr__ __delattr__ register_buffer register_parameter add_module register_forward_hook
@@ -57,11 +57,12 @@ def installed(undo: contextlib.ExitStack) -> None:
         setattr(owner, name, keep_outermost(wrap(original)))
         undo.callback(setattr, owner, name, original)
 
+    releases.require(internals.LENGTHS)
     replace(nn.Module, "__call__", _calling)
     for name in _CHANGERS.split():
         replace(nn.Module, name, _changing)
-    for name, wrap in checkpointing.REPLACEMENTS.items():
-        replace(torch.utils.checkpoint, name, functools.partial(wrap, installed))
+    for owner, name, wrap in checkpointing.replacements(installed):
+        replace(owner, name, wrap)
     undo.enter_context(nn.modules.module.register_module_forward_pre_hook(hooks.guard))
     engine.interceptors.append(rfpad_op)
     undo.callback(engine.interceptors.remove, rfpad_op)
@@ -70,7 +71,7 @@ def installed(undo: contextlib.ExitStack) -> None:
 @_Shared
 def without_compiler(undo: contextlib.ExitStack) -> None:
     """A compiled part of the model runs as it is written, so that it can be followed."""
-    if "torch._dynamo" in sys.modules:
+    if internals.is_compiler_loaded():
         undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
