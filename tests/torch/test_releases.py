@@ -15,7 +15,7 @@ import rfpad.torch
 from rfpad_torch import internals, releases
 
 ROOT = Path(__file__).parents[2]
-OF_PYTHON = {"_asdict", "_fields", "_getframe", "_make", "_replace"}
+NOT_OF_TORCH = {"_asdict", "_fields", "_getframe", "_make", "_replace", "_op"}
 PRIVATE = r"_[A-Za-z]\w*"
 
 
@@ -57,7 +57,7 @@ def private_names_of_torch():
 def strays(sources):
     """A name is a stray if torch has it and the file does not define it, as an override does."""
     trees = {name: ast.parse(text) for name, text in sources.items()}
-    theirs = private_names_of_torch() - OF_PYTHON
+    theirs = private_names_of_torch() - NOT_OF_TORCH
     return [
         f"{file}:{line}: {name}"
         for file, tree in trees.items()
