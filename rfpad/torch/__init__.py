@@ -24,7 +24,7 @@ from rfpad.torch.layers import (
     MaxPool2d,
     MaxPool3d,
 )
-from rfpad.torch.ragged import attach, lengths, lengths_of, mask_of
+from rfpad.torch.ragged import attach, batch_map, lengths, lengths_of, mask_of
 
 __all__ = [
     "AvgPool1d",
@@ -43,6 +43,7 @@ __all__ = [
     "MaxPool3d",
     "attach",
     "batch_dependence",
+    "batch_map",
     "convert",
     "lengths",
     "lengths_of",

@@ -9,6 +9,7 @@ again for each sequence (`alone`). `boundary` converts from and to the user's pa
 from rfpad.torch.ragged import rules as rules
 from rfpad.torch.ragged.attachment import attach
 from rfpad.torch.ragged.boundary.outputs import lengths_of, mask_of
+from rfpad.torch.ragged.mapping import batch_map
 from rfpad.torch.ragged.scope import lengths
 
-__all__ = ["attach", "lengths", "lengths_of", "mask_of"]
+__all__ = ["attach", "batch_map", "lengths", "lengths_of", "mask_of"]

@@ -70,7 +70,7 @@ class Attachment:
         if running is not None:
             return nesting.run_inside(self, forward, self._lengths, (args, kwargs), name)
         if (n := self._lengths(args, kwargs)) is None:
-            self.one_by_one = {}
+            self.one_by_one.clear()
             return forward(*args, **kwargs)
         result, self.one_by_one = WholeCall([self], forward, self.options, name).run(
             n, args, kwargs

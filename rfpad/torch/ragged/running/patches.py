@@ -16,6 +16,7 @@ from torch import nn
 from rfpad import engine
 from rfpad.torch.ragged.rules.windows import rfpad_op
 from rfpad.torch.ragged.running import checkpointing, hooks
+from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.scopes import SCOPES, scope_of
 from rfpad_torch import internals, releases
@@ -82,6 +83,9 @@ def _calling(original: Any) -> Any:
             return original(module, *args, **kwargs)
         if (running := THREAD.run or THREAD.call) is not None:
             return running.call_module(module, args, kwargs)
+        if (interceptor := INTERCEPTION.interceptor) is not None:
+            with intercepting_modules(None):
+                return interceptor(module, lambda: call(module, *args, **kwargs))
         if (scope := scope_of(module)) is not None:
             return scope.call(args, kwargs)
         for each in SCOPES.get():

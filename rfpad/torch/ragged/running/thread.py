@@ -1,9 +1,11 @@
-"""Switches what watches the torch functions of this thread."""
+"""Switches what watches the torch functions and the modules of this thread."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged.values.batch import THREAD
@@ -32,3 +34,24 @@ def watched_by(mode: TorchFunctionMode | None, **state: Any) -> Iterator[None]:
     finally:
         vars(THREAD).update(before)
         _swap_modes(outer)
+
+
+Interceptor = Callable[[nn.Module, Callable[[], Any]], Any]
+"""Gets a module that is being called, and a function that makes the call."""
+
+
+class _Interception(threading.local):
+    interceptor: Interceptor | None = None
+
+
+INTERCEPTION = _Interception()
+
+
+@contextlib.contextmanager
+def intercepting_modules(interceptor: Interceptor | None) -> Iterator[None]:
+    """While rfpad's patches are installed, send each outermost call of a module here."""
+    before, INTERCEPTION.interceptor = INTERCEPTION.interceptor, interceptor
+    try:
+        yield
+    finally:
+        INTERCEPTION.interceptor = before

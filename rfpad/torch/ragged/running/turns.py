@@ -4,12 +4,12 @@ Such attributes hold one call's tensors and sizes, so the calls of that model ta
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 from torch import nn
 
-from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.errors import Interference
 
 _Result = TypeVar("_Result")
@@ -18,6 +18,9 @@ _Result = TypeVar("_Result")
 class _Queue:
     def __init__(self) -> None:
         self.lock, self.turns = threading.Lock(), 0
+
+
+_QUEUES: weakref.WeakKeyDictionary[nn.Module, _Queue] = weakref.WeakKeyDictionary()
 
 
 class Turn:
@@ -47,7 +50,7 @@ class Turn:
 
 
 def take_turns(model: nn.Module, call: Callable[[Turn], _Result]) -> _Result:
-    queue = findings_about(model).setdefault("turns", _Queue())
+    queue = _QUEUES.setdefault(model, _Queue())
     while True:
         turn = Turn(queue)
         try:
