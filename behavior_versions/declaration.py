@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from behavior_versions.errors import ConfigError, suggest
-from behavior_versions.flags import Flag, Version
+from behavior_versions.flags import VERSION_KEY, Flag, Version
 from behavior_versions.values import Booleans, TypedValues
 
 Values = Booleans | TypedValues
@@ -34,6 +34,43 @@ def check_history(history: object, versions: Sequence[object]) -> None:
         raise TypeError(f"{history}: its versions are out of order. List the oldest first.")
 
 
+def check_old_versions(
+    history: str, versions: Sequence[Version], deprecated: object, retired: object
+) -> None:
+    """Raise `TypeError` unless `deprecated` and `retired` list older versions, each once."""
+    listed: list[object] = []
+    for argument, given in (("deprecated", deprecated), ("retired", retired)):
+        if isinstance(given, str) or not isinstance(given, Collection):
+            raise TypeError(f"{history}: {argument}= takes a list of versions, as in [1].")
+        for version in given:
+            if type(version) is bool or version not in versions:
+                raise TypeError(
+                    f"{history}: the {argument} version {version!r} is missing from versions=. "
+                    "Keep it there, so that its users can migrate."
+                )
+            if version == versions[-1]:
+                raise TypeError(f"{history}: the newest version cannot be {argument}.")
+            if version in listed:
+                raise TypeError(f"{history}: list {version!r} once, as deprecated or as retired.")
+            listed.append(version)
+
+
+class ClassBody(dict[str, Any]):
+    """The names in a registry's body. Python itself would let a second one replace a flag."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if _is_flag(self.get(name)):
+            raise TypeError(
+                f"{name}: the flag is declared twice, which would change its old versions. To "
+                "change its default again, give the first one later=[change(since=..., ...)]."
+            )
+        super().__setitem__(name, value)
+
+
+def _is_flag(value: object) -> bool:
+    return isinstance(value, dataclasses.Field) and Flag in value.metadata
+
+
 def declare_flags(
     registry: type, local_names: Mapping[str, Any], reserved: Collection[str]
 ) -> dict[str, tuple[Flag, Values]]:
@@ -48,7 +85,7 @@ def declare_flags(
     if annotations is None:  # from Python 3.14 on, they are computed on demand
         annotations = registry.__annotations__
     for name, field in vars(registry).items():
-        if not isinstance(field, dataclasses.Field) or Flag not in field.metadata:
+        if not _is_flag(field):
             continue
         if name in reserved or name.startswith("_"):
             raise TypeError(f"{name}: Behavior uses that name itself. Choose another for the flag.")
@@ -69,10 +106,11 @@ def _declare(each: Flag, annotation: Any) -> tuple[Flag, Values]:
     values: Values = Booleans()
     try:
         if annotation is not bool:
-            values = TypedValues(annotation, each.old, each.new)
+            values = TypedValues(annotation, each.old, *(step.new for step in each.steps))
         old, new = values.validate("old", each.old), values.validate("new", each.new)
+        later = [step._replace(new=values.validate("new", step.new)) for step in each.later]
     except ConfigError as error:
-        if each.is_switch:
+        if each.is_switch and annotation is not bool:
             raise TypeError(
                 f"{each.name}: a flag that is not a bool needs its values, as old= and new=."
             ) from None
@@ -83,15 +121,28 @@ def _declare(each: Flag, annotation: Any) -> tuple[Flag, Values]:
     if old == new:
         raise TypeError(f"{each.name}: old= and new= are equal, so the flag changes nothing.")
     off, on = (f"The value is {values.spell(value)}." for value in (old, new))
-    return each._replace(old=old, new=new, off=each.off or off, on=each.on or on), values
+    described = [(old, each.off or off), (new, each.on or on)]
+    for index, step in enumerate(later):
+        if step.new == described[-1][0]:
+            raise TypeError(f"{each.name}: the change in {step.since} gives it the value it has.")
+        as_before = (text for value, text in described if value == step.new)
+        text = step.on or next(as_before, f"The value is {values.spell(step.new)}.")
+        later[index] = step._replace(on=text)
+        described.append((step.new, text))
+    off, on = described[0][1], described[1][1]
+    return each._replace(old=old, new=new, off=off, on=on, later=tuple(later)), values
 
 
 def check_relations(history: str, versions: Sequence[Version], flags: Mapping[str, Flag]) -> None:
     """Raise `TypeError` unless each flag's version, aliases and broader flag make sense."""
-    spellings = {*flags, "behavior_version"}
+    spellings = {*flags, VERSION_KEY}
     for name, each in flags.items():
-        if type(each.since) is bool or each.since not in versions:
-            raise TypeError(f"{name}: add since={each.since!r} to {history}'s versions")
+        for step in each.steps:
+            if type(step.since) is bool or step.since not in versions:
+                raise TypeError(f"{name}: add since={step.since!r} to {history}'s versions")
+        positions = [versions.index(step.since) for step in each.steps]
+        if positions != sorted(set(positions)):
+            raise TypeError(f"{name}: give each later change a newer version than the one before.")
         for alias in each.aliases:
             if alias in spellings or not isinstance(alias, str) or not _NAME.fullmatch(alias):
                 raise TypeError(f"{name}: the alias {alias!r} is taken, or is no name. Change it.")

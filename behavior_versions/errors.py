@@ -3,7 +3,15 @@
 import json
 from collections.abc import Iterable
 
-__all__ = ["ConfigError", "UnsetWarning", "near_miss", "printable", "quote", "suggest"]
+__all__ = [
+    "ConfigError",
+    "DeprecatedVersionWarning",
+    "UnsetWarning",
+    "near_miss",
+    "printable",
+    "quote",
+    "suggest",
+]
 
 _LONGEST_QUOTE = 80
 
@@ -34,6 +42,19 @@ class UnsetWarning(UserWarning):
         ...     eps = setting.current().eps
         >>> caught[0].category is UnsetWarning
         True
+    """
+
+
+class DeprecatedVersionWarning(FutureWarning):
+    """A behavior version was chosen that a later release will retire.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2], deprecated=[1]): ...
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     behavior = Setting(Demo, "DEMO_BEHAVIOR").set(1)
+        >>> print(caught[0].message)
+        demo:1 is deprecated, and a later release will retire it. For the same results, choose ...
     """
 
 

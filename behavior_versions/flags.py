@@ -1,19 +1,38 @@
 """Declaring a flag."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 Version = int | str
 """A behavior version: a whole number, or a text such as `"1.9"`."""
 
+VERSION_KEY = "behavior_version"
+"""The key that holds the version in a config, unless the toolkit has its own."""
+
 _NOT_GIVEN: Any = object()
+
+
+class Change(NamedTuple):
+    """A later change of a flag's default. Its fields are the arguments of `change`.
+
+    Example:
+        >>> change(since=4, new=1e-7, why="It is more exact still.").since
+        4
+    """
+
+    since: Version
+    new: Any
+    why: str
+    on: str = ""
+    keep: str | None = None
 
 
 class Flag(NamedTuple):
     """The declaration of one flag. Help texts and manual pages are made from it.
 
     Its fields are the flag's `name` and the arguments of `flag`. A switch has `old=False` and
-    `new=True`.
+    `new=True`. `since`, `old` and `new` describe the first change, and `steps` all of them.
 
     Example:
         >>> class Demo(Behavior, history="demo", versions=[1, 2]):
@@ -34,6 +53,16 @@ class Flag(NamedTuple):
     plan_only: bool = True
     umbrella: bool = False
     keep: str | None = None
+    later: tuple[Change, ...] = ()
+
+    @property
+    def steps(self) -> "tuple[Flag, ...]":
+        """Each change of the default, oldest first, as a flag that changes once."""
+        steps = [self._replace(later=())]
+        for later in self.later:
+            last = steps[-1]
+            steps.append(last._replace(old=last.new, off=last.on, **later._asdict()))
+        return tuple(steps)
 
     @property
     def is_switch(self) -> bool:
@@ -54,6 +83,7 @@ def flag(
     plan_only: bool = True,
     umbrella: bool = False,
     keep: str | None = None,
+    later: Iterable[Change] = (),
 ) -> Any:
     """Declare a flag in the body of a `Behavior` subclass.
 
@@ -75,6 +105,7 @@ def flag(
             Tools pin its parts, and never the flag itself.
         keep: For a change that has no config key, the argument or step that keeps the old result.
             A migration stops before such a change, and prints this text.
+        later: Further changes of the default, oldest first, each made with `change`.
 
     Returns:
         A dataclass field. Type checkers see an attribute of the annotated type.
@@ -89,13 +120,7 @@ def flag(
         >>> Demo.at(2).scale, Demo.at(2).eps
         (True, 1e-05)
     """
-    texts = {"off": off, "on": on, "why": why, "keep": "" if keep is None else keep}
-    for argument, text in texts.items():
-        if not isinstance(text, str):
-            raise TypeError(
-                f"{argument}={text!r} is not text. off=, on=, why= and keep= describe a flag in "
-                "words; give its two values as old= and new=."
-            )
+    _check_texts(off=off, on=on, why=why, keep="" if keep is None else keep)
     if (old is _NOT_GIVEN) != (new is _NOT_GIVEN):
         raise TypeError("a flag with a value needs both old= and new=. Add the missing one.")
     if old is _NOT_GIVEN:
@@ -107,8 +132,52 @@ def flag(
         old, new = False, True
     if isinstance(aliases, str):
         raise TypeError(f"aliases={aliases!r} is one text. Write aliases=({aliases!r},).")
+    changes = () if isinstance(later, Change) else tuple(later)
+    if isinstance(later, Change) or not all(isinstance(step, Change) for step in changes):
+        raise TypeError("later= takes a list, as in later=[change(since=4, new=..., why=...)].")
+    if any((step.keep is None) != (keep is None) for step in changes):
+        raise TypeError("give keep= to a flag and to each of its later changes, or to none.")
     declared = Flag(
         "", since, off, on, why, tuple(aliases), part_of, old, new, plan_only, umbrella, keep
-    )
+    )._replace(later=changes)
     # A value such as a list has no hash. Equality still compares it.
     return dataclasses.field(metadata={Flag: declared}, hash=declared.is_switch)
+
+
+def change(*, since: Version, new: Any, why: str, on: str = "", keep: str | None = None) -> Change:
+    """Declare one more change of a flag's default, for the `later` of `flag`.
+
+    Args:
+        since: The first version that has this value.
+        new: The value from that version on. It may be one that the flag had before.
+        why: The reason for the change.
+        on: What happens with this value, in words.
+        keep: For a flag that has no config key, the step that keeps the result of the version
+            before.
+
+    Returns:
+        The change.
+
+    Raises:
+        TypeError: A description is not text.
+
+    Example:
+        >>> class Demo(Behavior, history="demo", versions=[1, 2, 3]):
+        ...     eps: float = flag(
+        ...         since=2, old=1e-5, new=1e-6, why="It is more exact.",
+        ...         later=[change(since=3, new=1e-7, why="It is more exact still.")],
+        ...     )
+        >>> [Demo.at(version).eps for version in Demo.versions]
+        [1e-05, 1e-06, 1e-07]
+    """
+    _check_texts(on=on, why=why, keep="" if keep is None else keep)
+    return Change(since, new, why, on, keep)
+
+
+def _check_texts(**texts: object) -> None:
+    for argument, text in texts.items():
+        if not isinstance(text, str):
+            raise TypeError(
+                f"{argument}={text!r} is not text. off=, on=, why= and keep= describe a flag in "
+                "words; give its two values as old= and new=."
+            )

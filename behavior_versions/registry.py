@@ -4,10 +4,18 @@ import dataclasses
 import numbers
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from behavior_versions.declaration import Values, check_history, check_relations, declare_flags
+from behavior_versions import pickling
+from behavior_versions.declaration import (
+    ClassBody,
+    Values,
+    check_history,
+    check_old_versions,
+    check_relations,
+    declare_flags,
+)
 from behavior_versions.errors import ConfigError, quote, suggest
 from behavior_versions.flags import Flag, Version, flag
 from behavior_versions.values import split_commas
@@ -16,14 +24,21 @@ _RESERVED = (
     *("version", "versions", "history", "flags", "pins", "at", "parse", "with_flags"),
     *("known_version", "known_flags", "flag_named", "spellings", "behavior_version"),
     *("flag_values", "differing", "to_json", "parse_pins"),
+    *("deprecated", "retired", "flag_between", "steps_between"),
 )
 
 _registries: "weakref.WeakKeyDictionary[type[Behavior], None]" = weakref.WeakKeyDictionary()
 on_new_registry: list[Callable[[type["Behavior"]], None]] = []
 
 
+class _Registry(type):
+    @classmethod
+    def __prepare__(cls, name: str, bases: tuple[type, ...], /, **options: Any) -> ClassBody:
+        return ClassBody()
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(flag,))
-class _Frozen:
+class _Frozen(metaclass=_Registry):
     """Tells type checkers that subclasses are frozen dataclasses."""
 
 
@@ -33,6 +48,11 @@ class Behavior(_Frozen):
 
     Subclass it with a `history` (a name) and its `versions`, oldest first, and declare each flag
     with `flag`. A subclass without a history only holds what its own subclasses share.
+
+    Choosing a version that is listed in `deprecated` warns, and one in `retired` raises. Both stay
+    in `versions`, so that tools can check and migrate them.
+
+    As a field of a pydantic model, a behavior is read from a version or text, and written as text.
 
     Raises:
         TypeError: When a subclass is defined with a wrong declaration.
@@ -48,6 +68,8 @@ class Behavior(_Frozen):
 
     history: ClassVar[str]
     versions: ClassVar[tuple[Version, ...]]
+    deprecated: ClassVar[tuple[Version, ...]] = ()
+    retired: ClassVar[tuple[Version, ...]] = ()
     flags: ClassVar[dict[str, Flag]]
     """The declared flags, in version order."""
     _declared: ClassVar[dict[str, tuple[Flag, Values]]] = {}
@@ -55,7 +77,12 @@ class Behavior(_Frozen):
     version: Version
 
     def __init_subclass__(
-        cls, *, history: str | None = None, versions: Iterable[Version] = ()
+        cls,
+        *,
+        history: str | None = None,
+        versions: Iterable[Version] = (),
+        deprecated: Collection[Version] = (),
+        retired: Collection[Version] = (),
     ) -> None:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_name == "__init_subclass__":
@@ -66,15 +93,18 @@ class Behavior(_Frozen):
         dataclasses.dataclass(frozen=True, repr=False)(cls)
         versions = tuple(versions)
         if history is None:
-            if versions:
+            if versions or deprecated or retired:
                 raise TypeError(f'{cls.__name__}: name its history too, as in history="mytk".')
             return
         flags = {name: each for name, (each, _) in cls._declared.items()}
         check_history(history, versions)
         check_relations(history, versions, flags)
+        check_old_versions(history, versions, deprecated, retired)
         cls.history, cls.versions = history, versions
+        cls.deprecated, cls.retired = tuple(deprecated), tuple(retired)
         cls.flags = dict(sorted(flags.items(), key=lambda item: cls.versions.index(item[1].since)))
         _registries[cls] = None
+        pickling.allow_in_checkpoints(cls)
         for notify in on_new_registry:
             notify(cls)
 
@@ -179,8 +209,11 @@ class Behavior(_Frozen):
 
     @classmethod
     def _default(cls, version: Version, each: Flag) -> Any:
-        is_new = cls.versions.index(version) >= cls.versions.index(each.since)
-        return each.new if is_new else each.old
+        position = cls.versions.index(version)
+        value = each.new if position >= cls.versions.index(each.since) else each.old
+        for later in each.later:
+            value = later.new if position >= cls.versions.index(later.since) else value
+        return value
 
     @property
     def flag_values(self) -> dict[str, Any]:
@@ -218,6 +251,28 @@ class Behavior(_Frozen):
         ours, theirs = self.flag_values, other.flag_values
         return [n for n, each in self.flags.items() if ours[n] != theirs[n] and not each.umbrella]
 
+    def steps_between(self, name: str, other: "Behavior") -> list[Flag]:
+        """List the changes of a flag's default between this version and another's, oldest first."""
+        if type(self) is not type(other):
+            return []
+        low, high = sorted(self.versions.index(end.version) for end in (self, other))
+        crossed = self.versions[low + 1 : high + 1]
+        return [step for step in self.flags[name].steps if step.since in crossed]
+
+    def flag_between(self, name: str, other: "Behavior") -> Flag:
+        """Describe what happens to a flag's default between two versions, as a single change.
+
+        Its `since` is the first version on the way that changes the default. If there is none, as
+        when only a pin differs, it is the change that gave this version its default, or the next.
+        """
+        steps = self.steps_between(name, other)
+        if not steps:
+            first, *later = self.flags[name].steps
+            reached = self.versions[: self.versions.index(self.version) + 1]
+            return [first, *(step for step in later if step.since in reached)][-1]
+        why = " ".join(step.why for step in steps)
+        return steps[0]._replace(new=steps[-1].new, on=steps[-1].on, why=why)
+
     def __str__(self) -> str:
         pins = (f",{name}={self._declared[name][1].spell(v)}" for name, v in self.pins.items())
         return f"{self.history}:{self.version}{''.join(pins)}"
@@ -227,7 +282,32 @@ class Behavior(_Frozen):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Stored as text, a pickle also gets the flags that later releases add.
-        return type(self).parse, (str(self),)
+        return pickling.restore, (type(self), str(self))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
+        from pydantic_core import core_schema as schemas
+
+        as_text = schemas.plain_serializer_function_ser_schema(
+            str, return_schema=schemas.str_schema()
+        )
+        return schemas.no_info_plain_validator_function(cls._from_field, serialization=as_text)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: object, handler: Any) -> dict[str, Any]:
+        return {"type": "string" if handler.mode == "serialization" else ["string", "integer"]}
+
+    @classmethod
+    def _from_field(cls, value: object) -> "Behavior":
+        """Read the value of a pydantic field. It may also be what `dataclasses.asdict` gives."""
+        if isinstance(value, cls):
+            return value
+        if not hasattr(cls, "history"):
+            raise ConfigError(f"{cls.__name__} has no history. Give the field a type that has one.")
+        if isinstance(value, Mapping) and "version" in value:
+            flags = ((str(name), given) for name, given in value.items() if name != "version")
+            return cls.at(value["version"], **dict(flags))
+        return cls.parse(value) if isinstance(value, str) else cls.at(value)
 
 
 def registries() -> list[type[Behavior]]:

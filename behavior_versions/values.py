@@ -46,16 +46,16 @@ class TypedValues:
     as a config file holds it: an enum by its value, and a tuple as a list.
     """
 
-    def __init__(self, annotation: Any, old: object, new: object) -> None:
+    def __init__(self, annotation: Any, old: object, *new: object) -> None:
         import pydantic
 
         config = pydantic.ConfigDict(ser_json_inf_nan="constants")
         # Inside a tuple, because types with a config of their own refuse another.
         self._adapter = pydantic.TypeAdapter(tuple[annotation], config=config)
         self._example = quote(self._example_of(old))
-        # Compiled code cannot call pydantic, so the two usual values are recognized without it.
+        # Compiled code cannot call pydantic, so the declared values are recognized without it.
         self._declared: list[tuple[str, Any]] = []
-        values = self.validate("old", old), self.validate("new", new)
+        values = [self.validate("old", old), *(self.validate("new", value) for value in new)]
         self._declared = [(self.spell(each), each) for each in values]
         for text, value in self._declared:
             if self._read("", text) != value:

@@ -4,7 +4,7 @@
 and compare its outputs themselves.
 """
 
-from behavior_versions.bisection.description import describe, stand_in
+from behavior_versions.bisection.description import describe, describe_flag, stand_in
 from behavior_versions.bisection.result import Bisection, Difference, Effect, Outcome, Progress
 from behavior_versions.bisection.search import bisect
 
@@ -16,5 +16,6 @@ __all__ = [
     "Progress",
     "bisect",
     "describe",
+    "describe_flag",
     "stand_in",
 ]

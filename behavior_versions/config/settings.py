@@ -6,11 +6,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from behavior_versions.config.document import Document
 from behavior_versions.config.tree import Tagged, containers
 from behavior_versions.errors import ConfigError, near_miss, quote, suggest
+from behavior_versions.flags import VERSION_KEY as VERSION_KEY
 from behavior_versions.registry import Behavior
 
 B = TypeVar("B", bound=Behavior)
-
-VERSION_KEY = "behavior_version"
 
 
 class Config(NamedTuple, Generic[B]):

@@ -72,8 +72,9 @@ class ConfigFile:
 
     def obstacles(self, new: Behavior) -> list[Obstacle]:
         """List the changes on the way to `new` that no key of this file can hold back."""
-        flags = (new.flags[name] for name in self.behavior.differing(new))
-        return [Obstacle(each.since, each.name, each.keep) for each in flags if each.keep]
+        old = self.behavior
+        steps = (step for name in old.differing(new) for step in old.steps_between(name, new))
+        return [Obstacle(step.since, step.name, step.keep) for step in steps if step.keep]
 
     def needed_pins(self, old: Behavior, new: Behavior) -> dict[str, Pin]:
         """Return the pins without which `new` might give other outputs than `old`."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import behavior_versions
 from behavior_versions import Version
+from behavior_versions.moves import named_history
 from rfpad.core.layer import Layer
 from rfpad.core.plan import Plan, Variant
 
@@ -55,6 +56,16 @@ class Behavior(behavior_versions.Behavior):
     def config_lines(cls, pins: Mapping[str, Any]) -> list[str] | None:
         """Spell pins as this toolkit's configs do, if that is not as in TOML, YAML and JSON."""
         return None
+
+    @classmethod
+    def _from_field(cls, value: object) -> behavior_versions.Behavior:
+        """A pydantic field of the type `rfpad.Behavior` takes a behavior of any history."""
+        if cls is not Behavior or isinstance(value, cls):
+            return super()._from_field(value)
+        from rfpad.histories import history_named
+
+        name = named_history(value) if isinstance(value, str) else ""
+        return history_named(name or "rfpad")._from_field(value)
 
     def plan(self, layer: Layer) -> Plan:
         """Say what this behavior computes for a layer, or raise `NotModelledError`."""

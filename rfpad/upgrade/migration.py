@@ -66,9 +66,10 @@ class _ProvedFile(ConfigFile):
         old, source = self.behavior, self.source
         advice = "rfpad does not model it. Read the toolkit's notes on what it changes."
         found = [Obstacle(version, None, advice) for version in unmodelled_versions(old, new)]
-        for each in (old.flags[name] for name in open_flags(source, old, new)):
-            if step := source.step_for(each):
-                found.append(Obstacle(each.since, each.name, step))
+        for name in open_flags(source, old, new):
+            for change in old.steps_between(name, new):
+                if step := source.step_for(change):
+                    found.append(Obstacle(change.since, name, step))
         return found
 
     def needed_pins(self, old: Behavior, new: Behavior) -> dict[str, Pin]:

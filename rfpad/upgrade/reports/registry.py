@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from behavior_versions import Behavior, Flag, Version
+from behavior_versions.bisection import describe_flag
 from behavior_versions.errors import printable
 from rfpad.upgrade.reports.data import without_infinity
 
@@ -12,8 +13,7 @@ _WIDTH = 100
 
 
 def flag_data(history: type[Behavior], flag: Flag) -> dict[str, Any]:
-    old, new = _values(history, flag)
-    return {"history": history.history, **flag._replace(old=old, new=new)._asdict()}
+    return {"history": history.history, **without_infinity(describe_flag(history, flag))}
 
 
 def _values(history: type[Behavior], flag: Flag) -> list[Any]:
