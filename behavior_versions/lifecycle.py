@@ -6,10 +6,9 @@ import shlex
 import sys
 import sysconfig
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from behavior_versions.environment import variables_set
 from behavior_versions.errors import ConfigError, DeprecatedVersionWarning, printable
@@ -32,6 +31,12 @@ def allowing_retired() -> contextlib.AbstractContextManager[None]:
         <Behavior demo:1>
     """
     return variables_set({ALLOW_RETIRED: "1"})
+
+
+def is_old(behavior: Behavior) -> bool:
+    """Whether a behavior's version is deprecated or retired."""
+    listed = behavior.retired + behavior.deprecated
+    return len(listed) > 0 and behavior.version in listed
 
 
 def status_in_words(behavior: Behavior) -> str | None:
@@ -65,13 +70,9 @@ class VersionCheck:
         self, behavior: Behavior, pinned: bool, place: str = "", config: str | None = None
     ) -> None:
         """Check a choice. `place` is where it was made, and `config` the path of its file."""
-        listed = behavior.retired + behavior.deprecated
-        if listed and behavior.version in listed:
-            self._complain(behavior, pinned, place, config)
-
-    def _complain(self, behavior: Behavior, pinned: bool, place: str, config: str | None) -> None:
-        name = behavior.history, behavior.version
-        if name in self.warned or os.environ.get(ALLOW_RETIRED):
+        if not is_old(behavior) or os.environ.get(ALLOW_RETIRED):
+            return
+        if (name := (behavior.history, behavior.version)) in self.warned:
             return
         lead = f"{printable(place)}: " if place else ""
         if not pinned:
@@ -82,8 +83,17 @@ class VersionCheck:
         _warn(message)
         self.warned.add(name)
 
-    # torch.compile cannot trace a warning. With this mark it calls the method instead.
-    _complain._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    def of_fallback(self, parse: Callable[[str], Behavior]) -> Callable[[str, Version], None]:
+        """Make the check of the variable's or the oldest version, which runs on every read."""
+
+        def check(history: str, version: Version) -> None:
+            if (history, version) not in self.warned:
+                text = os.environ.get(self._variable, "").strip()
+                self(parse(text or f"{history}:{version}"), bool(text), text and self._variable)
+
+        # torch.compile cannot trace a warning. With this mark it calls the function instead.
+        check._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        return check
 
     def _advice(self, behavior: Behavior, pinned: bool, config: str | None) -> str:
         path = "CONFIG" if config is None else os.path.join("." * config.startswith("-"), config)

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from behavior_versions import workers
 from behavior_versions.environment import variables_set
 from behavior_versions.errors import ConfigError
-from behavior_versions.lifecycle import VersionCheck, allowing_retired
+from behavior_versions.lifecycle import VersionCheck, allowing_retired, is_old
 from behavior_versions.reads import Reads, always_intercept, watch_reads
 from behavior_versions.registry import Behavior
 from behavior_versions.scope import Choice, Frame, Scope
@@ -49,6 +49,7 @@ class Selector(Generic[B]):
         self._stored_variable = os.fsencode(variable) if os.supports_bytes_environ else variable
         self._has_one_history = parse is None
         self._parse = parse or registry.parse
+        self._check_fallback = check.of_fallback(self._parse)
         if warner is not None:
             always_intercept(registry)
         self._default = self._with_flags(Choice(registry.at(registry.versions[0]), False), {})
@@ -97,7 +98,8 @@ class Selector(Generic[B]):
         if self._inherited is not None:
             return self._adopt(self._inherited)
         choice = self.fallback()
-        self._check(choice.behavior, choice.pinned, self.variable if choice.pinned else "")
+        if is_old(choice.behavior):
+            self._check_fallback(choice.behavior.history, choice.behavior.version)
         return choice
 
     def current(self) -> B:

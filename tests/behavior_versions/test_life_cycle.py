@@ -24,7 +24,11 @@ class Mel(Behavior, history="mel", versions=[1, 2, 3, 4], deprecated=[2], retire
         since=2, old=1e-5, new=1e-6, why="First.", later=[change(since=4, new=1e-7, why="Second.")]
     )
     dither: bool = flag(
-        since=2, off="Clean.", on="Noisy.", why="Why.", later=[change(since=3, new=False, why="No.")]
+        since=2,
+        off="Clean.",
+        on="Noisy.",
+        why="Why.",
+        later=[change(since=3, new=False, why="No.")],
     )
 
 
@@ -68,7 +72,7 @@ def test_a_flag_that_is_declared_twice_raises():
 
         class Twice(Behavior, history="twice", versions=[1, 2, 3]):
             floor: float = flag(since=2, old=1.0, new=2.0, why="Why.")
-            floor: float = flag(since=3, old=2.0, new=3.0, why="Why.")  # noqa: PIE794
+            floor: float = flag(since=3, old=2.0, new=3.0, why="Why.")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,8 @@ class Config(pydantic.BaseModel):
 
 
 @pytest.mark.parametrize(
-    "value", ["mel:4,floor=1e-6", "4,floor=1e-6", Mel.at(4, floor=1e-6), {"version": 4, "floor": 1e-6}]
+    "value",
+    ["mel:4,floor=1e-6", "4,floor=1e-6", Mel.at(4, floor=1e-6), {"version": 4, "floor": 1e-6}],
 )
 def test_a_pydantic_field_reads_a_behavior_and_writes_its_text(value):
     config = Config(behavior=value, padding=3)
