@@ -137,6 +137,7 @@ class Setting(Selector[B]):
             default=default,
             flags=self.registry.spellings(),
             extra_keys=(*self.extra_keys, *extra_keys),
+            key=self.key,
         )
 
     def bisect(
@@ -221,8 +222,9 @@ class Setting(Selector[B]):
         def read(content: str) -> ConfigFile:
             found = find_indirection(self.read(parse(os.fspath(path), content)))
             doubts = (*found.doubts, *self.doubts_about(found.config))
-            behavior, pinned, pins, document, keys, _ = found.config
-            return ConfigFile(document, behavior, pins, read, keys, pinned, doubts, (*found.notes,))
+            behavior, pinned, pins, document, keys, _, key = found.config
+            notes = tuple(found.notes)
+            return ConfigFile(document, behavior, pins, read, keys, pinned, doubts, notes, key)
 
         migration = migrate(read(read_text(path)), new, accept)
         return migration.write() if write else migration

@@ -3,7 +3,7 @@
 from behavior_versions.config.document import FORMATS, Document, load, parse, read_text
 from behavior_versions.config.indirection import find_indirection
 from behavior_versions.config.json import parse as parse_json
-from behavior_versions.config.settings import VERSION_KEY, Config, read_config
+from behavior_versions.config.settings import VERSION_KEY, Config, read_config, tables_named
 from behavior_versions.config.splice import Entry
 from behavior_versions.config.tree import (
     MAX_BYTES,
@@ -32,4 +32,5 @@ __all__ = [
     "parse_json",
     "read_config",
     "read_text",
+    "tables_named",
 ]

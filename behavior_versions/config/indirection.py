@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from behavior_versions.config.document import Document
 from behavior_versions.config.includes import included_files
-from behavior_versions.config.settings import VERSION_KEY, Config
+from behavior_versions.config.settings import Config
 from behavior_versions.config.tree import Table, Tagged, containers, values_with_offsets
 from behavior_versions.errors import ConfigError, printable, quote
 
@@ -56,7 +56,7 @@ def find_indirection(config: Config[Any]) -> Indirection:
     document, files = config.document, included_files(config.document)
     flags = config.behavior.spellings()
     # A flag that the file sets keeps its value. Any other one may be added as a pin.
-    keys = [VERSION_KEY, *(name for name in flags if name not in config.section)]
+    keys = [config.key, *(name for name in flags if name not in config.section)]
     doubts = [*_shared_version(config), *_computed(document, keys, config.keys, "Line")]
     hides_version, included, inherited = False, [], {}
     for through, other in files:
@@ -72,13 +72,13 @@ def find_indirection(config: Config[Any]) -> Indirection:
         doubts += _computed(other, keys, config.keys, f"In {printable(other.name)}, line")
         section = _valid_section(other, config) if through.is_base and not through.wins else None
         tables = [each for each in containers([other.root]) if isinstance(each, dict)]
-        for key in (VERSION_KEY, *flags):
+        for key in (config.key, *flags):
             if key in config.section and not through.wins:
                 continue
             if section and key in section:
                 inherited[key] = section[key], other.name
             if any(key in table for table in tables if table is not section):
-                hides_version |= key == VERSION_KEY
+                hides_version |= key == config.key
                 doubts.append(
                     f"{where}, which sets {key}. Set it in this file instead, so that its value "
                     "is the one that counts (in Hydra, with _self_ last in the defaults)."
@@ -110,8 +110,8 @@ def _composed(config: Config[Any], inherited: Mapping[str, Any]) -> Config[Any]:
     behavior, pinned = config.behavior, config.pinned
     flags = [(key, inherited[key]) for key in behavior.spellings() if key in inherited]
     pins = behavior.known_flags(flags)
-    if VERSION_KEY in inherited and not pinned:
-        text, pinned = str(inherited[VERSION_KEY]), True
+    if config.key in inherited and not pinned:
+        text, pinned = str(inherited[config.key]), True
         behavior = behavior.parse(text)
         pins = behavior.parse_pins(text) | pins
     pins |= config.pins
@@ -123,14 +123,14 @@ def _shared_version(config: Config[Any]) -> Iterator[str]:
     document, section = config.document, config.section
     if document.format != "yaml" or not isinstance(section, Table) or not config.pinned:
         return
-    location = section.locations[VERSION_KEY]
+    location = section.locations[config.key]
     anchor = re.search(r"&([^\s,\]}]+)", document.text[location.start : location.end])
     alias = anchor and re.search(rf"\*{re.escape(anchor[1])}(?![^\s,\]}}])", document.text)
     sharing = [
         value
         for value, _ in values_with_offsets(document.root)
-        if isinstance(value, Table) and VERSION_KEY in value
-        if value.locations[VERSION_KEY].key == location.key
+        if isinstance(value, Table) and config.key in value
+        if value.locations[config.key].key == location.key
     ]
     if alias or (len(sharing) > 1 and not location.merged):
         yield (

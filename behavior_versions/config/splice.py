@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from behavior_versions.config.document import Document
-from behavior_versions.config.settings import VERSION_KEY
 from behavior_versions.config.tree import Location, Table
 from behavior_versions.errors import printable
+from behavior_versions.moves import named_history
 from behavior_versions.registry import Behavior
+from behavior_versions.values import split_commas
 
 _Edit = tuple[int, int, str]
 """The start and end of the text that goes, and the text that comes."""
@@ -37,31 +38,81 @@ class Entry(NamedTuple):
 
 
 def splice(
-    document: Document, keys: Sequence[str], old: Behavior, new: Behavior, flags: Sequence[Entry]
+    document: Document,
+    keys: Sequence[str],
+    key: str,
+    old: Behavior,
+    new: Behavior,
+    flags: Sequence[Entry],
+    *,
+    names_history: bool = False,
 ) -> str:
-    """Return a config's content with a new version and these flags in the table at `keys`.
+    """Return a config's content with a new version under `key`, and these flags beside it.
 
+    `keys` is the path to the table. With `names_history` the version is written as in `"mel:4"`.
     A config can be written in too many ways to trust this edit blindly, so read the result back.
     """
-    table: Any = document.root
-    for key in keys:
-        table = table[key]
-    location = table.locations.get(VERSION_KEY)
+    table = _table_at(document, keys)
+    location, value = table.locations.get(key), table.get(key)
     # TOML has no null, so such a pin goes into the version's text.
     nulls = [each for each in flags if document.format == "toml" and _holds_null(each.value)]
     flags = [each for each in flags if each not in nulls]
+    is_respelt = bool(nulls) or (names_history and not named_history(value))
     version: object = new.version
-    if nulls or isinstance(table.get(VERSION_KEY), str):
-        own = "".join(str(table.get(VERSION_KEY, "")).partition(",")[1:])
+    if is_respelt or isinstance(value, str):
+        own = "".join(str(value).partition(",")[1:])
         added = "".join(f",{each.key}={json.dumps(each.value)}" for each in nulls)
         version = f"{new.history}:{new.version}{own}{added}"
     if location is None or location.merged:
-        edits = _add_first(document, table, [Entry(VERSION_KEY, version), *flags])
+        edits = _add_first(document, table, [Entry(key, version), *flags])
     else:
-        written = document.text[location.start : location.end]
-        raised = _raised(written, table[VERSION_KEY], old, new)
-        edits = [(location.start, location.end, _literal(version, "toml") if nulls else raised)]
+        raised = _raised(document.text[location.start : location.end], value, old, new)
+        written = _literal(version, document.format) if is_respelt else raised
+        edits = [(location.start, location.end, written)]
         edits += _add_after(document, location, flags) if flags else []
+    return _edited(document, edits)
+
+
+def without_flag(
+    document: Document, keys: Sequence[str], key: str, spellings: Collection[str]
+) -> str:
+    """Return a config's content without a flag, as a key and in the version's text.
+
+    As with `splice`, read the result back.
+    """
+    table = _table_at(document, keys)
+    own = {name: location for name, location in table.locations.items() if not location.merged}
+    edits = [_removal(document, own[name]) for name in spellings if name in own]
+    if key in own and isinstance(table[key], str):
+        parts = split_commas(table[key])
+        kept = [part for part in parts if part.partition("=")[0].strip() not in spellings]
+        if kept != parts:
+            edits.append((own[key].start, own[key].end, _literal(",".join(kept), document.format)))
+    return _edited(document, edits)
+
+
+def _table_at(document: Document, keys: Sequence[str]) -> Table:
+    table: Any = document.root
+    for name in keys:
+        table = table[name]
+    assert isinstance(table, Table)
+    return table
+
+
+def _removal(document: Document, location: Location) -> _Edit:
+    """Take an entry's lines, or between braces the entry and one comma."""
+    text, line_start = document.text, _line_start(document, location.key)
+    if not location.inline:
+        # A YAML block ends where the next key starts.
+        end = location.start + len(text[location.start : location.end].rstrip())
+        following = document.line_starts[document.line(end) :]
+        return line_start, following[0] if following else len(text), ""
+    if after := re.compile(r"\s*,\s*").match(text, location.end):
+        return location.key, after.end(), ""
+    return len(text[: location.key].rstrip().removesuffix(",")), location.end, ""
+
+
+def _edited(document: Document, edits: Sequence[_Edit]) -> str:
     pieces, done = [document.bom], 0
     for start, end, replacement in sorted(edits, key=lambda edit: edit[0]):
         pieces += [document.text[done:start], replacement]
@@ -69,15 +120,17 @@ def splice(
     return "".join(pieces) + document.text[done:]
 
 
-def same_otherwise(old: Document, new: Document, keys: Sequence[str], added: Sequence[str]) -> bool:
-    """Whether two configs differ in nothing but the version and the added keys of one table."""
+def same_otherwise(
+    old: Document, new: Document, keys: Sequence[str], edited: Sequence[str]
+) -> bool:
+    """Whether two configs differ in nothing but the edited keys of one table."""
 
     def without(table: Any, way: Sequence[str]) -> object:
         if not isinstance(table, dict):
             return table
         if way:
             return {**table, way[0]: without(table.get(way[0]), way[1:])}
-        return {key: value for key, value in table.items() if key not in (VERSION_KEY, *added)}
+        return {key: value for key, value in table.items() if key not in edited}
 
     # Unlike ==, repr tells 1 from true, and finds nan equal to itself.
     return repr(without(old.root, keys)) == repr(without(new.root, keys))

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from behavior_versions.config import Document, Entry
-from behavior_versions.config.splice import same_otherwise, splice
+from behavior_versions.config import VERSION_KEY, Document, Entry
+from behavior_versions.config.splice import same_otherwise, splice, without_flag
 from behavior_versions.errors import ConfigError
 from behavior_versions.flags import Version
 from behavior_versions.registry import Behavior
@@ -69,6 +69,8 @@ class ConfigFile:
     doubts: tuple[str, ...] = ()
     """The reasons, if any, why no edit of the version can be trusted."""
     notes: tuple[str, ...] = ()
+    key: str = VERSION_KEY
+    """The key that holds the version."""
 
     def obstacles(self, new: Behavior) -> list[Obstacle]:
         """List the changes on the way to `new` that no key of this file can hold back."""
@@ -90,8 +92,32 @@ class ConfigFile:
         Raises:
             ConfigError: That cannot be done.
         """
-        content = splice(self.document, self.keys, self.behavior, new, entries)
-        added = [entry.key for entry in entries]
-        if not same_otherwise(self.document, self.reread(content).document, self.keys, added):
+        content = splice(
+            self.document,
+            self.keys,
+            self.key,
+            self.behavior,
+            new,
+            entries,
+            names_history=self.must_name_history(),
+        )
+        return self._checked(content, [entry.key for entry in entries])
+
+    def must_name_history(self) -> bool:
+        """Whether a bare version in this file could be taken for another toolkit's."""
+        return not self.keys and self.key == VERSION_KEY
+
+    def without_pin(self, name: str) -> str:
+        """Return the file's content without one of its pins, and with no other change.
+
+        Raises:
+            ConfigError: That cannot be done.
+        """
+        spellings = [name, *self.behavior.flags[name].aliases]
+        return self._checked(without_flag(self.document, self.keys, self.key, spellings), spellings)
+
+    def _checked(self, content: str, edited: Sequence[str]) -> str:
+        after = self.reread(content).document
+        if not same_otherwise(self.document, after, self.keys, [self.key, *edited]):
             raise ConfigError("another value would change too")
         return content

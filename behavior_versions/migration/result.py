@@ -48,6 +48,8 @@ class Migration:
     """The changes that keep the migration from reaching the newest version, oldest first."""
     written: bool = False
     """Whether the file has been replaced."""
+    removed: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The pins that are taken out of the file."""
 
     @property
     def diff(self) -> str:

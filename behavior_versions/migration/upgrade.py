@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from behavior_versions.config import Entry
 from behavior_versions.errors import ConfigError, quote
 from behavior_versions.flags import Version
+from behavior_versions.lifecycle import status_in_words
 from behavior_versions.migration.file import ConfigFile, Obstacle, Pin
 from behavior_versions.migration.result import Migration
 from behavior_versions.moves import is_latest, named_history, resolve_move
@@ -18,7 +19,12 @@ _LAYERS_NAMED = 3
 
 
 def migrate(
-    file: ConfigFile, new: object = None, accept: Version | Iterable[Version] = ()
+    file: ConfigFile,
+    new: object = None,
+    accept: Version | Iterable[Version] = (),
+    *,
+    unneeded: Collection[str] = (),
+    prune: Collection[str] = (),
 ) -> Migration:
     """Work out a config's text at a higher version, with the pins that keep its outputs.
 
@@ -27,6 +33,8 @@ def migrate(
         new: A version of the file's history, `"latest"`, a behavior, or a behavior's text. By
             default it is the newest version that can be reached without an obstacle.
         accept: The versions whose obstacles the user has dealt with.
+        unneeded: Flags that the caller has shown not to matter. They get no pin, and stop nothing.
+        prune: Pins to take out of the file. They count as unneeded.
 
     Returns:
         The checked migration. Nothing is written until its `write` is called.
@@ -51,16 +59,25 @@ def migrate(
     try:
         accepted = _accepted_versions(old, accept)
         target, asked = _target(file, new)
-        blocking = [each for each in file.obstacles(target) if each.version not in accepted]
-        blocking.sort(key=lambda each: old.versions.index(each.version))
-        if blocking:
-            reachable = old.versions[old.versions.index(blocking[0].version) - 1]
-            if new is not None:
-                raise ConfigError(_refusal(blocking, reachable))
-            target = old.at(reachable, **file.pins)
-        crossed = file.obstacles(target)
-        taken = {each.flag: target.flag_values[each.flag] for each in crossed if each.flag}
-        baseline = dataclasses.replace(old, **taken)
+        pruned = {old.flag_named(name).name for name in prune}
+        unneeded = {old.flag_named(name).name for name in unneeded} | pruned
+
+        def obstacles(end: Behavior) -> list[Obstacle]:
+            found = (each for each in file.obstacles(end) if each.flag not in unneeded)
+            return sorted(found, key=lambda each: old.versions.index(each.version))
+
+        blocking = [each for each in obstacles(target) if each.version not in accepted]
+        # An earlier target may meet a change that a later version would have undone.
+        while stops := [each for each in obstacles(target) if each.version not in accepted]:
+            blocking = list(dict.fromkeys([*stops, *blocking]))
+            target = old.at(old.versions[old.versions.index(stops[0].version) - 1], **file.pins)
+        if blocking and new is not None:
+            raise ConfigError(_refusal(blocking, target.version))
+        if new is not None and target.version in old.retired:
+            raise ConfigError(f"{status_in_words(target)}. Give a newer version as --to.")
+        crossed = obstacles(target)
+        taken = {each.flag for each in crossed if each.flag} | unneeded
+        baseline = dataclasses.replace(old, **{name: target.flag_values[name] for name in taken})
         pins = file.needed_pins(baseline, target)
         if refused := [name for name in pins if name in asked]:
             raise ConfigError(
@@ -79,10 +96,30 @@ def migrate(
     if result != old or not file.pinned:
         after = _checked_content(file, baseline, result, values | chosen, reasons)
     notes = [*file.notes, *(f"Accepted {each}" for each in _in_words(crossed))]
+    removed = {}
+    for name in (name for name in file.pins if name in pruned):
+        try:
+            after, result = _without_pin(file.reread(after), name)
+            removed[name] = file.pins[name]
+        except ConfigError:
+            notes.append(f"The pin of {name} cannot be removed from this file. Remove it yourself.")
     if blocking:
         notes += _stop_notes(blocking, target.version)
+    if status := status_in_words(result):
+        notes.append(f"{status}.")
     path = Path(document.name)
-    return Migration(path, old, result, values, tuple(notes), before, after, tuple(blocking))
+    return Migration(
+        path, old, result, values, tuple(notes), before, after, tuple(blocking), removed=removed
+    )
+
+
+def _without_pin(file: ConfigFile, name: str) -> tuple[str, Behavior]:
+    content = file.without_pin(name)
+    result, rest = file.reread(content), {n: value for n, value in file.pins.items() if n != name}
+    expected = file.behavior.at(file.behavior.version, **rest)
+    if result.doubts or (result.behavior, result.pins) != (expected, rest):
+        raise ConfigError("it would not say what it should")
+    return content, expected
 
 
 def _accepted_versions(old: Behavior, accept: Version | Iterable[Version]) -> set[Version]:

@@ -1,5 +1,7 @@
 """The histories, and what another package needs to add one."""
 
+import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -44,6 +46,21 @@ def installed_names() -> list[str]:
     return sorted({*_imported, *(each.name.lower() for each in _entry_points())})
 
 
+def installed_registries() -> list[type[behavior_versions.Behavior]]:
+    """Import the histories that other packages have installed, and list those that load."""
+    found = []
+    for name in sorted({*_imported, *_names_on(tuple(sys.path))}):
+        with contextlib.suppress(ConfigError):  # a broken package must not stop other checks
+            found.append(_defined(name) or registry_named(name))
+    return found
+
+
+@functools.lru_cache(1)
+def _names_on(path: tuple[str, ...]) -> list[str]:
+    """A scan of the installed packages takes longer than the check of a config."""
+    return [each.name.lower() for each in _entry_points()]
+
+
 def import_toolkit(module: str) -> None:
     """Import a module or a `.py` file, and treat the histories that it defines as installed.
 
@@ -54,7 +71,8 @@ def import_toolkit(module: str) -> None:
     sys.path.insert(0, os.path.abspath(folder))
     before = behavior_versions.registries()
     try:
-        importlib.import_module(name)
+        with behavior_versions.allowing_retired():  # it may read a flag as it is imported
+            importlib.import_module(name)
     except (Exception, SystemExit) as error:  # the user's code
         raise ConfigError(
             f"--import {quote(module)} failed: {type(error).__name__}: {printable(str(error))}. "
@@ -117,7 +135,8 @@ def _defined(name: str) -> type[behavior_versions.Behavior] | None:
 def _load(entry_point: "EntryPoint") -> type[behavior_versions.Behavior]:
     name, fault = entry_point.name.lower(), "it defines no history of that name"
     try:
-        loaded = entry_point.load()
+        with behavior_versions.allowing_retired():
+            loaded = entry_point.load()
     except Exception as error:  # another package's code
         fault = f"{type(error).__name__}: {error}"
     else:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from behavior_versions import Behavior, Version, migration
-from behavior_versions.config import Document, Entry, parse, read_text
+from behavior_versions.config import VERSION_KEY, Document, Entry, parse, read_text
 from behavior_versions.migration import ConfigFile, Migration, Obstacle, Pin
 from rfpad.core.source import Source
+from rfpad.histories import DEFAULT
 from rfpad.upgrade.checker.targets import chosen_history
 from rfpad.upgrade.prover.coverage import unmodelled_versions
 from rfpad.upgrade.prover.pins import keeps_outputs, open_flags, pins_to_keep
@@ -22,6 +23,8 @@ def migrate(
     write: bool = False,
     *,
     accept: Version | Iterable[Version] = (),
+    unneeded: Collection[str] = (),
+    prune: Collection[str] = (),
 ) -> Migration:
     """Raise a config's version, and pin the flags that would or might change an output.
 
@@ -31,6 +34,8 @@ def migrate(
             newest version that pins can reach.
         write: Replace the file. Otherwise it is only read.
         accept: Versions with a change that cannot be pinned, once you have dealt with it.
+        unneeded: Flags that you know not to matter, as from an audit. They get no pin.
+        prune: Pins to take out of the file. They count as unneeded.
 
     Returns:
         The migration. It has the `old` and the `new` behavior, the added `pins`, a `diff`, and the
@@ -52,7 +57,8 @@ def migrate(
             "a model file has no place for a version or pins, so it cannot be migrated. Run "
             "`rfpad check` on it, and put the pins that it lists in the config that runs the model."
         )
-    result = migration.migrate(_read(path, chosen_history(None, new), read_text(path)), new, accept)
+    file = _read(path, chosen_history(None, new), read_text(path))
+    result = migration.migrate(file, new, accept, unneeded=unneeded, prune=prune)
     return result.write() if write else result
 
 
@@ -86,24 +92,50 @@ class _ProvedFile(ConfigFile):
         content = self.document.bom + self.document.text
         return returnn.rewrite(self.document.name, content, new.version, entries)
 
+    def must_name_history(self) -> bool:
+        from rfpad.upgrade.readers.toolkits import others_with_bare_versions
+
+        is_plainly_ours = self.behavior.history == DEFAULT and (
+            bool(self.source.layers) or not others_with_bare_versions()
+        )
+        return super().must_name_history() and not is_plainly_ours
+
+    def without_pin(self, name: str) -> str:
+        if self.source.origin != "returnn":
+            return super().without_pin(name)
+        from rfpad.upgrade.readers.returnn.editing import without_key
+
+        return without_key(self.document.name, self.document.bom + self.document.text, name)
+
 
 def _read(path: Path, history: str, content: str) -> _ProvedFile:
     from rfpad.upgrade.readers import config, returnn  # `import rfpad` stays quick without them
 
     if kind_of(path) == "returnn":
         source, document = returnn.parse(str(path), content)
-        keys, pinned, doubts = tuple[str, ...](), True, source.doubts
+        keys, key, pinned, doubts = tuple[str, ...](), VERSION_KEY, True, source.doubts
     else:
         source, settings, doubts = config.read_document(parse(str(path), content), history)
-        document, keys, pinned = settings.document, settings.keys, settings.pinned
+        _, pinned, _, document, keys, _, key = settings
     if source.behavior is None:
         raise document.error(f"not migrated. {' '.join(doubts)}")
-    notes = (*source.notes, *source.notes_on_other_histories())
+    # The migration says how old the version that it reaches is.
+    kept = (note for note in source.notes if note != config.old_version_note(source.behavior))
+    notes = (*kept, *source.notes_on_other_histories())
     if source.layers and not source.doubts:
         notes += ("The pins cover the layers that the file lists, and no others.",)
     elif not doubts:
         notes += source.doubts
     reread = functools.partial(_read, path, history)
     return _ProvedFile(
-        document, source.behavior, source.pins, reread, keys, pinned, doubts, notes, source=source
+        document,
+        source.behavior,
+        source.pins,
+        reread,
+        keys,
+        pinned,
+        doubts,
+        notes,
+        key,
+        source=source,
     )

@@ -223,5 +223,5 @@ def test_an_entry_point_names_a_plain_registry_or_its_setting(write, tmp_path, t
     assert b"--to tinyattn:latest" in run("-m", "rfpad", "migrate", "model.toml").stderr
     run("-m", "rfpad", "migrate", "model.toml", "--write", "--to", "tinyattn:latest")
     assert run("-m", "rfpad", "check", "model.toml").returncode == 0
-    assert predict[1].read_text().startswith("behavior_version = 4\n")
+    assert predict[1].read_text().startswith('behavior_version = "tinyattn:4"\n')
     assert run(*predict).stdout == before != b""

@@ -53,21 +53,32 @@ def read(path: Path, history: str = "") -> Source:
 
 def read_document(document: Document, history: str = "") -> ConfigReading:
     """Read a parsed config. `history` is the one that the user has named, if any."""
-    config, doubts, others = toolkits.read_settings(document, history)
+    config, doubts, others, is_ambiguous = toolkits.read_settings(document, history)
     indirection = find_indirection(config)
     config, notes = indirection.config, indirection.notes
     version_doubts = (*doubts, *indirection.doubts)
-    if not config.pinned and not indirection.hides_version:
+    is_known = not indirection.hides_version and not is_ambiguous
+    if is_known and (note := old_version_note(config.behavior)):
+        notes.append(note)
+    if is_known and not config.pinned:
         notes.append(
-            f"The file has no {VERSION_KEY}, so it is taken to be at version "
+            f"The file has no {config.key}, so it is taken to be at version "
             f"{config.behavior.version}. If the environment gives it another, write that one in."
         )
-    behavior = None if indirection.hides_version else config.behavior
+    behavior = config.behavior if is_known else None
     source = Source(document.name, (), "config", behavior, config.pins, (*notes,), version_doubts)
     source = source._replace(other_histories=others)
     if has_plan(type(config.behavior)):
         source = _with_layers(source, config, indirection.included)
     return ConfigReading(source, config, version_doubts)
+
+
+def old_version_note(behavior: Behavior) -> str | None:
+    """Tell the user to move on, if a config's version is deprecated or retired."""
+    if behavior.version not in behavior.retired + behavior.deprecated:
+        return None
+    status = "retired" if behavior.version in behavior.retired else "deprecated"
+    return f"Version {behavior.version} is {status}. `rfpad migrate` moves the file on."
 
 
 def _with_layers(source: Source, config: Config[Behavior], included: list[Document]) -> Source:
@@ -101,7 +112,15 @@ def mentions_rfpad(path: Path) -> bool:
         return True
     ours = [VERSION_KEY, *SETTING.registry.spellings()]
     keys = set(re.findall(r"(?<![\w-])([\w-]{9,40}+)[\"']?[ \t]*+[:=]", text))
-    return any(near_miss(key, ours) for key in keys)
+    if any(near_miss(key, ours) for key in keys):
+        return True
+    own_keys = (re.escape(toolkit.key) for toolkit in toolkits.known_toolkits())
+    if not any(re.search(rf"(?<![\w-]){key}[\"']?[ \t]*+[:=]", text) for key in set(own_keys)):
+        return False
+    try:  # a toolkit's own key may be a common word, so its place has to be right too
+        return bool(toolkits.toolkits_in(load(path)))
+    except ConfigError:
+        return True
 
 
 def peek(path: Path) -> str:
@@ -115,7 +134,7 @@ def peek(path: Path) -> str:
         return ""
     # Without its zeros UTF-16 is legible enough to be reported, and not skipped.
     text = content.replace(b"\0", b"").decode("utf-8-sig", errors="ignore")
-    return re.sub(r"(?m)^[ \t]*+#(?!!).*", "", text)
+    return re.sub(r"(?m)^[ \t]*+#(?!!).*", "", re.sub(r"\r\n?", "\n", text))
 
 
 def _listed_layers(config: Config[Behavior]) -> Array:

@@ -4,20 +4,48 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from behavior_versions import Behavior, ConfigError, Setting, settings
-from behavior_versions.config import VERSION_KEY, Config, Document, read_config
+from behavior_versions import Behavior, ConfigError, Setting, registries, settings
+from behavior_versions.config import VERSION_KEY, Config, Document, read_config, tables_named
 from behavior_versions.errors import near_miss
+from behavior_versions.moves import named_history
 from rfpad.core.settings import SETTING
-from rfpad.histories import (
-    DEFAULT,
-    has_plan,
-    history_in,
-    history_names,
-    installed_names,
-    registry_named,
-)
+from rfpad.histories import DEFAULT, has_plan, installed_registries, registry_named
 
 _LAYERS = "layers"
+
+
+class Toolkit(NamedTuple):
+    """A registry, and how its configs are spelt."""
+
+    registry: type[Behavior]
+    setting: Setting[Any] | None
+
+    @classmethod
+    def of(cls, registry: type[Behavior]) -> "Toolkit":
+        own = (setting for setting in reversed(settings()) if setting.registry is registry)
+        return cls(registry, next(own, None))
+
+    @property
+    def key(self) -> str:
+        return self.setting.key if self.setting else VERSION_KEY
+
+    @property
+    def table(self) -> str:
+        return self.setting.table if self.setting else self.registry.history
+
+    def resolve(self, version: object) -> Behavior:
+        if self.setting:
+            return self.setting.resolve(version)  # type: ignore[no-any-return]
+        registry = self.registry
+        return registry.parse(version) if isinstance(version, str) else registry.at(version)
+
+    def has(self, version: object) -> bool:
+        with contextlib.suppress(ConfigError):
+            return bool(self.resolve(version))
+        return False
+
+    def has_flag_in(self, table: Mapping[str, Any]) -> bool:
+        return any(name in table for name in self.registry.spellings())
 
 
 class ToolkitConfig(NamedTuple):
@@ -26,7 +54,9 @@ class ToolkitConfig(NamedTuple):
     config: Config[Behavior]
     doubts: list[str]
     other_histories: tuple[str, ...]
-    """The other toolkits that have a table in the file."""
+    """The other toolkits that have settings in the file."""
+    is_ambiguous: bool
+    """The file does not say whose version it holds, so `config` is only one way to read it."""
 
 
 def read_settings(document: Document, history: str = "") -> ToolkitConfig:
@@ -37,94 +67,100 @@ def read_settings(document: Document, history: str = "") -> ToolkitConfig:
         history: The history that the user has named, if any. It decides where the file holds the
             settings of several toolkits, or does not say whose they are.
     """
-    with_tables = toolkits_with_tables(document)
-    registry = _toolkit_of(document, history, with_tables)
+    present = toolkits_in(document)
+    toolkit = _toolkit_of(document, history, present)
+    owners = _possible_owners(document) if toolkit is None and not history else []
     doubts = []
-    if registry is None and not history and (possible := _possible_owners(document)):
-        registry = next((each for each in possible if _sets_a_flag(document, each)), None)
-        if registry is None:
-            name = possible[0].history
-            doubts.append(
-                f"The file does not say whether its {VERSION_KEY} is that of {DEFAULT} or of "
-                f"{name}. Give --to {name}:latest or --to {DEFAULT}:latest."
-            )
-    config: Config[Any]
-    setting: Setting[Any] | None
-    if registry is None:
-        setting, config = SETTING, _read_ours(document)
-    else:
-        setting = _setting_of(registry)
-        config = _read_theirs(document, registry)
+    if len(owners) > 1:
+        names = [owner.registry.history for owner in owners]
+        doubts.append(
+            f"The file does not say whether it is for {' or for '.join(names)}. Give "
+            f"{' or '.join(f'--to {name}:latest' for name in names)}."
+        )
+    if owners and owners[0].setting is not SETTING:
+        toolkit = owners[0]
+    config = _read_ours(document) if toolkit is None else _read_theirs(document, toolkit)
+    setting = SETTING if toolkit is None else toolkit.setting
     doubts += setting.doubts_about(config) if setting else []
-    others = tuple(each.history for each in with_tables if each is not registry)
-    return ToolkitConfig(config, doubts, others)
+    others = tuple(other.registry.history for other in present if other != toolkit)
+    return ToolkitConfig(config, doubts, others, is_ambiguous=len(owners) > 1)
 
 
-def toolkits_with_tables(document: Document) -> list[type[Behavior]]:
-    """List the toolkits other than rfpad whose table in this config has a version or a flag."""
-    tables = _tables(document)
-    if set(tables) <= {DEFAULT, "tool"}:
-        return []
-    names = {name: name for name in history_names()}
-    names |= {each.table.lower(): each.registry.history for each in settings()}
-    known = [(names[key], table) for key, table in tables.items() if key in names]
-    found = [(registry_named(name), table) for name, table in known if name != DEFAULT]
-    return [each for each, table in found if {VERSION_KEY, *each.spellings()} & set(table)]
+def known_toolkits() -> list[Toolkit]:
+    """List the toolkits other than rfpad, installed or defined in this process."""
+    installed = installed_registries()
+    by_name = {registry.history.lower(): registry for registry in (*registries(), *installed)}
+    return [Toolkit.of(registry) for name, registry in by_name.items() if name != DEFAULT]
 
 
-def _tables(document: Document) -> dict[str, Mapping[str, Any]]:
-    parents = [
-        each for each in (document.root, document.root.get("tool")) if isinstance(each, dict)
-    ]
-    entries = (entry for parent in parents for entry in parent.items())
-    return {key.lower(): value for key, value in entries if isinstance(value, Mapping)}
+def toolkits_in(document: Document) -> list[Toolkit]:
+    """List the toolkits other than rfpad that have a table or a key of their own in a config."""
+    root = document.root
+
+    def is_present(toolkit: Toolkit) -> bool:
+        tables = tables_named(root, toolkit.table)
+        if any(toolkit.key in table or toolkit.has_flag_in(table) for table in tables):
+            return True
+        if toolkit.key == VERSION_KEY or toolkit.key not in root:
+            return False
+        return toolkit.has(root[toolkit.key]) or not (VERSION_KEY in root or _has_our_table(root))
+
+    return list(filter(is_present, known_toolkits()))
 
 
-def _toolkit_of(
-    document: Document, history: str, with_tables: list[type[Behavior]]
-) -> type[Behavior] | None:
-    """Return `None` for a config that rfpad's own setting reads."""
-    named = registry_named(history) if history else None
-    if named in with_tables or (named and not has_plan(named)):
+def others_with_bare_versions() -> list[Toolkit]:
+    """List the installed toolkits that would read a bare top-level version of rfpad's."""
+    return [toolkit for toolkit in _installed_without_plan() if toolkit.key == VERSION_KEY]
+
+
+def _installed_without_plan() -> list[Toolkit]:
+    return [Toolkit.of(registry) for registry in installed_registries() if not has_plan(registry)]
+
+
+def _has_our_table(root: Mapping[str, Any]) -> bool:
+    return any(True for _ in tables_named(root, DEFAULT))
+
+
+def _toolkit_of(document: Document, history: str, present: list[Toolkit]) -> Toolkit | None:
+    """Return `None` for a config that rfpad's own setting reads, or that does not say."""
+    named = Toolkit.of(registry_named(history)) if history else None
+    if named and (named in present or not has_plan(named.registry)):
         return named
-    if DEFAULT in _tables(document):
+    if _has_our_table(document.root):
         return None
     if VERSION_KEY not in document.root:
-        return with_tables[0] if with_tables else None
+        return present[0] if present else None
     with contextlib.suppress(ConfigError):  # reading the version reports this, with its line
-        registry = registry_named(history_in(str(document.root[VERSION_KEY])) or DEFAULT)
-        return None if has_plan(registry) else registry
+        registry = registry_named(named_history(document.root[VERSION_KEY]) or DEFAULT)
+        return None if has_plan(registry) else Toolkit.of(registry)
     return None
 
 
-def _possible_owners(document: Document) -> list[type[Behavior]]:
-    """The installed toolkits that would read a bare top-level version as their own."""
-    root = document.root
-    is_ours = DEFAULT in _tables(document) or _sets_a_flag(document, SETTING.registry)
+def _possible_owners(document: Document) -> list[Toolkit]:
+    """List the toolkits that could read a top level that names none. rfpad comes first."""
+    root, ours = document.root, Toolkit(SETTING.registry, SETTING)
     layers = root.get(_LAYERS)
     lists_ops = isinstance(layers, list) and any(isinstance(x, dict) and "op" in x for x in layers)
-    if is_ours or lists_ops or history_in(str(root.get(VERSION_KEY, ""))):
+    if _has_our_table(root) or lists_ops or named_history(root.get(VERSION_KEY)):
         return []
-    found = []
-    for name in installed_names():
-        with contextlib.suppress(ConfigError):  # a broken package must not stop other checks
-            found.append(registry_named(name))
-    return [each for each in found if not has_plan(each)]
-
-
-def _sets_a_flag(document: Document, registry: type[Behavior]) -> bool:
-    return any(key in document.root for key in registry.spellings())
-
-
-def _setting_of(registry: type[Behavior]) -> Setting[Any] | None:
-    return next((each for each in reversed(settings()) if each.registry is registry), None)
+    if VERSION_KEY in root:
+        owners = [ours, *others_with_bare_versions()]
+        owners = [toolkit for toolkit in owners if toolkit.has(root[VERSION_KEY])]
+    else:
+        owners = [ours, *_installed_without_plan()]
+    return [toolkit for toolkit in owners if toolkit.has_flag_in(root)] or owners
 
 
 def _read_ours(document: Document) -> Config[Any]:
-    tables = _tables(document)
-    if VERSION_KEY not in document.root and DEFAULT not in tables:
-        for name, table in tables.items():
-            if VERSION_KEY in table and not near_miss(name, [DEFAULT]):
+    root = document.root
+    if VERSION_KEY not in root and not _has_our_table(root):
+        parents = [parent for parent in (root, root.get("tool")) if isinstance(parent, dict)]
+        for name, table in (entry for parent in parents for entry in parent.items()):
+            if (
+                isinstance(table, Mapping)
+                and VERSION_KEY in table
+                and not near_miss(name, [DEFAULT])
+            ):
                 raise document.error_at(
                     table,
                     VERSION_KEY,
@@ -135,21 +171,18 @@ def _read_ours(document: Document) -> Config[Any]:
     return SETTING.read(document, extra_keys=[_LAYERS])
 
 
-def _read_theirs(document: Document, registry: type[Behavior]) -> Config[Behavior]:
-    setting = _setting_of(registry)
-    table = setting.table if setting else registry.history
+def _read_theirs(document: Document, toolkit: Toolkit) -> Config[Behavior]:
+    registry, setting = toolkit
     # Only the toolkit knows which other keys it reads, so only slips of the pen are refused here.
-    flags = [VERSION_KEY, *registry.spellings()]
-    others = [key for key in _tables(document).get(table.lower(), ()) if not near_miss(key, flags)]
-
-    def resolve(version: object) -> Behavior:
-        return registry.parse(version) if isinstance(version, str) else registry.at(version)
-
+    known = [toolkit.key, *registry.spellings()]
+    tables = tables_named(document.root, toolkit.table)
+    others = [name for table in tables for name in table if not near_miss(name, known)]
     return read_config(
         document,
-        table=table,
-        resolve=setting.resolve if setting else resolve,
+        table=toolkit.table,
+        resolve=toolkit.resolve,
         default=lambda: registry.at(registry.versions[0]),
         flags=registry.spellings(),
         extra_keys=[*others, *(setting.extra_keys if setting else ())],
+        key=toolkit.key,
     )

@@ -63,6 +63,25 @@ def rewrite(name: str, content: str, version: object, entries: Sequence[Entry]) 
     return content
 
 
+def without_key(name: str, content: str, key: str) -> str:
+    """Return the config's content without the lines of a top-level assignment."""
+    document = Document(name, content, "python")
+    config = ReturnnConfig(document)
+    binding = config.namespace.only(key)
+    if binding is None or not isinstance(statement := binding.start, ast.stmt):
+        raise ConfigError("it is no plain assignment")
+    if any(
+        isinstance(node, ast.Name) and node.id == key and isinstance(node.ctx, ast.Load)
+        for node in config.syntax.parents
+    ):
+        raise ConfigError("other code reads it")
+    starts = [*document.line_starts, len(document.text)]
+    first, last = statement.lineno - 1, statement.end_lineno or statement.lineno
+    content = document.bom + document.text[: starts[first]] + document.text[starts[last] :]
+    _check(config, content, {key})
+    return content
+
+
 def _spelt(syntax: Syntax, value: object) -> str:
     return json.dumps(value) if syntax.is_json else repr(value)
 
