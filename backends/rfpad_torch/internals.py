@@ -147,17 +147,20 @@ def unwrapped_values(x: Tensor) -> Any:
         return x.tolist()
 
 
-def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
+_NEEDS_NEWER_TORCH = (
+    "rfpad needs torch 2.13 or later to compile an op, a call with lengths, or a padding that "
+    "torch.nn lacks. Upgrade torch, or pass fullgraph=False to torch.compile and strict=False to "
+    "torch.export."
+)
+
+
+def call_outside_graph(
+    function: Callable[..., Any], *args: Any, reason: str = _NEEDS_NEWER_TORCH
+) -> Any:
     """From compiled code, run a function eagerly. Where the graph must be whole, this raises."""
     from torch._dynamo.comptime import comptime
 
-    comptime(
-        lambda compiler: compiler.graph_break(
-            "rfpad needs torch 2.13 or later to compile an op, a call with lengths, or a padding "
-            "that torch.nn lacks. Upgrade torch, or pass fullgraph=False to torch.compile and "
-            "strict=False to torch.export."
-        )
-    )
+    comptime(lambda code: code.graph_break(code.get_local("reason").as_python_constant()))
     return torch.compiler.disable(function)(*args)
 
 
@@ -258,6 +261,10 @@ def own_children(module: Any) -> dict[str, Any]:
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's plain attributes, parameters and buffers, without looking any up."""
     return {**vars(module), **module._parameters, **module._buffers}
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method of a module with which `DataParallel` makes its copy for a device."""
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

@@ -329,6 +329,10 @@ def test_fx_tracing_is_noticed():
     assert seen == [False, True]
 
 
+def test_data_parallel_asks_each_module_for_its_replica():
+    assert f"module.{internals.REPLICATE}()" in inspect.getsource(nn.parallel.replicate)
+
+
 def test_a_compiled_module_is_told_from_its_original():
     module = nn.ReLU()
     wrapper = torch.compile(module, backend="eager")

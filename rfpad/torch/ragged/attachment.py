@@ -2,23 +2,34 @@
 
 import difflib
 import inspect
+import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
+from rfpad.torch.ragged import generating, methods
 from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.arguments import by_name
-from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
+from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
+from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.running import nesting
-from rfpad.torch.ragged.running.whole_call import Options, WholeCall
-from rfpad.torch.ragged.scope import checked_model, checked_options
+from rfpad.torch.ragged.running.whole_call import WholeCall
+from rfpad.torch.ragged.scope import checked_model
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.padding import Fill
+from rfpad_torch import internals
 
 Source = str | Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_CANNOT_COMPILE = (
+    "an attached model cannot be exported, traced or compiled into one graph. Call remove() on "
+    "what attach has returned, and use rfpad.torch.with_lengths(model, example), which gives a "
+    "module that can."
+)
 
 
 class Attachment:
@@ -33,15 +44,52 @@ class Attachment:
 
     __name__ = "forward"
 
-    def __init__(self, model: nn.Module, source: Source, options: Options) -> None:
+    def __init__(self, model: nn.Module, source: Source, options: Options, required: bool) -> None:
         self.model, self.source, self.keywords = model, source, options._asdict()
-        self.replaced = vars(model).get("forward")
+        self.required = required
+        self.replaced = vars(model).pop("forward", None)
         self.is_removed = False
         self.one_by_one: dict[str, str] = {}
+        self.key = _free_key(model)
+        """The attribute of the model under which a wrapper of `forward` finds this object."""
+        self._install()
+        model.forward = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The model's own attributes are not there yet, and are added to those set here.
+        vars(self).update(state, keywords=Options.stored(state["keywords"])._asdict())
+        if "key" not in state:  # Release 0.2 has stored it.
+            self.required, self.key = True, _free_key(self.model)
+        self._install()
+
+    def _install(self) -> None:
+        attributes = vars(self.model)
+        attributes[self.key] = self
+        if not self.is_removed:
+            for name in methods.public_methods(type(self.model)):
+                attributes.setdefault(name, AttachedMethod(self, name))
+            attributes[internals.REPLICATE] = refuse_replica
+
+    def remove(self) -> None:
+        """Let the model run as it did before `attach`."""
+        if self.is_removed:
+            return
+        self.is_removed, attributes = True, vars(self.model)
+        for name, value in list(attributes.items()):
+            if value is refuse_replica or type(value) is AttachedMethod:
+                del attributes[name]
+        if attributes.get("forward") is self:  # or else a wrapper still calls this object
+            del attributes["forward"], attributes[self.key]
+            if self.replaced is not None:
+                attributes["forward"] = self.replaced
 
     @property
     def options(self) -> Options:
         return Options(**self.keywords)
+
+    @property
+    def argument(self) -> str:
+        return self.source if isinstance(self.source, str) else ""
 
     @property
     def __wrapped__(self) -> Any:
@@ -52,37 +100,179 @@ class Attachment:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
-    def remove(self) -> None:
-        """Let the model run as it did before `attach`."""
-        self.is_removed = True
-        if vars(self.model).get("forward") is self:
-            del self.model.forward
-            if self.replaced is not None:
-                self.model.forward = self.replaced
+    @property
+    def __code__(self) -> Any:
+        return type(self.model).forward.__code__
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this and binds it anew, so in a copy it must find the copy's object."""
+        key = self.key
+
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[key](*args, **kwargs)
+
+        signature = self.__signature__
+        model = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [model, *signature.parameters.values()]
+        vars(forward)["__signature__"] = signature.replace(parameters=parameters)
+        forward.__name__ = key  # A bound method is pickled as the attribute of this name.
+        return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and not self.is_removed:
-            refuse_to_compile()
-        forward, name = self.__wrapped__, self.source if isinstance(self.source, str) else ""
-        running = THREAD.run or THREAD.call
-        if self.is_removed or (running and self in running.scopes):
+        if self.is_removed:
+            return self.__wrapped__(*args, **kwargs)
+        return _uncompiled(self._forward, args, kwargs)
+
+    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        forward, running = self.__wrapped__, THREAD.run or THREAD.call
+        if running and self in running.scopes:
             return forward(*args, **kwargs)
-        if running is not None:
-            return nesting.run_inside(self, forward, self._lengths, (args, kwargs), name)
-        if (n := self._lengths(args, kwargs)) is None:
+        if running:
+            return self.run_inside(forward, *args, **kwargs)
+        if (n := self._lengths(forward, args, kwargs)) is None:
+            self._check_unpadded("forward", forward, args, kwargs)
             self.one_by_one.clear()
             return forward(*args, **kwargs)
-        result, self.one_by_one = WholeCall([self], forward, self.options, name).run(
-            n, args, kwargs
-        )
+        whole = WholeCall([self], forward, self.options, self.argument)
+        result, self.one_by_one = whole.run(n, args, kwargs)
         return result
 
-    def _lengths(self, args: Any, kwargs: dict[str, Any]) -> NDArray[Any] | None:
+    def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model, or a method of it, as a part of a model that is being followed."""
+
+        def find(args: Any, kwargs: dict[str, Any]) -> NDArray[Any] | None:
+            return self._lengths(forward, args, kwargs)
+
+        return nesting.run_inside(self, forward, find, (args, kwargs), self.argument)
+
+    def lengths_for(self, call: methods.MethodCall) -> NDArray[Any] | None:
+        # A function is written for the arguments of `forward`, and gets them there.
+        if call.calls_model and not self.argument:
+            return None
+        try:
+            n = self._lengths(call.method, call.args, call.kwargs)
+        except LookupError as error:
+            if call.is_innermost:
+                raise call.error(
+                    f"is given to the function of attach, which raises {error!r}. Let that "
+                    "function handle the arguments of this method too, or name the argument."
+                ) from error
+            return None
+        if n is None and call.is_on_result():
+            return call.lengths_of_result()
+        if n is None and call.is_innermost and not call.calls_model:
+            self._check_unpadded(call.name, call.method, call.args, call.kwargs)
+        return n
+
+    def _lengths(self, method: Any, args: Any, kwargs: dict[str, Any]) -> NDArray[Any] | None:
         if isinstance(self.source, str):
-            n = by_name(self.__wrapped__, args, kwargs).get(self.source)
+            n = by_name(method, args, kwargs).get(self.source)
         else:
             n = self.source(args, kwargs)
+        if type(n) is Tensor and n.is_floating_point() and n.dim() == 1:
+            n = self._from_shares(n, methods.first_batch(method, args, kwargs))
         return None if n is None else nesting.read_lengths(n)
+
+    def _from_shares(self, n: Tensor, x: Tensor | None) -> Any:
+        """SpeechBrain gives each length as a share of the padded size."""
+        shares, axes = np.array(n.tolist()), self.options.axes
+        if x is None or not len(n) or not ((shares >= 0) & (shares <= 1)).all():
+            return n
+        if axes is None and x.dim() > 2:
+            raise LengthsError(
+                f"{self.argument or 'n'} holds shares of an axis of the input, of shape "
+                f"{list(x.shape)}. Say which axis, as in attach(..., axes=1)."
+            )
+        axis = given_lengths.named_axes(1 if axes is None else axes, x.dim())[0]
+        return np.rint(shares * x.shape[axis]).astype(np.int64)
+
+    def _check_unpadded(self, name: str, method: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """A call with no lengths would silently read its padding."""
+        x = methods.first_batch(method, args, kwargs) if self.required else None
+        if x is None or len(x) < 2 or generating.UNPADDED_MODEL.get() is self.model:
+            return
+        given = [key for key, value in by_name(method, args, kwargs).items() if value is not None]
+        if not self.argument:
+            cause = "the function of attach has returned None. Let it return their lengths."
+        elif _takes(method, self.argument):
+            cause = f"no {self.argument}. It got {', '.join(given)}. Pass {self.argument} too, or "
+            cause += "attach the model under the name of the argument that has the lengths."
+        else:
+            cause = (
+                f"it has no argument {self.argument}. Call it inside rfpad.torch.lengths(model, "
+            )
+            cause += "n), or use rfpad.torch.batch_map."
+        if self.argument == "attention_mask":
+            cause += " A processor gives that mask if you pass return_attention_mask=True."
+        raise LengthsError(
+            f"{type(self.model).__name__}.{name} is attached, and got {len(x)} rows, but {cause} "
+            "If such a batch has no padding, or the model needs its padding as Whisper does, "
+            "attach with required=False."
+        )
+
+
+class AttachedMethod:
+    """Takes the place of another public method. Pickled models name this class."""
+
+    def __init__(self, attachment: Attachment, name: str) -> None:
+        self.attachment, self.__name__ = attachment, name
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.attachment.model
+
+    @property
+    def __func__(self) -> Any:
+        return getattr(type(self.__self__), self.__name__)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.__func__.__get__(self.__self__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.attachment.is_removed:
+            return self.__wrapped__(*args, **kwargs)
+        return _uncompiled(self._call, args, kwargs)
+
+    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        scope, method = self.attachment, self.__wrapped__
+        result = methods.call(scope, self.__name__, method, args, kwargs)
+        if inspect.isgenerator(result) and scope.argument in by_name(method, args, kwargs):
+            raise LengthsError(
+                f"{type(scope.model).__name__}.{self.__name__} is a generator, so it runs when its "
+                "lengths are gone. Call it on each sequence alone, without its lengths."
+            )
+        return result
+
+
+def refuse_replica() -> NoReturn:
+    """A replica would share the attachment, and run the original's weights. Pickles name this."""
+    raise LengthsError(
+        "an attached model cannot be spread over devices by DataParallel. Start a process for "
+        "each device, as torchrun does, and use DistributedDataParallel; or show the program one "
+        "device only, with CUDA_VISIBLE_DEVICES=0."
+    )
+
+
+def _uncompiled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.compile` leaves this call out of its graph."""
+    if torch.compiler.is_dynamo_compiling():
+        return internals.call_outside_graph(function, args, kwargs, reason=_CANNOT_COMPILE)
+    if torch.compiler.is_compiling() or internals.is_jit_tracing():
+        raise LengthsError(_CANNOT_COMPILE)
+    if internals.is_compiler_loaded() and not (THREAD.run or THREAD.call):
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return function(args, kwargs)
+
+
+def _free_key(model: nn.Module) -> str:
+    keys = (f"_rfpad_attachment_{number}" for number in itertools.count())
+    return next(key for key in keys if key not in vars(model))
 
 
 def attach(
@@ -90,29 +280,38 @@ def attach(
     source: Source,
     axes: given_lengths.Axes = None,
     side: Literal["right", "left"] = "right",
-    fill: Fill = 0,
+    fill: Fill | None = None,
     fallback: bool = True,
+    *,
+    required: bool = True,
+    shared: Names = (),
+    per_row: Names = (),
 ) -> Attachment:
-    """Run each later call of a model as if it were inside `lengths`.
+    """Run each later call of a model, and of its methods, as if it were inside `lengths`.
 
-    Use this where a library calls the model for you. A call that brings no lengths runs as it
-    always did. The model can still be copied, pickled and wrapped in `DistributedDataParallel`.
+    Use this where a library calls the model for you. The model can still be copied, pickled and
+    wrapped in `DistributedDataParallel`.
 
     Args:
         model: Any module. For `generate`, attach the encoder.
-        source: The name of the argument that holds the mask or the lengths. It may also be a
-            function that gets the call's `args` and `kwargs`, and returns them or `None`.
+        source: The name of the argument that holds the mask, the lengths, or the lengths as
+            shares of the padded size. It may also be a function that gets the call's `args` and
+            `kwargs`, and returns them or `None`.
         axes: As in `lengths`.
         side: As in `lengths`.
         fill: As in `lengths`.
         fallback: As in `lengths`.
+        required: Whether a call with two or more rows must bring its lengths. With `False`, a
+            call that brings none runs as it did before `attach`, and reads any padding it has.
+        shared: As in `lengths`.
+        per_row: As in `lengths`.
 
     Returns:
         The scope. Its `remove()` undoes this, and its `one_by_one` names the modules that ran once
         per sequence in the most recent call.
 
     Raises:
-        ValueError: If the model has no argument of that name.
+        ValueError: If no method of the model has an argument of that name.
 
     Example:
         >>> class Mean(torch.nn.Module):
@@ -124,7 +323,10 @@ def attach(
         [2.0, 5.0]
         >>> scope.remove()
     """
-    model, options = checked_model(model), checked_options(axes, side, fill, fallback)
+    model, options = (
+        checked_model(model),
+        checked_options(axes, side, fill, fallback, shared, per_row),
+    )
     if isinstance(source, str):
         _check_name(model, source)
     elif not callable(source):
@@ -132,19 +334,29 @@ def attach(
             f"source is a {type(source).__name__}. Pass the name of the argument that holds the "
             "mask or the lengths, or a function. For lengths that you have now, use lengths()."
         )
-    if isinstance(earlier := vars(model).get("forward"), Attachment):
+    for earlier in [value for value in vars(model).values() if isinstance(value, Attachment)]:
         earlier.remove()
-    attachment = Attachment(model, source, options)
-    model.forward = attachment
-    return attachment
+    return Attachment(model, source, options, required)
+
+
+def _parameters(method: Callable[..., Any]) -> dict[str, bool]:
+    """Each parameter's name, and whether it takes any keyword."""
+    parameters = inspect.signature(method).parameters
+    return {name: value.kind is value.VAR_KEYWORD for name, value in parameters.items()}
+
+
+def _takes(method: Callable[..., Any], name: str) -> bool:
+    parameters = _parameters(method)
+    return name in parameters or any(parameters.values())
 
 
 def _check_name(model: nn.Module, name: str) -> None:
-    parameters = inspect.signature(model.forward).parameters
-    names = [each.name for each in parameters.values() if each.kind is not each.VAR_KEYWORD]
-    is_typo = bool(difflib.get_close_matches(name, names, cutoff=0.85))
-    if name not in names and (is_typo or len(names) == len(parameters)):
+    every = ["forward", *methods.public_methods(type(model))]
+    if any(name in _parameters(getattr(model, method)) for method in every):
+        return
+    names = [key for key, takes_any in _parameters(model.forward).items() if not takes_any]
+    if difflib.get_close_matches(name, names, cutoff=0.85) or not _takes(model.forward, name):
         raise LengthsError(
-            f"{type(model).__name__}.forward has no argument {name!r}. Name one of these: "
-            f"{', '.join(names)}."
+            f"{type(model).__name__}.forward has no argument {name!r}, and neither has another "
+            f"method. Name one of these: {', '.join(names)}."
         )

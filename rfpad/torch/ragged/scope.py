@@ -6,18 +6,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from rfpad.torch.layers.kinds import NORMS, WINDOWS
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import methods, trees
 from rfpad.torch.ragged.boundary import given_lengths
+from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function
 from rfpad.torch.ragged.running import hooks, nesting, patches
-from rfpad.torch.ragged.running.whole_call import Options, WholeCall
+from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill
@@ -34,6 +34,8 @@ class LengthsScope:
             or that has an op which did, with the reason. The model itself is `""`.
     """
 
+    argument = ""
+
     def __init__(self, model: nn.Module, n: NDArray[Any], options: Options) -> None:
         self.model, self.n, self.options = model, n, options
         self.axes, self.side = options.axes, options.side
@@ -45,14 +47,21 @@ class LengthsScope:
 
     def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the model. Its own hooks see the user's arguments, and the padded results."""
+        self._start()
+        model = self.model
+        return hooks.call_with_hooks(model, args, kwargs, self._forward, _outside, Journal())
+
+    def lengths_for(self, call: methods.MethodCall) -> NDArray[Any] | None:
+        self._start()
+        return call.lengths_of_result() if call.is_on_result() else self.n
+
+    def _start(self) -> None:
         self._was_called = True
         if is_in_custom_function() and self._wants_gradients and not THREAD.is_in_checkpoint:
             raise LengthsError(
                 "the model is called inside a custom autograd Function, which may repeat it when "
                 "the scope is gone. For activation checkpointing, use torch.utils.checkpoint."
             )
-        model = self.model
-        return hooks.call_with_hooks(model, args, kwargs, self._forward, _outside, Journal())
 
     def _forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = WholeCall([self], model.forward, self.options)
@@ -72,7 +81,7 @@ class LengthsScope:
 
     def check_outside_call(self, module: nn.Module) -> None:
         """A layer that is reached around the model's own call would silently read the padding."""
-        if module._modules.get("_orig_mod") is self.model:
+        if internals.compiled_original(module) is self.model:
             refuse_to_compile()
         if not internals.is_in_backward() and module in self._names:
             if isinstance(module, WINDOWS + NORMS):
@@ -86,8 +95,9 @@ class LengthsScope:
     def _refusal(self, module: nn.Module) -> LengthsError:
         return LengthsError(
             f"{self._names[module]} ({type(module).__name__}) ran outside a call of the model, so "
-            "its lengths cannot be told. Call model(x), not model.forward(x); for another method, "
-            "give rfpad.torch.lengths the submodule that gets the input."
+            "its lengths cannot be told. Call model(x), not model.forward(x), or look up a public "
+            "method of the model inside the block and pass it the batch. To call a submodule, give "
+            "that submodule to rfpad.torch.lengths."
         )
 
 
@@ -113,14 +123,18 @@ def lengths(
     n: Any,
     axes: given_lengths.Axes = None,
     side: Literal["right", "left"] = "right",
-    fill: Fill = 0,
+    fill: Fill | None = None,
     fallback: bool = True,
+    *,
+    shared: Names = (),
+    per_row: Names = (),
 ) -> Iterator[LengthsScope]:
     """Give each sequence of a padded batch the result that it gets alone.
 
     In the block, `model(x, ...)` returns for each sequence what the model returns for that
-    sequence in a batch of one, cropped to its length. A part of the model that cannot run on the
-    whole batch runs once per sequence.
+    sequence in a batch of one, cropped to its length. So does each public method that passes the
+    batch on to a layer, such as `encode`. A part of the model that cannot run on the whole batch
+    runs once per sequence.
 
     Args:
         model: Any module. A scope on a submodule, inside the model's scope, gives that
@@ -130,8 +144,11 @@ def lengths(
         axes: The ragged axes of that input. By default they are its first spatial axes.
         side: `"left"` if the padding is in front. The results are then padded in front too.
         fill: What the results hold past their lengths: a number, or a vector with a number for
-            each feature.
+            each feature. By default masks, and scores that the model has just masked, keep the
+            stock model's values there, and all else holds 0.
         fallback: With `False`, a part that would run once per sequence raises instead.
+        shared: The names of arguments that every sequence gets whole. Give them where rfpad asks.
+        per_row: The names of arguments that have a row for each sequence, likewise.
 
     Yields:
         The scope. Its `one_by_one` names the modules that ran once per sequence, with the reasons.
@@ -147,10 +164,9 @@ def lengths(
         [2.0, 5.0]
     """
     model = checked_model(model)
-    scope = LengthsScope(
-        model, nesting.read_lengths(n), checked_options(axes, side, fill, fallback)
-    )
-    with patches.installed(), using((*SCOPES.get(), scope)):
+    options = checked_options(axes, side, fill, fallback, shared, per_row)
+    scope = LengthsScope(model, nesting.read_lengths(n), options)
+    with patches.installed(), methods.covered(type(model)), using((*SCOPES.get(), scope)):
         hooks.SCOPED_MODELS.append(model)
         try:
             yield scope
@@ -164,21 +180,11 @@ def checked_model(model: object) -> nn.Module:
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return checked_model(model.module)
-    is_compiled = hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
     is_spread = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
-    if is_compiled or is_spread or isinstance(model, torch.jit.ScriptModule):
+    if internals.is_compiled(model) or is_spread or isinstance(model, torch.jit.ScriptModule):
         raise LengthsError(
             "the model is compiled, scripted or in DataParallel, so rfpad cannot see its layers "
             "run. Pass the plain module; DistributedDataParallel works too. To compile or export "
             "a model with its lengths, use rfpad.torch.with_lengths."
         )
     return model
-
-
-def checked_options(axes: given_lengths.Axes, side: str, fill: Fill, fallback: bool) -> Options:
-    if side not in ("right", "left"):
-        raise LengthsError(f'side is {side!r}. Use "right" or "left".')
-    numbers = np.array(fill.tolist() if isinstance(fill, torch.Tensor) else fill)
-    if numbers.ndim > 1 or numbers.dtype.kind not in "biuf":
-        raise LengthsError("fill must be a number, or a vector with a number for each feature.")
-    return Options(axes, side, numbers.tolist(), fallback)

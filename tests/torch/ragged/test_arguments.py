@@ -167,7 +167,7 @@ def test_a_model_may_put_its_result_into_the_dict_that_it_is_given():
 def test_an_attached_model_takes_its_lengths_from_each_call(source):
     model = Encoder()
     plain, masked = model(X), model(X, MASK)
-    scope = attach(model, source)
+    scope = attach(model, source, required=False)
     torch.testing.assert_close(model(X, attention_mask=MASK), expected(Encoder()))
     assert torch.equal(model(X), plain)
     scope.remove()

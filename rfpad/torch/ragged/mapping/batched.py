@@ -113,7 +113,7 @@ def _with_answers(
     """
     waiting: collections.deque[tuple[nn.Module, Any]] = collections.deque()
 
-    def answer(module: nn.Module, call: Callable[[], Any]) -> Any:
+    def answer(module: nn.Module, arguments: Any, call: Callable[[], Any]) -> Any:
         if waiting and waiting[0][0] is module:
             return waiting.popleft()[1]
         waiting.clear()

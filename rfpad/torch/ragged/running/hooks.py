@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import BackwardHook
 
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.values.journal import Journal, SavedItems
 from rfpad.torch.scopes import scope_of
+from rfpad_torch import internals
 
 Forward = Callable[[nn.Module, Any, dict[str, Any]], Any]
 Invoke = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
@@ -38,16 +37,7 @@ def directly(hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or len(torch_module._global_forward_pre_hooks) > 1  # one is the guard
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return internals.has_hooks(module, ignored_global_pre_hooks=1)  # the guard
 
 
 def call_with_hooks(
@@ -62,12 +52,11 @@ def call_with_hooks(
     args, kwargs = _run_pre_hooks(module, args, kwargs, invoke, journal)
     if invoke is None:
         return forward(module, args, kwargs)
-    after = [*torch_module._global_forward_hooks.items(), *module._forward_hooks.items()]
-    named = {*module._forward_hooks_with_kwargs, *torch_module._global_forward_hooks_with_kwargs}
+    after = internals.hooks_after(module)
 
-    def run(key: int, hook: Any, result: Any) -> Any:
-        given = (args, kwargs, result) if key in named else (args, result)
-        changed = invoke(functools.partial(hook, module), given)
+    def run(hook: internals.Hook, result: Any) -> Any:
+        given = (args, kwargs, result) if hook.takes_keywords else (args, result)
+        changed = invoke(functools.partial(hook.function, module), given)
         return result if changed is None else changed
 
     backward, result = _backward_hook(module), None
@@ -75,16 +64,12 @@ def call_with_hooks(
         args = invoke(backward.setup_input_hook, (args,)) if backward else args
         result = forward(module, args, kwargs)
         while after:
-            result = run(*after.pop(0), result)
+            result = run(after.pop(0), result)
     except BaseException:
-        always = (
-            module._forward_hooks_always_called,
-            torch_module._global_forward_hooks_always_called,
-        )
-        for key, hook in after:
-            if any(key in each for each in always):
+        for hook in after:
+            if hook.runs_after_errors:
                 with contextlib.suppress(Exception):
-                    run(key, hook, result)
+                    run(hook, result)
         raise
     return invoke(backward.setup_output_hook, (result,)) if backward else result
 
@@ -92,9 +77,10 @@ def call_with_hooks(
 def _run_pre_hooks(
     module: nn.Module, args: Any, kwargs: dict[str, Any], invoke: Invoke | None, journal: Journal
 ) -> tuple[Any, dict[str, Any]]:
-    hooks = [*torch_module._global_forward_pre_hooks.items(), *module._forward_pre_hooks.items()]
-    for key, hook in (each for each in hooks if each[1] is not guard):
-        if getattr(hook, "__func__", None) is LazyModuleMixin._infer_parameters:
+    for hook, takes_keywords, _ in internals.hooks_before(module):
+        if hook is guard:
+            continue
+        if internals.initializes_lazily(hook):
             journal.is_paused = True
             try:
                 hook(module, args, kwargs)
@@ -102,7 +88,7 @@ def _run_pre_hooks(
                 journal.is_paused = False
         elif type(hook).__module__.startswith("torch.nn.utils."):
             hook(module, args)  # such as weight_norm's, which only computes a weight
-        elif invoke is not None and key in module._forward_pre_hooks_with_kwargs:
+        elif invoke is not None and takes_keywords:
             changed = invoke(functools.partial(_with_keywords, hook, module), ((args, kwargs),))
             args, kwargs = changed or (args, kwargs)
         elif invoke is not None:
@@ -120,8 +106,7 @@ def _with_keywords(hook: Any, module: nn.Module, arguments: Any) -> Any:
 
 
 def _backward_hook(module: nn.Module) -> BackwardHook | None:
-    full, others = module._get_backward_hooks()
-    before = module._get_backward_pre_hooks()
+    full, others, before = internals.backward_hooks(module)
     if others:
         raise LengthsError(
             f"a {type(module).__name__} has a hook from register_backward_hook, which would see "

@@ -27,7 +27,7 @@ _CHANGERS = """
 """
 
 
-class _Shared:
+class Shared:
     """A change of the whole process, which lasts as long as any thread needs it."""
 
     def __init__(self, make: Callable[[contextlib.ExitStack], None]) -> None:
@@ -49,7 +49,7 @@ class _Shared:
                     self._undo.close()
 
 
-@_Shared
+@Shared
 def installed(undo: contextlib.ExitStack) -> None:
     def replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -69,7 +69,7 @@ def installed(undo: contextlib.ExitStack) -> None:
     undo.callback(engine.interceptors.remove, rfpad_op)
 
 
-@_Shared
+@Shared
 def without_compiler(undo: contextlib.ExitStack) -> None:
     """A compiled part of the model runs as it is written, so that it can be followed."""
     if internals.is_compiler_loaded():
@@ -85,7 +85,7 @@ def _calling(original: Any) -> Any:
             return running.call_module(module, args, kwargs)
         if (interceptor := INTERCEPTION.interceptor) is not None:
             with intercepting_modules(None):
-                return interceptor(module, lambda: call(module, *args, **kwargs))
+                return interceptor(module, (args, kwargs), lambda: call(module, *args, **kwargs))
         if (scope := scope_of(module)) is not None:
             return scope.call(args, kwargs)
         for each in SCOPES.get():

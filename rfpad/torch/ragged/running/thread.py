@@ -36,8 +36,8 @@ def watched_by(mode: TorchFunctionMode | None, **state: Any) -> Iterator[None]:
         _swap_modes(outer)
 
 
-Interceptor = Callable[[nn.Module, Callable[[], Any]], Any]
-"""Gets a module that is being called, and a function that makes the call."""
+Interceptor = Callable[[nn.Module, Any, Callable[[], Any]], Any]
+"""Gets a module that is being called, its arguments, and a function that makes the call."""
 
 
 class _Interception(threading.local):

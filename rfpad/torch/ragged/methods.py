@@ -1,0 +1,304 @@
+"""A model's other public methods, such as `encode`, under `lengths` and `attach`.
+
+Only running a method tells whether it passes the batch on to a layer. So it starts as it is. When
+it reaches a layer, what it has done so far is undone, and it starts again with the lengths.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rfpad.torch.ragged import generating, trees
+from rfpad.torch.ragged.alone.fallback import mutable_parts
+from rfpad.torch.ragged.boundary.arguments import by_name
+from rfpad.torch.ragged.boundary.options import Options
+from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.running import patches
+from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
+from rfpad.torch.ragged.running.whole_call import WholeCall
+from rfpad.torch.ragged.values.batch import THREAD
+from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of
+from rfpad.torch.ragged.values.padding import LAYOUTS
+from rfpad.torch.ragged.values.shapes import BatchAxis, ragged_axes
+from rfpad.torch.scopes import scope_of
+
+Method = Callable[..., Any]
+
+_LAYER_FUNCTIONS = (
+    "conv",
+    "linear",
+    "embedding",
+    "lstm",
+    "gru",
+    "rnn_",
+    "group_norm",
+    "batch_norm",
+)
+
+
+class Scope(Protocol):
+    """What `lengths` and `attach` give."""
+
+    model: nn.Module
+    one_by_one: dict[str, str]
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def argument(self) -> str:
+        """The name of the argument that brings the lengths, if one does."""
+
+    def run_inside(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def lengths_for(self, call: "MethodCall") -> NDArray[Any] | None:
+        """The lengths of a call that has reached a layer. With `None`, it goes on as it is."""
+
+
+_NAMES: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+
+
+def public_methods(kind: type) -> list[str]:
+    """The names of the methods that a class adds to those of every module."""
+    if kind not in _NAMES:
+        names = [x for x in dir(kind) if not x.startswith("_") and not hasattr(nn.Module, x)]
+        _NAMES[kind] = [x for x in names if inspect.isfunction(inspect.getattr_static(kind, x))]
+    return _NAMES[kind]
+
+
+def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The first argument that could be a padded batch."""
+    tensors = trees.tensors_in(list(by_name(method, args, kwargs).values()))
+    return next((x for x in tensors if x.dim() > 1 and not isinstance(x, nn.Parameter)), None)
+
+
+def call(scope: Scope, name: str, method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a bound method of the scope's model."""
+    running = THREAD.run or THREAD.call
+    if running and scope in running.scopes:
+        return method(*args, **kwargs)
+    if (x := first_batch(method, args, kwargs)) is None:
+        return method(*args, **kwargs)
+    if running:
+        return scope.run_inside(method, *args, **kwargs)
+    if name == "generate" and generating.is_from_transformers(scope.model):
+        with generating.checked(scope.model, scope.options, x, kwargs):
+            return method(*args, **kwargs)
+    return MethodCall(scope, name, method, x, (args, kwargs)).run()
+
+
+class _Restart(BaseException):
+    """A call has reached a layer, and has lengths."""
+
+    def __init__(self, call: "MethodCall", n: NDArray[Any]) -> None:
+        self.call, self.n = call, n
+
+
+class _Trains(BaseException):
+    """A method has started a backward pass."""
+
+
+class MethodCall:
+    """One call of a method. `x` is its first argument that could be a padded batch."""
+
+    def __init__(self, scope: Scope, name: str, method: Method, x: Tensor, arguments: Any) -> None:
+        self.scope, self.name, self.method, self.x = scope, name, method, x
+        self.args, self.kwargs = arguments
+        self.options = scope.options
+        self.calls_model = False
+        """Whether the first layer that it reaches is the model itself."""
+        self.is_innermost = True
+        self._journal = Journal()
+        self._writes_with_gradient = False
+
+    def run(self) -> Any:
+        own = containers_of(self.scope.model, is_changing=True)
+        for container in (*own, *mutable_parts((*self.args, *self.kwargs.values()))):
+            self._journal.add(SavedItems(container))
+        try:
+            with _watching(self):
+                return self.method(*self.args, **self.kwargs)
+        except _Restart as restart:
+            if restart.call is not self:
+                raise
+            n = restart.n
+        self._journal.undo_since(0)
+        if self._writes_with_gradient:
+            raise self.error("writes into an argument that needs a gradient. Work on a copy.")
+        whole = WholeCall([self.scope], self.method, self.options, self.scope.argument)
+        try:
+            with _without_backward():
+                result, self.scope.one_by_one = whole.run(n, self.args, self.kwargs)
+        except _Trains:
+            if not self.calls_model:
+                raise self.error(
+                    "calls backward(). Return the loss, and call it outside."
+                ) from None
+            # A training step: only the model's own call in it gets the lengths.
+            return self.method(*self.args, **self.kwargs)
+        return result
+
+    def error(self, text: str) -> LengthsError:
+        return LengthsError(f"{type(self.scope.model).__name__}.{self.name} {text}")
+
+    def is_on_result(self) -> bool:
+        """Whether its input is a result of a scope, as `decode` gets one from `encode`."""
+        return self.x in LAYOUTS
+
+    def lengths_of_result(self) -> NDArray[Any] | None:
+        """Such an input has lengths of its own, or no ragged axis."""
+        layout = LAYOUTS.get(self.x)
+        if layout is None or (n := layout.lengths()) is None:
+            return None
+        if layout.batch_axis != BatchAxis(0) or layout.is_packed:
+            raise self.error(
+                "gets a result whose first axis is not the batch. Give its lengths to the "
+                "submodule that takes it, or run both steps in one function of batch_map."
+            )
+        side = "left" if layout.left else "right"
+        self.options = self.options._replace(axes=ragged_axes(layout.extents), side=side)
+        return n.numpy()
+
+    def before_write(self, tensor: Tensor) -> None:
+        self._journal.save_tensor(tensor)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            given = map(loop.memory_of, trees.tensors_in((self.args, self.kwargs)))
+            self._writes_with_gradient |= loop.memory_of(tensor) in given
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.waiting: list[MethodCall] = []
+        """The calls that have not reached a layer yet, outermost first."""
+        self.is_watching = False
+
+
+_STATE = _ThreadState()
+
+
+@contextlib.contextmanager
+def _watching(call: MethodCall) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not _STATE.is_watching:
+            stack.enter_context(patches.installed())
+            stack.enter_context(_Watcher())
+            stack.callback(setattr, _STATE, "is_watching", False)
+            _STATE.is_watching = True
+        if INTERCEPTION.interceptor is not _intercept:
+            stack.enter_context(intercepting_modules(_intercept))
+        _STATE.waiting.append(call)
+        try:
+            yield
+        finally:
+            if call in _STATE.waiting:
+                _STATE.waiting.remove(call)
+
+
+def _intercept(module: nn.Module, arguments: Any, proceed: Callable[[], Any]) -> Any:
+    if _STATE.waiting and trees.tensors_in(arguments):
+        _reach(lambda model: module in model.modules(), module)
+    return proceed()
+
+
+def _reach(has_layer: Callable[[nn.Module], bool], module: nn.Module | None = None) -> None:
+    """Start the outermost call again that has lengths. The others go on as they are."""
+    calls = [call for call in _STATE.waiting if has_layer(call.scope.model)]
+    _STATE.waiting = [call for call in _STATE.waiting if call not in calls]
+    for call in calls:
+        call.calls_model, call.is_innermost = module is call.scope.model, call is calls[-1]
+        if (n := call.scope.lengths_for(call)) is not None:
+            raise _Restart(call, n)
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees writes, and layers that are run without a call of their module."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _STATE.waiting:
+            if getattr(func, "__name__", "").startswith(_LAYER_FUNCTIONS):
+                given = set(map(id, trees.tensors_in((args, kwargs))))
+                _reach(lambda model: not given.isdisjoint(map(id, model.parameters())))
+            for tensor in writes.targets_of(func, args, kwargs):
+                for call in _STATE.waiting:
+                    call.before_write(tensor)
+        return func(*args, **kwargs)
+
+
+_IS_IN_METHOD = ContextVar("rfpad.torch.ragged.methods", default=False)
+
+
+@patches.Shared
+def _backward_is_watched(undo: contextlib.ExitStack) -> None:
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        if _IS_IN_METHOD.get():
+            raise _Trains
+        original(*args, **kwargs)
+
+    torch.autograd.backward = backward
+    undo.callback(setattr, torch.autograd, "backward", original)
+
+
+@contextlib.contextmanager
+def _without_backward() -> Iterator[None]:
+    """Each sequence would run its own backward pass, and its own step of the optimizer."""
+    token = _IS_IN_METHOD.set(True)
+    try:
+        with _backward_is_watched():
+            yield
+    finally:
+        _IS_IN_METHOD.reset(token)
+
+
+_PATCHES: dict[type, patches.Shared] = {}
+_PATCHES_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def covered(kind: type) -> Iterator[None]:
+    """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
+
+    def replace(undo: contextlib.ExitStack) -> None:
+        undo.callback(_PATCHES.pop, kind)
+        for name in public_methods(kind):
+            if name in vars(kind):
+                undo.callback(setattr, kind, name, vars(kind)[name])
+            else:
+                undo.callback(delattr, kind, name)
+            setattr(kind, name, _covering(name, getattr(kind, name)))
+
+    stack = contextlib.ExitStack()
+    with _PATCHES_LOCK:
+        stack.enter_context(_PATCHES.setdefault(kind, patches.Shared(replace))())
+    try:
+        yield
+    finally:
+        with _PATCHES_LOCK:
+            stack.close()
+
+
+def _covering(name: str, function: Any) -> Any:
+    function = getattr(function, "uncovered", function)  # a base class may have a scope too
+
+    @functools.wraps(function)
+    def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (scope := scope_of(model)) is None:
+            return function(model, *args, **kwargs)
+        return call(scope, name, function.__get__(model), args, kwargs)
+
+    method.uncovered = function  # type: ignore[attr-defined]
+    return method

@@ -1,0 +1,257 @@
+"""A model's other public methods, inside `lengths` and after `attach`."""
+
+import contextlib
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.nn import functional as F
+
+from rfpad.torch import attach, lengths, lengths_of
+from tests.support.batches import joined, padded
+
+N = [5, 8, 4]
+X = padded((3, 2, 8), N)
+
+
+class Codec(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder = nn.Sequential(nn.Conv1d(2, 3, 2), nn.GroupNorm(1, 3)).double()
+        self.head = nn.Linear(3, 1).double()
+        self.calls = 0
+
+    def forward(self, x, n=None):
+        return self.encoder(x)
+
+    def encode(self, x, n=None):
+        return self.encoder(x - x.mean(2, True))
+
+    def decode(self, z):
+        return self.head(z.amax(2) - z.mean(2))
+
+    def classify(self, pooled):
+        return self.head(pooled)
+
+    @torch.no_grad()
+    def embed(self, x, n=None):
+        return self.encode(x * x.std(2, keepdim=True)).mean(2)
+
+    def predict(self, x, n=None):
+        return self(x - x.mean(2, True), n).mean(2)
+
+    def by_weight(self, x, n=None):
+        return F.conv1d(x, self.encoder[0].weight).mean(2)
+
+    def by_forward(self, x, n=None):
+        return self.encoder[0].forward(x).mean(2)
+
+    def scale_and_embed(self, x, n=None):
+        self.calls += 1
+        return self.encoder(x.mul_(2)).mean(2) + x.amax((1, 2))[:, None]
+
+    def prepare(self, x, n=None, log=None):
+        log.append(x)
+        return x.flip(2)
+
+    def step(self, x, n=None):
+        self(x, n).square().sum().backward()
+
+    def step_of_encoder(self, x, n=None):
+        self.encoder(x).sum().backward()
+
+    def with_own_lengths(self, x):
+        return self.head(self(x, N).sum(2))
+
+    def stream(self, x, n=None):
+        yield self.encoder(x)
+
+
+@contextlib.contextmanager
+def attached(model, n):
+    yield attach(model, "n")
+
+
+@pytest.fixture(params=[lengths, attached])
+def scope(request):
+    return request.param
+
+
+@pytest.mark.parametrize("name", ["embed", "predict", "by_weight", "by_forward"])
+def test_a_method_gives_each_sequence_its_result_alone(scope, name):
+    model = Codec()
+    with scope(model, N):
+        y = getattr(model, name)(X, n=N)
+    torch.testing.assert_close(y, joined(getattr(Codec(), name), X, N))
+
+
+def test_what_a_method_does_before_its_first_layer_is_done_once(scope):
+    model = Codec()
+    with scope(model, N):
+        y = model.scale_and_embed(X.clone(), N)
+    torch.testing.assert_close(y, joined(Codec().scale_and_embed, X, N))
+    assert model.calls == 1
+
+
+def test_a_method_that_reaches_no_layer_runs_once_and_untouched(scope):
+    model, log = Codec(), []
+    with scope(model, N):
+        assert torch.equal(model.prepare(X, N, log), X.flip(2))
+    assert [x is X for x in log] == [True]
+
+
+def test_a_method_that_gets_a_result_takes_the_lengths_of_that_result(scope):
+    model, plain = Codec(), Codec()
+    with scope(model, N):
+        z = model.encode(X, N)
+        found = model.decode(z), model.classify(model.embed(X, N))
+    assert lengths_of(z).tolist() == [4, 7, 3]
+    alone = [lambda x: plain.decode(plain.encode(x)), lambda x: plain.classify(plain.embed(x))]
+    torch.testing.assert_close(list(found), [joined(function, X, N) for function in alone])
+
+
+def test_a_training_step_runs_its_backward_pass_once(scope):
+    model, plain, passes = Codec(), Codec(), []
+    model.encoder[0].weight.register_hook(passes.append)
+    with scope(model, N):
+        model.step(X, N)
+        with pytest.raises(ValueError, match=r"Codec.step_of_encoder calls backward\(\)"):
+            model.step_of_encoder(X, N)
+    for row, n in enumerate(N):
+        plain.step(X[row : row + 1, :, :n])
+    torch.testing.assert_close(passes, [plain.encoder[0].weight.grad])
+
+
+def test_a_method_of_a_part_takes_that_parts_lengths():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = Codec()
+
+        def forward(self, x, other):
+            return self.part.embed(other) + x.sum()
+
+    model = Outer()
+    with lengths(model, [1, 2, 2]), lengths(model.part, N):
+        y = model(torch.zeros(3, 6), X)
+    torch.testing.assert_close(y, joined(Codec().embed, X, N))
+
+
+def test_a_block_leaves_the_class_and_its_other_instances_as_they_were():
+    class Child(Codec):
+        def embed(self, x):
+            return super().embed(x)
+
+    before, parent, child = (dict(vars(Codec)), dict(vars(Child))), Codec(), Child()
+    expected = parent.embed(X)
+    with lengths(parent, [2, 2, 2]), lengths(child, N):
+        torch.testing.assert_close(child.embed(X), joined(Codec().embed, X, N))
+        assert torch.equal(Codec().embed(X), expected)
+    assert (dict(vars(Codec)), dict(vars(Child))) == before
+
+
+def test_a_method_that_was_looked_up_before_the_block_is_refused():
+    model = Codec()
+    method = model.encode
+    with pytest.raises(ValueError, match="inside the block"), lengths(model, N):
+        method(X)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model(X), r"Codec.forward is attached, and got 3 rows, but no n. It got x"),
+        (lambda model: model.embed(X), "Codec.encode is attached"),
+        (lambda model: model.predict(X), "Codec.forward is attached"),
+        (lambda model: model.decode(X[:, [0, 1, 1]]), "it has no argument n. Call it inside"),
+    ],
+)
+def test_an_attached_model_refuses_rows_without_lengths_unless_they_are_not_required(call, message):
+    model = Codec()
+    attach(model, "n")
+    with pytest.raises(ValueError, match=message):
+        call(model)
+    attach(model, "n", required=False)
+    assert torch.equal(call(model), call(Codec()))
+
+
+def test_one_row_needs_no_lengths_and_a_block_can_give_them():
+    model = Codec()
+    attach(model, "n")
+    assert torch.equal(model.embed(X[:1]), Codec().embed(X[:1]))
+    with lengths(model, N):
+        torch.testing.assert_close(model.embed(X), joined(Codec().embed, X, N))
+
+
+@pytest.mark.parametrize("source", ["n", lambda args, kwargs: args[1]])
+def test_a_method_may_make_the_lengths_itself(source):
+    model, plain = Codec(), Codec()
+    attach(model, source)
+    expected = joined(lambda x: plain.head(plain(x).sum(2)), X, N)
+    torch.testing.assert_close(model.with_own_lengths(X), expected)
+
+
+def test_a_function_gives_a_methods_lengths_too():
+    model = Codec()
+    attach(model, lambda args, kwargs: args[1])
+    torch.testing.assert_close(model.embed(X, N), joined(Codec().embed, X, N))
+    with pytest.raises(ValueError, match="function of attach, which raises IndexError"):
+        model.encode(X)
+
+
+def test_lengths_may_be_shares_of_the_padded_size():
+    model, shares = Codec(), torch.tensor(N) / 8
+    attach(model, "n")
+    with pytest.raises(ValueError, match="Say which axis"):
+        model.embed(X, shares)
+    attach(model, "n", axes=2)
+    torch.testing.assert_close(model.embed(X, shares), joined(Codec().embed, X, N))
+
+
+def test_a_generator_is_refused():
+    model = Codec()
+    attach(model, "n")
+    with pytest.raises(ValueError, match="is a generator"):
+        model.stream(X, N)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_methods_of_a_copy_are_attached_and_use_its_weights(clone):
+    model = Codec()
+    attach(model, "n")
+    twin = clone(model)
+    nn.init.zeros_(model.encoder[0].weight)
+    torch.testing.assert_close(twin.embed(X, N), joined(Codec().embed, X, N))
+
+
+def test_methods_keep_their_signatures_and_remove_leaves_no_trace():
+    model = Codec()
+    scope = attach(model, "n")
+    assert inspect.signature(model.embed) == inspect.signature(Codec().embed)
+    scope.remove()
+    assert vars(model).keys() == vars(Codec()).keys()
+
+
+def test_a_codecs_encode_gives_each_recording_its_codes_alone():
+    torch.manual_seed(0)
+    config = hf.DacConfig(
+        encoder_hidden_size=2,
+        decoder_hidden_size=8,
+        downsampling_ratios=[2, 2],
+        n_codebooks=2,
+        codebook_size=16,
+        codebook_dim=2,
+    )
+    model, n = hf.DacModel(config).double().eval(), [41, 64, 30]
+    x = padded((3, 1, 64), n)
+    with lengths(model, n):
+        codes = model.encode(x).audio_codes
+    for row, own in enumerate(n):
+        alone = model.encode(x[row : row + 1, :, :own]).audio_codes
+        assert lengths_of(codes)[row] == alone.shape[2]
+        assert torch.equal(codes[row : row + 1, :, : alone.shape[2]], alone)
