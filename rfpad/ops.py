@@ -407,16 +407,13 @@ def call(
     else:
         is_spelt = is_eager and type(behavior) in (int, str)
         chosen, pinned = _resolved(behavior) if is_spelt else SETTING.resolve(behavior), True
-    site = advice.call_site() if behavior is None and is_eager else None
-    if site is not None:
-        advice.watch_recomputation(layer, chosen, site, recomputing=backend.is_recomputing())
     y, out_lengths = engine.run(
         layer, chosen, x, weight, bias, lengths, channels_last=channels_last
     )
-    if site is not None and not pinned:
+    if is_eager and not pinned:
         ragged = 0 if lengths is None else ragged_rank(backend.shape(out_lengths))
         sizes = spatial_sizes(backend, x, channels_last)
-        advice.warn_if_unpinned(layer, chosen, sizes, ragged, site)
+        advice.warn_if_unpinned(layer, chosen, sizes, ragged, advice.call_site())
     return y if lengths is None else (y, out_lengths)
 
 

@@ -15,8 +15,6 @@ Site = Line
 LIBRARIES = ("rfpad", "behavior_versions", "torch", "keras", "tensorflow")
 
 _warned: set[Site] = set()
-_used_forward: dict[Site, set[Behavior]] = {}
-_recomputed: set[Site] = set()
 
 
 class BehaviorWarning(UserWarning):
@@ -77,26 +75,6 @@ def _effects(old: Plan, new: Plan, inputs: Inputs) -> Iterator[str]:
         is_global = old.op.startswith("global")
         moved = 'the windows of "same" padding move with the size of the input'
         yield "padding moves the window off the last cells" if is_global else moved
-
-
-def watch_recomputation(layer: Layer, behavior: Behavior, site: Site, *, recomputing: bool) -> None:
-    """Warn if a backward pass repeats a call under another behavior than its forward pass had."""
-    if not recomputing:
-        if site in _recomputed:  # a new training step
-            _recomputed.discard(site)
-            _used_forward.pop(site, None)
-        _used_forward.setdefault(site, set()).add(behavior)
-        return
-    _recomputed.add(site)
-    for earlier in tuple(_used_forward.get(site, ())):
-        if earlier != behavior and earlier.plan(layer) != behavior.plan(layer):
-            _warn(
-                f"this {layer.op} ran at {earlier}, but the backward pass recomputes it at "
-                f"{behavior}, so its gradients may be wrong. A scope does not reach a "
-                "recomputation: pass behavior= to the op, or use a layer.",
-                site,
-            )
-            return
 
 
 def _warn(message: str, site: Site) -> None:

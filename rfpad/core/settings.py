@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from behavior_versions import Scope, Setting
+from rfpad.core.recomputation import carry_into_backward_pass
 from rfpad.histories import Behavior, parse_behavior
 from rfpad.histories.default import RfpadBehavior
 
@@ -26,6 +27,8 @@ def when_chosen(action: Callable[[], None]) -> None:
 
 def _note_choice() -> None:
     global _has_chosen
+    if not _has_chosen:
+        carry_into_backward_pass(SETTING)
     _has_chosen = True
     while _waiting_for_choice:
         _waiting_for_choice.pop()()

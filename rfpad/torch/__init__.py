@@ -4,6 +4,7 @@ Importing this package changes nothing in torch.
 """
 
 from rfpad.torch import stored_names as _stored_names
+from rfpad.torch.binding.model import bind
 from rfpad.torch.conversion import convert, restore_behavior, revert
 from rfpad.torch.dependence import batch_dependence
 from rfpad.torch.distributed import connect_once_chosen as _connect_once_chosen
@@ -44,6 +45,7 @@ __all__ = [
     "attach",
     "batch_dependence",
     "batch_map",
+    "bind",
     "convert",
     "lengths",
     "lengths_of",

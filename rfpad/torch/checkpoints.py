@@ -8,6 +8,7 @@ has cells that are neither off nor on, however lopsided it is.
 
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class RecordedModule(nn.Module):
         self._read_expected_record()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         record = destination[prefix + RECORD_KEY] = self.rfpad_behavior
-        _owners[record] = weakref.ref(self)
+        note_owner(record, self)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
         key = prefix + RECORD_KEY
@@ -91,21 +92,26 @@ def _read_before_call(module: Any, args: Any) -> None:
     module._read_expected_record()
 
 
-def owner_of(record: object) -> RecordedModule | None:
-    """Find the layer whose `state_dict` returned this very record."""
+def note_owner(record: Tensor, module: nn.Module) -> None:
+    """Remember which module has put a record into a state dict."""
+    _owners[record] = weakref.ref(module)
+
+
+def owner_of(record: object) -> Any:
+    """Find the module whose `state_dict` returned this very record."""
     reference = _owners.get(record) if isinstance(record, Tensor) else None
     return reference() if reference else None
 
 
-def read_record(stored: object, key: str) -> Behavior:
+def read_record(stored: object, key: str, parse: Callable[[str], Any] = parse_behavior) -> Any:
     """Decode the record under a key, or raise a `BehaviorMismatchError` that names the key."""
     try:
-        return decode(stored)
+        return decode(stored, parse)
     except ConfigError as error:
         raise BehaviorMismatchError(f"{printable(key)}: {error}") from None
 
 
-def encode(behavior: Behavior) -> torch.Tensor:
+def encode(behavior: Behavior | str) -> torch.Tensor:
     """Build the record of a behavior, on the CPU."""
     text = str(behavior).encode()
     data = _checksum(text) + text
@@ -113,7 +119,7 @@ def encode(behavior: Behavior) -> torch.Tensor:
     return torch.from_numpy(np.unpackbits(np.frombuffer(data, np.uint8)).astype(np.float32))
 
 
-def decode(record: object) -> Behavior:
+def decode(record: object, parse: Callable[[str], Any] = parse_behavior) -> Any:
     """Read a record, or raise `ConfigError`."""
     if isinstance(record, torch.Tensor) and record.numel():
         cells = record.detach().cpu().double().flatten()
@@ -122,10 +128,10 @@ def decode(record: object) -> Behavior:
         text = data[_CHECKSUM_BYTES:].rstrip(b"\0")
         unmixed = torch.allclose(cells[bits], cells.max(), rtol=1e-4, atol=0)
         if text and unmixed and data[:_CHECKSUM_BYTES] == _checksum(text):
-            return parse_behavior(text.decode(errors="replace"))
+            return parse(text.decode(errors="replace"))
     raise ConfigError(
         "the stored behavior is damaged, or is an average of different behaviors. Average only "
-        "checkpoints of one behavior, or delete this key to keep the layer's own."
+        "checkpoints of one behavior, or delete this key to keep the model's own."
     )
 
 

@@ -13,6 +13,7 @@ from rfpad.core.plan import NotModelledError
 from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior
 from rfpad.histories.stock import LIKE_STOCK, same_results, with_one_pin
+from rfpad.torch.binding.module import swapped_class
 from rfpad.torch.conversion import twins
 from rfpad.torch.conversion.twins import TWINS
 from rfpad.torch.layers.base import VersionedLayer, describe_module, frozen, prepare
@@ -111,8 +112,9 @@ def plan_change(module: nn.Module, behavior: Behavior) -> ModuleChange | None:
     if stock is None:
         return None
     ours = TWINS[stock]
+    kind = getattr(module, "_unbound_class", type(module))
     for method in _COMPUTING_METHODS:
-        inherited = getattr(type(module), method, None) is getattr(stock, method, None)
+        inherited = getattr(kind, method, None) is getattr(stock, method, None)
         if method in vars(module) or not inherited:
             raise LeaveAloneError(f"it has its own {method}")
     for name in sorted({*dir(ours), "behavior"} - {*dir(stock), "divisor_override"}):
@@ -126,7 +128,7 @@ def plan_change(module: nn.Module, behavior: Behavior) -> ModuleChange | None:
         attributes["_pinned"] = str(behavior), str(chosen)
     return ModuleChange(
         module,
-        twins.swapped_class(module, twins.twin_class),
+        swapped_class(module, twins.twin_class),
         attributes | {"_converted": True},
         chosen,
     )

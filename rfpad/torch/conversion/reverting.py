@@ -8,6 +8,7 @@ from torch import nn
 
 from rfpad.core.advice import BehaviorWarning
 from rfpad.histories.stock import LIKE_STOCK
+from rfpad.torch.binding.module import swapped_class
 from rfpad.torch.conversion import twins
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.layers.native import NativeCall
@@ -89,7 +90,7 @@ def _stock_class(module: VersionedLayer) -> type[nn.Module]:
     if twins.stock_base(type(module)) is None:
         raise _NoStockLayerError("torch.nn has no global pools. Use an adaptive pool of size 1.")
     try:
-        return twins.swapped_class(module, twins.original_class)
+        return swapped_class(module, twins.original_class)
     except LookupError:
         raise _NoStockLayerError("its class derives from one of rfpad's layers.") from None
 

@@ -1,11 +1,9 @@
 """Pairs each torch.nn class with its twin in rfpad, and says when the two compute the same."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, cast
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from behavior_versions.errors import printable
 from rfpad.core.layer import Layer
@@ -32,16 +30,6 @@ def label(name: str, module: nn.Module) -> str:
 def stock_base(kind: type[nn.Module]) -> type[nn.Module] | None:
     """Find the torch.nn conv or pool class that a class derives from."""
     return next((base for base in kind.__mro__ if base in TWINS), None)
-
-
-def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> type[nn.Module]:
-    """Apply `swap` to the module's class, or to its base if the module is parametrized."""
-    kind: Any = type(module)
-    if not parametrize.is_parametrized(module):
-        return swap(kind)
-    # torch keeps parametrized weights in a class of their own, which deep copies share.
-    namespace = {name: value for name, value in vars(kind).items() if name != "_plain_lookup"}
-    return type(kind.__name__, (swap(kind.__bases__[0]),), namespace)
 
 
 @functools.cache

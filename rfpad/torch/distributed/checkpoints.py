@@ -6,6 +6,7 @@ and stock checkpoints would no longer load. So two of the package's functions ar
 Neither hook changes anything for a model that has no rfpad layer.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,6 +16,8 @@ from torch import distributed, nn
 
 from rfpad.core.advice import BehaviorWarning
 from rfpad.core.hooks import hooked
+from rfpad.torch.binding import module as bound
+from rfpad.torch.binding.kept import KEY_PREFIX
 from rfpad.torch.checkpoints import RECORD_KEY, RecordedModule, owner_of
 from rfpad_torch import internals
 
@@ -45,21 +48,26 @@ def _load_model_state(
     original: Callable[..., Any], model: nn.Module, state_dict: dict[str, Any], info: Any
 ) -> Any:
     """Give each layer its record, on every rank, and leave the other keys to torch."""
-    layers = {
-        internals.checkpoint_key(model, f"{name}.{RECORD_KEY}".removeprefix(".")): module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, RecordedModule)
-    }
-    if not layers or not info.handle_model:
+    loaders: dict[str, Callable[[Any, str], None]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        own: dict[str, Any] = {
+            kept.key: functools.partial(bound.load_record, module)
+            for kept in bound.all_kept_by(module)
+        }
+        if isinstance(module, RecordedModule):
+            own[RECORD_KEY] = module._load_record
+        for key, load in own.items():
+            loaders[internals.checkpoint_key(model, f"{name}.{key}".removeprefix("."))] = load
+    if not loaders or not info.handle_model:
         return original(model, state_dict, info)
-    records = [{key: state_dict[key] for key in layers if key in state_dict}]
+    records = [{key: state_dict[key] for key in loaders if key in state_dict}]
     if info.broadcast_from_rank0:
         distributed.broadcast_object_list(records, src=0)
-    for key, layer in layers.items():
+    for key, load in loaders.items():
         if key in records[0]:
-            layer._load_record(records[0][key], key)
+            load(records[0][key], key)
     # A copy of the same type keeps the modules' versions, which it holds as an attribute.
-    rest = type(state_dict)(item for item in state_dict.items() if item[0] not in layers)
+    rest = type(state_dict)(item for item in state_dict.items() if item[0] not in loaders)
     if hasattr(state_dict, "__dict__"):
         vars(rest).update(vars(state_dict))
     return original(model, rest, info)
@@ -75,13 +83,15 @@ def _plan_reading(
     """Ask a checkpoint only for the records that it has. A stock model's has none."""
     wanted = {}
     for key, value in state_dict.items():
-        if key.rpartition(".")[2] == RECORD_KEY:
+        if (name := key.rpartition(".")[2]) == RECORD_KEY or name.startswith(KEY_PREFIX):
             if key not in metadata.state_dict_metadata:
                 continue
             if value.shape != (stored_shape := metadata.state_dict_metadata[key].size):
                 # A behavior with very many pins has a longer record.
                 value.set_(value.new_zeros(stored_shape))
-            if (layer := owner_of(value)) is not None:
-                layer._expect_record(value, key)
+            if (owner := owner_of(value)) is not None and name == RECORD_KEY:
+                owner._expect_record(value, key)
+            elif owner is not None:
+                bound.expect_record(owner, value, key)
         wanted[key] = value
     return original(wanted, metadata, *args, **kwargs)

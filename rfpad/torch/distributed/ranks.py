@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from behavior_versions.errors import printable
 from rfpad.core.settings import SETTING
+from rfpad.torch.binding.module import all_kept_by
 from rfpad.torch.checkpoints import BehaviorMismatchError, RecordedModule
 from rfpad_torch import internals
 
@@ -64,11 +65,14 @@ def _store_of(group: Any) -> Any:
 
 
 def _behaviors(model: nn.Module) -> dict[str, str]:
-    return {_PROCESS: str(SETTING.current())} | {
-        f'layer "{name}"' if name else "the model": str(module.behavior)
-        for name, module in model.named_modules()
-        if isinstance(module, RecordedModule)
-    }
+    behaviors = {_PROCESS: str(SETTING.current())}
+    for name, module in model.named_modules():
+        place = f'layer "{name}"' if name else "the model"
+        if isinstance(module, RecordedModule):
+            behaviors[place] = str(module.behavior)
+        for kept in all_kept_by(module):
+            behaviors[f"{place}, bound to {kept.setting.registry.history}"] = kept.text
+    return behaviors
 
 
 def _compare(store: Any, ranks: list[int], is_synced: bool) -> None:

@@ -413,14 +413,13 @@ def test_a_recomputed_layer_keeps_its_behavior(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_bare_op_that_is_recomputed_after_its_scope_warns(reentrant):
-    def mean(x):
-        return rfpad.avg_pool(x, 2, padding=1)
+def test_a_bare_op_is_recomputed_under_the_behavior_of_its_forward_pass(reentrant):
+    def squared_mean(x):
+        return rfpad.avg_pool(x, 2, padding=1) ** 2
 
-    x = NEGATIVE.clone().requires_grad_()
+    x = torch.tensor([[[1.0, 2.0]]], requires_grad=True)
     rfpad.set_behavior_version(2)
-    checkpoint(mean, x, use_reentrant=reentrant).sum().backward()  # silent
     with rfpad.behavior(3):
-        y = checkpoint(mean, x, use_reentrant=reentrant)
-    with pytest.warns(rfpad.BehaviorWarning, match="recomputes it at rfpad:2"):
-        y.sum().backward()
+        y = checkpoint(squared_mean, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert x.grad.tolist() == [[[2, 4]]]  # version 2 halves each mean, and gives 0.5 and 1

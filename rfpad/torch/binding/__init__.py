@@ -1,0 +1,1 @@
+"""`bind`: a model keeps a toolkit's behavior, as rfpad's own layers keep theirs."""
