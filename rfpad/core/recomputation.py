@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import functools
 import warnings
-import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
@@ -28,7 +27,7 @@ class Carried(Protocol):
 Choices = list[tuple[Carried, Any]]
 
 _AUTOGRAD = "torch.autograd.function"
-_carried: "weakref.WeakSet[Carried]" = weakref.WeakSet()
+_carried: set[Carried] = set()
 _for_the_process = contextlib.ExitStack()
 _is_hooked = False
 

@@ -19,7 +19,7 @@ _waiting_for_choice: list[Callable[[], None]] = []
 
 def when_chosen(action: Callable[[], None]) -> None:
     """Run an action once the program has chosen a behavior, or now if it already has."""
-    if _has_chosen or os.environ.get(SETTING.variable, "").strip():
+    if _has_chosen or os.environ.get(SETTING.variable, "").strip() or SETTING.choice().pinned:
         action()
     else:
         _waiting_for_choice.append(action)

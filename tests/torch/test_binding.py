@@ -183,7 +183,9 @@ def test_the_backward_pass_has_the_models_behavior(run, gradient):
     assert x.grad == gradient
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 def test_a_copy_of_a_model_or_of_a_part_keeps_the_behavior(clone):
     model = bound(2)
     assert (clone(model)(X), clone(model.layers)(X)) == (9, 3)
@@ -213,6 +215,19 @@ def test_a_checkpoint_without_a_record_or_with_equal_flags_loads_silently():
     model.load_state_dict(Net().state_dict())
     model.load_state_dict(bound(1).state_dict())
     assert model(X) == 4
+
+
+def test_a_retired_behavior_is_adopted_as_pins_of_the_models_own_version():
+    class Later(Behavior, history="loud", versions=[1, 2], retired=[1]):
+        gain: float = flag(since=2, old=2.0, new=3.0, why="It is louder.")
+
+    setting = Setting(Later, "LATER_BEHAVIOR")
+    with setting.scope(2):
+        model = rt.bind(Net(), setting)
+    with pytest.warns(rfpad.BehaviorWarning, match='"loud:1", which is retired'):
+        model.load_state_dict(bound(1).state_dict())
+    assert checkpoints.decode(model.state_dict()[KEY], str) == "loud:2,gain=2.0"
+    model.load_state_dict(bound(1).state_dict())  # silent, as under a migrated config
 
 
 def test_a_checkpoint_of_another_toolkit_is_refused():

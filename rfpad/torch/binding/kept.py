@@ -23,8 +23,7 @@ class Kept:
         """The name of its record in a state dict."""
         self.text = str(choice.behavior)
         """Behaviors are compared by this, because an audit takes `==` for a read of the version."""
-        carry_into_backward_pass(setting)
-        carry_into_backward_pass(_RUNNING)
+        carry_into_backward_pass(_BOUND_CALL)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -56,8 +55,8 @@ def supported(stored: Behavior, own: Behavior | None = None) -> Behavior:
 
     That version is the model's `own`, or else the newest.
     """
-    retired = getattr(stored, "retired", ())
-    if not retired or not any(str(stored.at(v)) == str(stored).partition(",")[0] for v in retired):
+    # The text gives the version, so that an audit does not see it being read.
+    if str(stored).partition(",")[0] not in (f"{stored.history}:{v}" for v in stored.retired):
         return stored
     later = own if type(own) is type(stored) else stored.at(stored.versions[-1])
     later = later.with_flags(**{name: getattr(stored, name) for name in later.differing(stored)})
@@ -101,7 +100,19 @@ class _Running:
             self._variable.reset(token)
 
 
-_RUNNING = _Running()
+class _BoundCall:
+    """All that a backward pass needs of the bound call around its forward pass, if there is one."""
+
+    def choice(self) -> dict[Kept, Choice[Any]]:
+        return {kept: kept.setting.choice() for kept in _RUNNING.choice()}
+
+    def run(self, choice: dict[Kept, Choice[Any]], function: Callable[[], Any]) -> Any:
+        for kept, in_force in choice.items():
+            function = functools.partial(kept.setting.run, in_force, function)
+        return _RUNNING.run(tuple(choice), function)
+
+
+_RUNNING, _BOUND_CALL = _Running(), _BoundCall()
 
 
 def run_under(behaviors: tuple[Kept, ...], function: Callable[[], Any]) -> Any:
@@ -116,4 +127,6 @@ def run_under(behaviors: tuple[Kept, ...], function: Callable[[], Any]) -> Any:
     is_traced = torch.compiler.is_dynamo_compiling()
     for kept in entered:
         function = functools.partial(kept.setting.run, kept.choice, function, is_traced=is_traced)
-    return _RUNNING.run(behaviors, function, is_traced=is_traced)
+    keys = [kept.key for kept in behaviors]
+    outer = [kept for kept in running if kept.key not in keys]
+    return _RUNNING.run((*outer, *behaviors), function, is_traced=is_traced)

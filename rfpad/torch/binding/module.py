@@ -148,7 +148,9 @@ def load_record(module: nn.Module, stored: object, key: str, state_dict: Any = N
         adopted = Kept(own.setting, Choice(supported(saved, own.choice.behavior), True))
 
         def has_own_record(path: str, part: nn.Module) -> bool:
-            has_one = is_model(part, own.key) if state_dict is None else path + own.key in state_dict
+            has_one = (
+                is_model(part, own.key) if state_dict is None else path + own.key in state_dict
+            )
             return has_one and part is not module
 
         receivers = list(parts(module, has_own_record, key.removesuffix(own.key)))
