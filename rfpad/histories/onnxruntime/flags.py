@@ -1,12 +1,27 @@
 """The changes to ONNX Runtime's convs and pools. The runtime itself has no switches for them."""
 
-from behavior_versions import flag
+from behavior_versions import change, flag
 from rfpad.histories.base import Behavior
 
 
 class OnnxRuntimeFlags(Behavior):
     """The flags of the history `onnxruntime`, which its planner's functions read."""
 
+    merged_max_ignore_zeros: bool = flag(
+        since="1.17",
+        off="The zeros of a Pad node can win the max that follows it.",
+        on="If the optimizer merges a Pad node into a max, its zeros can no longer win.",
+        why="The optimizer began to merge the two nodes.",
+        later=[change(since="1.32", new=False, why="The merge could change the result.")],
+    )
+    merged_mean_ignore_zeros: bool = flag(
+        since="1.19",
+        off="The zeros of a Pad node count in the mean that follows it.",
+        on="If the optimizer merges a Pad node into a mean without count_include_pad, its zeros "
+        "no longer count.",
+        why="The optimizer began to merge the two nodes.",
+        later=[change(since="1.21", new=False, why="The merge now turns count_include_pad on.")],
+    )
     conv_same_crop_less: bool = flag(
         since="1.20",
         off="A conv with auto_pad SAME_* whose stride exceeds its kernel skips about half of the "

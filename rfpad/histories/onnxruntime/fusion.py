@@ -1,7 +1,7 @@
 """When the runtime's optimizer can change a pool's result by merging a `Pad` node into it.
 
 The merged pool should compute the same, but often has not. Whether a merge happens depends on the
-rest of the graph and on the session's options, so this is a doubt and not a flag.
+rest of the graph and on the session's options, so no plan shows it, and it is a doubt.
 """
 
 from collections.abc import Collection
@@ -15,11 +15,6 @@ _CHANGED_IN = {
     "max_pool": {"1.17", "1.20", "1.21", "1.32"},
     "avg_pool": {"1.19", "1.20", "1.21", "1.25", "1.29", "1.32"},
 }
-_LOSES_THE_ZEROS = {
-    "max_pool": {f"1.{minor}" for minor in range(17, 32)},
-    "avg_pool": {"1.19", "1.20"},
-}
-"""In these releases, the merged pool may leave the `Pad` node's zeros out."""
 
 
 def doubt(ends: Collection[OnnxRuntimeFlags], crossed: Collection[str], layer: Layer) -> str | None:
@@ -57,10 +52,9 @@ def _is_irregular(layer: Layer, node: OnnxNode) -> bool:
 
 
 def _merges_wrongly(release: OnnxRuntimeFlags, layer: Layer, node: OnnxNode) -> bool:
-    loses_zeros = release.version in _LOSES_THE_ZEROS[layer.op]
     if layer.op == "max_pool":
-        return loses_zeros and not node.is_nonnegative
+        return release.merged_max_ignore_zeros and not node.is_nonnegative
     mixes_axes = release.opset19_mean_ignore_overhang and not release.opset19_mean_own_padding
     if mixes_axes and node.opset >= NEW_MEAN_OPSET and layer.rank > 1:
         return True
-    return loses_zeros and not layer.count_include_pad
+    return release.merged_mean_ignore_zeros and not layer.count_include_pad
