@@ -23,9 +23,9 @@ QUICK_PATHS = [
     ROOT / "tests" / path
     for path in (
         *("behavior_versions", "core", "cli/test_check.py", "cli/test_commands.py"),
-        *("histories/test_default.py", "histories/test_recordings.py"),
+        *("histories/test_frozen.py", "histories/test_recordings.py"),
         *("upgrade/checker", "upgrade/prover", "upgrade/readers", "upgrade/reports"),
-        *("upgrade/test_any_toolkit.py", "upgrade/test_migration.py"),
+        *("upgrade/test_any_toolkit.py", "upgrade/test_life_cycle.py", "upgrade/test_migration.py"),
         *("test_geometry.py", "test_masking.py", "test_ops.py", "test_quantized.py"),
     )
 ]

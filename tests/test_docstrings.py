@@ -22,6 +22,7 @@ PUBLIC_MODULES = [
     "behavior_versions.migration",
     "behavior_versions.moves",
     "behavior_versions.reads",
+    "behavior_versions.testing",
     "rfpad",
     "rfpad.geometry",
     "rfpad.histories",

@@ -1,37 +1,51 @@
-"""Released numbers. Rows may be added to the table; none is ever changed or removed."""
+"""Released numbers. To add a new version to them, run `python -m tests.histories.test_frozen`."""
 
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
+from behavior_versions import Setting
+from behavior_versions.testing import assert_frozen
 from rfpad.core.layer import OPS
-from rfpad.histories.default import RfpadBehavior
+from rfpad.histories import NotModelledError, history_named
+from tests.support.backends import Backend
 
-ROWS = [
-    json.loads(line) for line in Path(__file__).with_name("frozen.jsonl").read_text().splitlines()
-]
-
-
-@pytest.mark.parametrize("version", RfpadBehavior.versions)
-def test_a_released_version_keeps_its_numbers(backend, version):
-    for row in ROWS:
-        y, out_lengths = backend.run(row["op"], **row["args"], behavior=version)
-        np.testing.assert_allclose(y, np.array(row["y"][str(version)], float), 1e-6, 1e-6)
-        assert out_lengths == row["out_lengths"]
+FOLDER = Path(__file__).with_name("frozen")
+CALLS = [json.loads(line) for line in (FOLDER / "calls.jsonl").read_text().splitlines()]
+OTHERS = ["aidge", "mxnet", "onnxruntime", "returnn-tf", "returnn-torch"]
 
 
-def test_the_table_covers_every_op_and_tells_every_version_from_the_last():
-    assert {row["op"] for row in ROWS} == set(OPS)
-    for version in RfpadBehavior.versions[1:]:
-        assert any(row["y"][str(version)] != row["y"][str(version - 1)] for row in ROWS)
+def results(backend, behavior):
+    for call in CALLS:
+        try:
+            yield backend.run(**call, behavior=behavior)
+        except NotModelledError:
+            yield None
 
 
-def test_a_released_flag_keeps_its_version():
-    assert {name: flag.since for name, flag in RfpadBehavior.flags.items()}.items() >= {
-        "global_pool_ignore_pad": 2,
-        "pool_ignore_pad": 3,
-        "rf_use_mask": 4,
-        "rf_use_same_static_padding": 5,
-    }.items()
+def check(history, backend, update=False):
+    setting = Setting(history_named(history), "FROZEN_BEHAVIOR")
+    path = FOLDER / f"{history}.json"
+    assert_frozen(setting, lambda: results(backend, setting.current()), path, update)
+
+
+def test_a_released_version_keeps_its_flags_and_numbers(backend):
+    check("rfpad", backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("history", OTHERS)
+def test_another_toolkits_release_keeps_its_flags_and_numbers(history):
+    check(history, Backend("numpy"))
+
+
+def test_the_calls_cover_every_op_and_tell_every_version_from_the_last():
+    assert {call["op"] for call in CALLS} == set(OPS)
+    versions = history_named("rfpad").versions
+    assert len({repr([*results(Backend("numpy"), v)]) for v in versions}) == len(versions)
+
+
+if __name__ == "__main__":
+    for name in ("rfpad", *OTHERS):
+        check(name, Backend("numpy"), update=True)
