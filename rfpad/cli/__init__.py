@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         formats = FORMATS if has_verdict else ("text", "json")
+        formats += ("markdown",) * (name == "versions")
         sub.add_argument("--format", choices=formats, default="text", type=str.lower)
         if has_verdict:
             sub.add_argument(
