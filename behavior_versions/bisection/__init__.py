@@ -5,6 +5,7 @@ and compare its outputs themselves.
 """
 
 from behavior_versions.bisection.description import describe, describe_flag, stand_in
+from behavior_versions.bisection.halving import minimal
 from behavior_versions.bisection.result import Bisection, Difference, Effect, Outcome, Progress
 from behavior_versions.bisection.search import bisect
 
@@ -17,5 +18,6 @@ __all__ = [
     "bisect",
     "describe",
     "describe_flag",
+    "minimal",
     "stand_in",
 ]

@@ -6,15 +6,13 @@ cannot release are the pins. The second holds back as many flags as it can while
 the new ones; the flags that it cannot hold back matter only together with a pinned one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal
 
+from behavior_versions.bisection.halving import minimal, needed, without_spare
 from behavior_versions.bisection.result import Bisection, Difference, Effect, Outcome, Progress
 from behavior_versions.errors import ConfigError
 from behavior_versions.registry import Behavior
-
-_FEW = 6
-"""Up to this many suspects, trying each one takes about as few runs as halving."""
 
 
 def bisect(
@@ -157,13 +155,13 @@ class _Search:
 
         pins = []
         # Newer flags go first: one may rely on an older one, but hardly the other way round.
-        for name, held in _needed(suspects[::-1], differs):
+        for name, held in needed(suspects[::-1], differs):
             pins.append(name)
             self._note_effect(name, reference, self._mixture(held))
         if differs(pins):
             self.effects.clear()
             return None
-        return _without_spare(pins, differs)
+        return without_spare(pins, differs)
 
     def _find_partners(self, reference: Behavior, pins: list[str], suspects: list[str]) -> None:
         self.effects = {}
@@ -179,7 +177,7 @@ class _Search:
 
         if not differs([]):
             return
-        partners = _without_spare([name for name, _ in _needed(others, differs)], differs)
+        partners = minimal(others, differs)
         for name in partners:
             self._note_effect(name, mixture(set(partners) - {name}), self.new)
         for name, effect in self.effects.items():
@@ -226,38 +224,3 @@ class _Search:
         outcome = self.run(behavior)
         self.runs += 1
         return outcome
-
-
-def _needed(
-    names: Sequence[str], differs: Callable[[list[str]], bool]
-) -> Iterator[tuple[str, list[str]]]:
-    """Drop names from the front for as long as `differs` stays false for those that remain.
-
-    Yields each name that cannot be dropped, with the names that remained when that showed.
-    """
-    kept: list[str] = []
-    start, step = 0, len(names) if len(names) > _FEW else 1
-    while start < len(names):
-        end = min(start + step, len(names))
-        if not differs([*kept, *names[end:]]):
-            start, step = end, step * 2 if len(names) > _FEW else 1
-            continue
-        while end - start > 1:
-            middle = (start + end) // 2
-            start, end = (start, middle) if differs([*kept, *names[middle:]]) else (middle, end)
-        if not start and differs(list(names)):  # no name is to blame
-            return
-        yield names[start], [*kept, *names[end:]]
-        kept.append(names[start])
-        start = end
-        if len(kept) > 2:  # many names are needed, so expect the next one as near as the others
-            step = max(1, start // len(kept) - 1)
-
-
-def _without_spare(names: list[str], differs: Callable[[list[str]], bool]) -> list[str]:
-    """Drop single names until `differs` is true without any one of those that remain."""
-    for name in names:
-        fewer = [other for other in names if other != name]
-        if not differs(fewer):
-            return _without_spare(fewer, differs)
-    return names
