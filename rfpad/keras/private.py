@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, symbolic_scope
+from keras.src.models import cloning
 from keras.src.models.functional import Functional
 from tensorflow.python.ops import control_flow_util
 
@@ -87,6 +88,18 @@ def edit_keyword_arguments(
         fresh = keras.Model(model.input, model.output)
         for name in ("_nodes", "_nodes_by_depth", "_operations", "_operations_by_depth", "_layers"):
             vars(model)[name] = vars(fresh)[name]
+
+
+def after_cloning(action: Callable[[Any, Any], None]) -> None:
+    """From now on, call `action(model, clone)` when `clone_model` has rebuilt a graph of layers."""
+
+    def clone_and_act(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        clone = original(model, *args, **kwargs)
+        action(model, clone)
+        return clone
+
+    for name in ("_clone_sequential_model", "_clone_functional_model"):
+        setattr(cloning, name, functools.partial(clone_and_act, getattr(cloning, name)))
 
 
 def refresh_call_signature(layer: Any) -> None:

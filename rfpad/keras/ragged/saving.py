@@ -1,4 +1,4 @@
-"""Makes a saved model come back converted.
+"""Makes a saved or cloned model come back converted.
 
 Keras saves a model's class by name, so a converted model gets a subclass of its own class, whose
 name leads `load_model` back here.
@@ -6,12 +6,14 @@ name leads `load_model` back here.
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
 
+from rfpad.keras import private
 from rfpad.keras.layers.base import serializable
 
 _KEY = "rfpad_model"
@@ -24,7 +26,7 @@ class ConvertedModel:
     restore: ClassVar[Callable[[Any, str], None]]
     """Converts what is still stock in a loaded model. `rfpad.keras.conversion` provides it."""
     _original: ClassVar[type]
-    _rfpad_behavior: str
+    _rfpad_behavior: ClassVar[str]
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
@@ -75,23 +77,44 @@ class ConvertedModel:
 
 
 def mark(model: Any, behavior: str) -> None:
-    """Have a model saved as a converted one."""
-    if not isinstance(model, ConvertedModel):
-        original: Any = type(model)
-        object.__setattr__(model, "__class__", _converted_class(original))
-    vars(model)["_rfpad_behavior"] = behavior
+    """Have a model saved and cloned as a converted one."""
+    unmark(model)
+    original: Any = type(model)
+    object.__setattr__(model, "__class__", _converted_class(original, behavior))
+    _follow_clones()
 
 
 def unmark(model: Any) -> None:
     """Undo `mark`."""
     if isinstance(model, ConvertedModel):
         object.__setattr__(model, "__class__", model._original)
-        del vars(model)["_rfpad_behavior"]
 
 
 @functools.cache
-def _converted_class(original: type) -> type:
-    body = {"_original": original, "__module__": original.__module__}
+def _follow_clones() -> None:
+    """Keras builds the clone of a `Sequential` from its layers alone, whatever its class."""
+
+    def convert_too(model: Any, clone: Any) -> None:
+        if isinstance(model, ConvertedModel):
+            ConvertedModel.restore(clone, model._rfpad_behavior)
+
+    private.after_cloning(convert_too)
+
+
+@functools.cache
+def _converted_class(original: Any, behavior: str) -> type:
+    def initialize(model: Any, *args: Any, **kwargs: Any) -> None:
+        original.__init__(model, *args, **kwargs)
+        ConvertedModel.restore(model, behavior)
+
+    # Keras tells from this signature how to rebuild the model.
+    vars(initialize)["__signature__"] = inspect.signature(original.__init__)
+    body = {
+        "_original": original,
+        "_rfpad_behavior": behavior,
+        "__init__": initialize,
+        "__module__": original.__module__,
+    }
     bases = (ConvertedModel, original)
     converted = types.new_class(original.__name__, bases, exec_body=lambda ns: ns.update(body))
     # Save it under the stand-in's name, and leave that name to the stand-in.
