@@ -444,9 +444,14 @@ def compile_again_unless(holds: Any) -> None:
     _find("_dynamo.guards:install_guard")(source.make_guard(add_guard))
 
 
-def forward_hooks(module: nn.Module) -> tuple[int, ...]:
-    """Return the ids of the hooks that run before or after a module's `forward`."""
-    return (*module._forward_pre_hooks, *module._forward_hooks)
+def global_forward_hooks() -> list[dict[int, Any]]:
+    """Return the live tables of the hooks that run before and after every module's `forward`."""
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+
+
+def weight_caches(module: nn.Module) -> list[Any]:
+    """Return the lists in which a recurrent layer keeps its weights. Each call refreshes them."""
+    return [value for name, value in vars(module).items() if name.startswith("_flat_weight")]
 
 
 # What `rfpad.torch.lengths` needs of ops and tensors.

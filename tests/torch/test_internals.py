@@ -205,9 +205,11 @@ def test_nested_results_are_taken_apart_and_put_together():
 
 def test_a_modules_own_attributes_and_hooks_are_found():
     norm = nn.BatchNorm1d(2)
-    hook = norm.register_forward_pre_hook(print)
     assert {"eps", "weight", "running_mean"} <= internals.own_attributes(norm).keys()
-    assert internals.forward_hooks(norm) == (hook.id,)
+    with nn.modules.module.register_module_forward_hook(print):
+        assert [*internals.global_forward_hooks()[1].values()] == [print]
+    gru = nn.GRU(1, 1)
+    assert any(cache[0] is gru.weight_ih_l0 for cache in internals.weight_caches(gru))
 
 
 def test_the_base_classes_cover_torchs_window_layers_and_norms():

@@ -8,13 +8,23 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from rfpad.torch.export.arguments import Declared
+from rfpad.torch.ragged.boundary.options import Names, checked_options
+from rfpad.torch.ragged.values.padding import Fill
 from rfpad_torch import internals, releases
 
 __all__ = ["with_lengths"]
 
 
 def with_lengths(
-    model: nn.Module, example: Tensor, axes: int | Sequence[int] | None = None
+    model: nn.Module,
+    example: Tensor | tuple[Tensor, ...],
+    axes: int | Sequence[int] | None = None,
+    *,
+    fill: Fill | None = None,
+    shared: Names = (),
+    per_row: Names = (),
+    ragged: Names = (),
 ) -> nn.Module:
     """Make a module that gives each input of a padded batch its result alone.
 
@@ -22,16 +32,24 @@ def with_lengths(
     `torch.export` and ONNX export, for any batch size and length.
 
     Args:
-        model: A module that takes one tensor, whose first axis is the batch.
-        example: One input batch. The model is traced with its type, device and fixed sizes.
+        model: A module whose first argument is a tensor with the batch on axis 0.
+        example: One input batch, or a tuple with a tensor for each of the model's arguments. The
+            model is traced with their types, devices and fixed sizes.
         axes: The axes of the input that have lengths. By default they are the axes on which the
             model takes any size, such as the time of a recording or both sides of an image.
+        fill: What the results hold past their lengths: a number, or a vector with a number for
+            each feature. By default masks, and scores that the model has just masked, keep the
+            stock model's values there, and all else holds 0.
+        shared: The names of arguments that every input gets whole.
+        per_row: The names of arguments that have a row for each input.
+        ragged: The names of arguments that are padded like the input. rfpad asks for these three
+            where the model's own use of an argument leaves doubt.
 
     Returns:
-        A module that is called as `y, out_lengths = module(x, n)`. `n` has the shape `[batch]`, or
-        `[batch, k]` for `k` ragged axes, and the padding comes after the real cells. `y` is the
-        model's output with zeros for padding. `out_lengths` has the structure of `y`, with `None`
-        for a tensor that has no ragged axis.
+        A module that is called as `y, out_lengths = module(x, n, *other_arguments)`. `n` has the
+        shape `[batch]`, or `[batch, k]` for `k` ragged axes, and the padding comes after the real
+        cells. `y` is the model's output. `out_lengths` has the structure of `y`, with `None` for a
+        tensor that has no ragged axis.
 
     Raises:
         ValueError: The model branches on a size or on its data, or uses an op that rfpad cannot
@@ -48,7 +66,10 @@ def with_lengths(
         ([[[2.0, 6.0]], [[3.0, 6.0]]], [2, 2])
     """
     releases.require(internals.WITH_LENGTHS)
+    options = checked_options(fill=fill, shared=shared, per_row=per_row)
+    padded = (ragged,) if isinstance(ragged, str) else tuple(ragged)
+    declared = Declared(options.shared, options.per_row, padded)
     # This loads torch's compiler, which takes a second.
     from rfpad.torch.export.module import wrap
 
-    return wrap(model, example, axes)
+    return wrap(model, example, axes, options.fill, declared)  # type: ignore[arg-type]

@@ -16,12 +16,14 @@ _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr,
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, note_own_gradient: Callable[[], None]) -> None:
+    def __init__(self, note_own_gradient: Callable[[], None], run: Callable[..., Any]) -> None:
         super().__init__()
-        self._note_own_gradient = note_own_gradient
+        self._note_own_gradient, self._run = note_own_gradient, run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self._run(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         has_symbol = any(isinstance(each, SYMBOLS) for each in (*args, *kwargs.values()))
         if func in _READS_MEMORY:
             raise CannotFollowError("it reads or replaces a tensor's memory, as .numpy() does")

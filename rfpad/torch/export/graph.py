@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from rfpad.torch.export import kernels
+from rfpad.torch.export.provenance import NO_SOURCES
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.sizes.domain import Domain
 from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator, on_numbers
@@ -78,6 +79,9 @@ class Value:
         self.is_folded = folded is not None
         self.fills: dict[tuple[Any, ...], Value] = {}
         """The variants of this value that have their padding filled."""
+        self.sources = NO_SOURCES
+        self.padding: Value | None = None
+        """If the model has just set the padded cells with a mask, the value that has them."""
 
     @property
     def rank(self) -> int:
@@ -117,17 +121,46 @@ class Builder(Graph):
     """The op whose rule is running."""
     example: Any
     """Its result at the traced lengths, with meta tensors."""
+    draws_once = False
+    """Whether the stock model makes the running op's random draws once for its whole batch."""
 
     def __init__(self, domain: Domain, axes: Sequence[int], device: torch.device) -> None:
-        super().__init__("model", "constants", "x", "n")
+        super().__init__("model", "constants", "tensors", "n")
         self.domain, self.device = domain, device
-        self.model, self.constants, self.x, n = self.arguments
+        self.model, self.constants, self.tensors, n = self.arguments
+        self.x = self.tensors[0]
         self.batch = self.x.shape[0]
         self.capacity = Evaluator([self.x.shape[axis] for axis in axes], on_numbers(self.call))
         """Gives a size's value for the padded batch."""
         self.lengths = Evaluator([n[:, column] for column in range(len(axes))], ON_TENSORS)
         """Gives a size's value for each row, as a tensor of shape `[batch]`."""
         self._masks: dict[tuple[Term, ...], Node] = {}
+        sizes = [self.call(torch.full_like, n[:, 0], self.x.shape[axis]) for axis in axes]
+        self._without_padding = {n.node: self.call(torch.stack, sizes, 1).node}
+        self._last_writes: list[tuple[Node, Node]] = []
+
+    def on_padded_batch(self, tensor: Node) -> Node:
+        """Compute a tensor again as the stock model does, with every cell taken for real."""
+        again, ancestors, pending = self._without_padding, set(), [tensor.node]
+        while pending:
+            # A size is the same either way, so the tensor that it is read from is not needed.
+            if (step := pending.pop()) not in ancestors and step.args[1:] != ("shape",):
+                ancestors.add(step)
+                pending += step.all_input_nodes
+        for step in self.steps():
+            is_new = step in ancestors and step not in again
+            if is_new and any(operand in again for operand in step.all_input_nodes):
+                again[step] = self._graph.node_copy(step, lambda old: again.get(old, old))
+        return fx.Proxy(again.get(tensor.node, tensor.node), self._tracer).detach()
+
+    def write_last(self, target: Node, value: Node) -> None:
+        """Write into one of the caller's tensors, once nothing reads its old values any more."""
+        self._last_writes.append((target, value))
+
+    def finish(self, result: Any) -> None:
+        for target, value in self._last_writes:
+            self.keep(target.copy_(value))
+        super().finish(result)
 
     @property
     def dtype(self) -> torch.dtype:

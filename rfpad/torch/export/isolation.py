@@ -1,9 +1,10 @@
 """Keeps a trace from changing the model, and notices the state that a graph could not keep."""
 
 import contextlib
+import operator
 import pickle
 import random
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ from rfpad.core.plan import PastLength, Plan
 from rfpad.torch.export.refusal import CannotFollowError, named, refused
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
+from rfpad.torch.export.watching import Watch
 from rfpad_torch import internals
 
-_CONTAINERS = (dict, list, OrderedDict)  # A module keeps its hooks in ordered dicts.
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
 @contextlib.contextmanager
@@ -32,8 +34,10 @@ def restored(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for container, content in saved:
-            if isinstance(content, list):
-                container[:] = content
+            if not isinstance(content, dict):
+                if len(container) != len(content) or any(map(operator.is_not, container, content)):
+                    container.clear()
+                    (container.update if type(container) is set else container.extend)(content)
                 continue
             container.update(content)
             for key in container.keys() - content.keys():
@@ -41,11 +45,11 @@ def restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def isolated(tracer: Tracer) -> Iterator[None]:
+def isolated(tracer: Tracer, watch: Watch) -> Iterator[None]:
     """The block in which a model is traced."""
     modules = dict(tracer.model.named_modules())
     before = {name: internals.own_attributes(module) for name, module in modules.items()}
-    draws = _python_draws()
+    draws, numbers = _python_draws(), watch.numbers()
     with restored(tracer.model), contextlib.ExitStack() as cleanup:
         engine.interceptors.append(_refuse_old_layers)
         cleanup.callback(engine.interceptors.remove, _refuse_old_layers)
@@ -53,6 +57,12 @@ def isolated(tracer: Tracer) -> Iterator[None]:
             yield
         for name, module in modules.items():
             _refuse_state(tracer, name, module, before[name])
+        if any(numbers.get(place, new) != new for place, new in watch.numbers().items()):
+            reason = (
+                "each call changes a number that it holds, such as a count or the state of a "
+                "random generator, which a graph would freeze"
+            )
+            raise refused(tracer.places(()), reason)
         if draws != _python_draws():
             reason = "it draws from Python's or NumPy's random numbers, which a graph would freeze"
             raise refused(tracer.places(()), reason)

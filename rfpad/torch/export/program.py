@@ -1,8 +1,9 @@
 """Turns a model into a function of a padded batch and its lengths."""
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +14,19 @@ from torch import Tensor, nn
 from behavior_versions.errors import printable
 from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
+from rfpad.torch.export import calls, outputs
+from rfpad.torch.export.arguments import Signature
 from rfpad.torch.export.graph import Graph, Value
 from rfpad.torch.export.isolation import isolated
-from rfpad.torch.export.refusal import NAME_THE_AXES, CannotFollowError, RefusedError, refused
+from rfpad.torch.export.provenance import Sources
+from rfpad.torch.export.refusal import NAME_THE_AXES, CannotFollowError, RefusedError, Site, refused
 from rfpad.torch.export.sizes.domain import Flags, Samples
 from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator
 from rfpad.torch.export.sizes.formulas import Term, both, either, varies
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
-from rfpad.torch.export.watching import Watch, is_setting
+from rfpad.torch.export.watching import Code, Watch
 from rfpad_torch import internals
-
-Settings = tuple[tuple[str, Any], ...]
 
 _MOST_TRACES = 8
 _FAR = 4096
@@ -34,7 +36,7 @@ _FAR = 4096
 @dataclass(frozen=True)
 class Program:
     run: Callable[..., Any]
-    """`(None, model, constants, x, n)` gives the leaves of the output, and their lengths."""
+    """`(None, model, constants, tensors, n)` gives the leaves of the output, and their lengths."""
     constants: tuple[Tensor, ...]
     structure: Any
     check: Callable[..., Tensor]
@@ -42,16 +44,9 @@ class Program:
     conditions: tuple[str, ...]
     own_gradient: str
     is_repeatable: bool
-    settings: tuple[Settings, ...]
-    """Those of each module when it was traced."""
     behavior: Behavior
     """The one that rfpad's functions had by default."""
     watch: Watch
-
-
-def settings_of(module: nn.Module) -> Settings:
-    """The numbers, names and flags among a module's attributes, such as a dropout rate."""
-    return tuple((name, value) for name, value in vars(module).items() if is_setting(value))
 
 
 class _ModelError(Exception):
@@ -59,31 +54,96 @@ class _ModelError(Exception):
 
     def refusal(self, when: str) -> RefusedError:
         kind, text = type(self.__cause__).__name__, str(self.__cause__).strip().split("\n")[0]
-        return refused(self.args[0], f"{when} it raises {kind}: {printable(text)}")
+        error = refused(self.args[0], f"{when} it raises {kind}: {printable(text)}")
+        error.is_misfit = self.is_rejection
+        return error
+
+    @property
+    def is_rejection(self) -> bool:
+        """Other errors may come from a symbolic size, and do not show that the model fails."""
+        return isinstance(self.__cause__, ValueError | AssertionError | RuntimeError | IndexError)
+
+
+class _Traces:
+    """What all traces of one model share."""
+
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
+        self.model, self.signature = model, signature
+        self.samples = Samples([signature.arguments[0].shape[axis] for axis in signature.axes])
+        self.code, self.watch = Code(), Watch(model)
+        self.drawn_once: Collection[tuple[Site, int]] = ()
+        self._batches: dict[int, _Trace] = {}
+
+    def batch(self, rows: int) -> "_Trace":
+        """The stock model's call on so many rows."""
+        if rows not in self._batches:
+            trace = _Trace(self, 0, rows)
+            try:
+                trace.run()
+            except _ModelError as error:
+                raise error.refusal(f"on a batch of {rows}") from error.__cause__
+            self._batches[rows] = trace
+        return self._batches[rows]
+
+    def look_at_batches(self) -> None:
+        """Find out what the model does for several rows, which a trace of one cannot show."""
+        two = self.batch(2).calls
+        if len(self.signature.arguments) > 1:
+            self.batch(3)  # An argument may fit two rows by chance.
+        if two.has_draws:
+            self.drawn_once = calls.drawn_once(two, self.batch(3).calls)
+        if any(module.training for module in self.model.modules()):
+            one, three = self.batch(1), self.batch(3)
+            if (site := calls.special_for_one_row(one.calls, two, three.calls)) is not None:
+                raise refused(
+                    one.tracer.places.of_site(site),
+                    "in training it asks whether the batch has more than one row, and a trace "
+                    "shows it one",
+                    "Remove that test. If you do not train, call model.eval() first.",
+                )
 
 
 class _Trace:
-    """One run of the model, at the lengths of one sample."""
+    """One run of the model: on one input at the lengths of a sample, or on a batch of rows."""
 
-    def __init__(
-        self, model: nn.Module, like: Tensor, axes: Sequence[int], samples: Samples, hint: int
-    ) -> None:
-        self.tracer = Tracer(model, samples, hint, axes, like)
+    def __init__(self, traces: _Traces, hint: int, rows: int | None = None) -> None:
+        self._traces, self._signature, self._rows = traces, traces.signature, rows
+        device = self._signature.devices[0]
+        self.tracer = Tracer(traces.model, traces.samples, hint, self._signature.axes, device)
+        self.tracer.is_batch, self.tracer.drawn_once = rows is not None, traces.drawn_once
         self.domain, self.builder = self.tracer.domain, self.tracer.builder
-        self._like, self._axes = like, axes
 
-    def run(self, rows: int | None = None) -> None:
-        """Trace one input of symbolic size, or a batch of so many rows just for its shapes."""
-        b, domain, like = self.builder, self.domain, self._like
-        shape: list[Term] = [rows or 1, *like.shape[1:]]
-        for axis, size in zip(self._axes, domain.samples.lengths, strict=True):
-            shape[axis] = domain.hint(size) if rows else domain.extent(size)
-        value = Value(shape, like.dtype, **{"shared" if rows else "folded": b.x})
-        meta = torch.empty([*map(domain.hint, shape)], dtype=like.dtype, device="meta")
-        x = Traced(b.filled(value), meta, like.device, domain)
+    def _stand_in(self, index: int) -> Traced:
+        b, domain, rows = self.builder, self.domain, self._rows
+        argument, dtype = self._signature.arguments[index], self._signature.dtypes[index]
+        shape: list[Term] = [
+            size if rows or column is None else domain.extent(domain.samples.lengths[column])
+            for size, column in zip(argument.shape, argument.columns, strict=True)
+        ]
+        shape = [rows or 1, *shape[1:]] if argument.is_per_row else shape
+        node = b.tensors[index]
+        if rows or not (argument.is_per_row or argument.is_cropped):
+            value = Value(shape, dtype, shared=node)
+        elif argument.is_per_row:
+            value = b.filled(Value(shape, dtype, folded=node))
+        else:
+            value = b.filled(Value(shape, dtype, rows=node.unsqueeze(0)))
+        value.sources = Sources.MASK if index or dtype == torch.bool else Sources.INPUT
+        value.sources |= Sources.EARLIER_CALL if rows else value.sources
+        meta = torch.empty([*map(domain.hint, shape)], dtype=dtype, device="meta")
+        return Traced(value, meta, self._signature.devices[index], domain)
+
+    def run(self) -> None:
+        self._arguments = [*map(self._stand_in, range(len(self._signature.arguments)))]
+        code = self._traces.code
         try:
-            with isolated(self.tracer):
-                self.leaves, self.structure = internals.flatten(self.tracer.run(x))
+            with isolated(self.tracer, self._traces.watch):
+                with contextlib.nullcontext() if self._rows else code.noted():
+                    output = self.tracer.run(self._arguments)
+                self.leaves, self.structure = internals.flatten(output)
+                self.calls = self.tracer.calls
+                if self._rows == 2:
+                    self._refuse_memory()
         except RefusedError:
             raise
         except (CannotFollowError, Exception) as error:
@@ -92,18 +152,57 @@ class _Trace:
                 raise refused(place, *error.args) from None
             raise _ModelError(place) from error
 
-    def finish(self, batched: "_Trace") -> str:
+    def _refuse_memory(self) -> None:
+        """Call the model again, to see whether that call depends on the first."""
+        arguments = [*map(self._stand_in, range(len(self._arguments)))]
+        for argument in arguments:
+            argument.value.sources &= ~Sources.EARLIER_CALL
+        leaves = internals.flatten(self.tracer.run(arguments))[0]
+        values = [self.tracer.value(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        site = calls.changed_on_second_run(self.calls, self.tracer.calls)
+        if site is not None or any(Sources.EARLIER_CALL in value.sources for value in values):
+            raise refused(
+                self.tracer.places.of_site(site or ()),
+                "a call uses what the call before it left behind, which a graph would freeze",
+                "Pass that state in as an argument, and return the new one.",
+            )
+
+    def finish(self) -> str:
         """Return the outputs as the model would for a batch. Give the source of the graph."""
-        if batched.structure != self.structure:
+        b, batch = self.builder, self._traces.batch(2)
+        if batch.structure != self.structure:
             raise self._refuse_output("has another structure for a batch than for one input")
-        pairs = [self._output(*each) for each in zip(self.leaves, batched.leaves, strict=True)]
-        self.builder.finish(([y for y, _ in pairs], [n for _, n in pairs]))
-        for step in self.builder.steps():
+        pairs = [self._output(index) for index in range(len(self.leaves))]
+        self._check_fill()
+        for index, argument in enumerate(self._signature.arguments):
+            if self._arguments[index].writes:
+                self._write(index, argument.name, argument.is_per_row)
+        b.finish(([y for y, _ in pairs], [n for _, n in pairs]))
+        for step in b.steps():
             if "unavailable" in step.meta:
                 raise refused(*step.meta["unavailable"])
-        return self.builder.source()
+        return b.source()
 
-    def _output(self, leaf: Any, of_two: Any) -> tuple[Any, Any]:
+    def _write(self, index: int, name: str, is_per_row: bool) -> None:
+        b, value = self.builder, self._arguments[index].value
+        if is_per_row:
+            outputs.write_back(b, b.tensors[index], value)
+        elif value.shared is not None:
+            b.write_last(b.tensors[index], value.shared)
+        else:
+            reason = f"it writes something of one input into {name}, which all inputs share"
+            raise refused(self.tracer.places(()), reason)
+
+    def _check_fill(self) -> None:
+        fill, tensors = self._signature.fill, (x for x in self.leaves if isinstance(x, Tensor))
+        ragged = [value for value in map(self.tracer.value, tensors) if value.ragged()]
+        if ragged and isinstance(fill, list) and not any(outputs.takes(fill, x) for x in ragged):
+            raise ValueError(
+                f"fill has {len(fill)} numbers, but no ragged result has an axis of that size."
+            )
+
+    def _output(self, index: int) -> tuple[Any, Any]:
+        leaf, of_two = self.leaves[index], self._traces.batch(2).leaves[index]
         if leaf is None or (type(leaf) in (bool, int, float, str) and leaf == of_two):
             return leaf, None
         if not isinstance(leaf, Tensor):
@@ -112,28 +211,20 @@ class _Trace:
                 "Return tensors only. In transformers, set model.config.use_cache = False.",
             )
         b, value = self.builder, self.tracer.value(leaf)
-        one, two = self._sizes_at_example(value), list(of_two.shape)
+        one, two = [int(self.domain.samples(size)[0]) for size in value.shape], list(of_two.shape)
         if one == two and value.shared is not None:
             return value.shared, None
-        value = b.filled(value)
-        sizes = [b.lengths(value.shape[axis]) for axis in value.ragged()]
-        lengths = (
-            b.call(torch.stack, sizes, 1) if len(sizes) > 1 else sizes[0].clone() if sizes else None
-        )
-        for axis in range(len(two)):
-            before, size, after = two[:axis], two[axis], two[axis + 1 :]
-            if size == 2 and one == [*before, 1, *after] and value.shape[axis] == 1:
-                return b.all_rows(value).squeeze(axis + 1).movedim(0, axis).contiguous(), lengths
-            if size == 2 and one == [*before, *after]:  # as after squeeze()
-                return b.all_rows(value).movedim(0, axis).contiguous(), lengths
-        raise self._refuse_output(
-            f"has a tensor of shape {one} for one input and {two} for two, so it has no row for "
-            "each input",
-            "Compute a loss, or a score across inputs, outside of the model.",
-        )
-
-    def _sizes_at_example(self, value: Value) -> list[int]:
-        return [int(self.domain.samples(size)[0]) for size in value.shape]
+        axes = outputs.batch_axes(one, two)
+        if len(axes) > 1:  # Another axis has two cells too.
+            axes = [a for a in axes if self._traces.batch(3).leaves[index].shape[a] == 3]
+        if not axes or (value.rank == len(two) and value.shape[axes[0]] != 1):
+            raise self._refuse_output(
+                f"has a tensor of shape {one} for one input and {two} for two, so it has no row "
+                "for each input",
+                "Compute a loss, or a score across inputs, outside of the model.",
+            )
+        padded = outputs.with_padding(b, value, self._signature.fill)
+        return outputs.with_batch_on(b, padded, axes[0], of_two), outputs.lengths_of(b, value)
 
     def _refuse_output(self, what: str, *advice: str) -> RefusedError:
         return refused(self.tracer.places(()), f"its output {what}", *advice)
@@ -144,40 +235,45 @@ class _Trace:
         return functools.reduce(both, self.domain.answers, True)
 
 
-def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
-    """Trace the model as it is now, for inputs with the sizes, type and device of `like`."""
-    samples = Samples([like.shape[axis] for axis in axes])
-    new_trace = functools.partial(_Trace, model, like, axes, samples)
-    first, batched = new_trace(0), new_trace(0)
-    watch = Watch()
+def build(model: nn.Module, signature: Signature) -> Program:
+    """Trace the model as it is now."""
+    traces, problem = _Traces(model, signature), None
     try:
-        with watch.noting_code():
-            first.run()
+        traces.look_at_batches()
+    except RefusedError as error:
+        problem = error  # The trace with symbols may name its cause better.
+    first = _Trace(traces, 0)
+    try:
+        first.run()
     except _ModelError as error:
         raise error.refusal("with a symbolic size") from error.__cause__
-    try:
-        batched.run(rows=2)
-    except _ModelError as error:
-        raise error.refusal("on a batch of two") from error.__cause__
-    source = first.finish(batched)
+    except RefusedError as error:
+        error.is_misfit |= problem is not None and problem.is_misfit
+        raise
+    if problem is not None:
+        raise problem
+    if traces.code.opens_file:
+        raise refused(
+            first.tracer.places(()),
+            f"it opens a file at {traces.code.opens_file}, whose content a graph would freeze",
+            "Read the file before you call with_lengths, and keep its content in the model.",
+        )
+    source = first.finish()
 
     def retrace(sample: int) -> tuple[_Trace, bool | None]:
         """The trace at other lengths, and if the model does not fail, whether it is the same."""
-        trace = new_trace(sample)
+        trace = _Trace(traces, sample)
         try:
             trace.run()
-            return trace, trace.finish(batched) == source and _same_constants(first, trace)
+            return trace, trace.finish() == source and _same_constants(first, trace)
         except _ModelError as error:
-            # Other errors may come from a symbolic size, and do not show that the model fails.
-            is_rejection = isinstance(error.__cause__, ValueError | AssertionError | RuntimeError)
-            return trace, None if is_rejection else False
+            return trace, None if error.is_rejection else False
         except RefusedError:
             return trace, False
 
     conditions = _explore(first, retrace)
     check, texts = _checks(first, conditions)
     tracer = first.tracer
-    watch.start(model)
     return Program(
         first.builder.function(),
         tuple(tracer.constants),
@@ -186,9 +282,8 @@ def build(model: nn.Module, like: Tensor, axes: Sequence[int]) -> Program:
         texts,
         tracer.own_gradient,
         tracer.is_repeatable,
-        tuple(map(settings_of, model.modules())),
         SETTING.current(),
-        watch,
+        Watch(model, traces.code, tracer.constants),
     )
 
 
@@ -207,7 +302,7 @@ def _explore(
     domain, samples = first.domain, first.domain.samples
     conditions: dict[Term, str] = dict(domain.requirements)
     covered: Term = first.path
-    unexplored: Flags = domain.valid & ~samples(covered)
+    unexplored: Flags = domain.elsewhere.copy()
     # Many models treat an axis of one cell specially. That becomes a limit and not a refusal.
     is_edge = np.any([samples(size) <= 1 for size in domain.extents], axis=0)
     is_edge |= samples.points.max(1) > max(_FAR, *samples.points[0])
@@ -226,7 +321,7 @@ def _explore(
             raise refused(
                 domain.answers[question], f"it branches on a size, by asking if {question}"
             )
-        unexplored = unexplored & ~samples(trace.path)
+        unexplored = unexplored & (trace.domain.elsewhere if trace is not first else True)
         unexplored[sample] = False
     if varies(covered):
         taken = domain.valid & samples(covered)

@@ -4,6 +4,7 @@ import linecache
 import os
 from collections.abc import Iterable
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +25,8 @@ class RefusedError(ValueError):
     def __init__(self, message: str, *, axis_is_fixed: bool = False) -> None:
         super().__init__(message)
         self.axis_is_fixed = axis_is_fixed
+        self.is_misfit = axis_is_fixed
+        """Whether the model itself cannot take tensors of these shapes."""
 
 
 class CannotFollowError(BaseException):
@@ -42,28 +45,51 @@ def named(name: str, module: nn.Module) -> str:
     return f"{f'module {name!r}' if name else 'the model'} ({type(module).__name__})"
 
 
+class Step(NamedTuple):
+    """One frame on the way to a call."""
+
+    file: str
+    line: int
+    instruction: int
+    function: str
+    module: int
+    """The id of the module whose method this is, or 0."""
+
+
+Site = tuple[Step, ...]
+
+
 class Places:
     """Describes a place in a model by its module and its line."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._names = {id(module): name for name, module in model.named_modules()}
+        self._modules = {id(module): (name, module) for name, module in model.named_modules()}
+
+    def site(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+        """`frames` has each frame of the model's call with its line number, innermost first."""
+        steps = []
+        for frame, line in frames:
+            code = frame.f_code
+            owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
+            owner = owner if owner in self._modules else 0
+            if owner or not code.co_filename.startswith(_LIBRARIES):
+                steps.append(Step(code.co_filename, line, frame.f_lasti, code.co_name, owner))
+        return tuple(steps)
 
     def __call__(self, frames: Iterable[tuple[FrameType, int]]) -> str:
-        """`frames` has each frame of the model's call with its line number, innermost first."""
-        lines = []
-        module = self._model
-        for frame, number in frames:
-            file = frame.f_code.co_filename
-            if not file.startswith(_LIBRARIES) or id(frame.f_locals.get("self")) in self._names:
-                lines.append((file, number, frame.f_code.co_name))
-            if id(owner := frame.f_locals.get("self")) in self._names:
-                module = owner  # type: ignore[assignment]
-                if frame.f_code.co_name == "forward" or not file.startswith(_TORCH):
-                    break
-        place = named(self._names[id(module)], module)
+        return self.of_site(self.site(frames))
+
+    def of_site(self, site: Site) -> str:
+        lines, owner = [], id(self._model)
+        for step in site:
+            lines.append(step)
+            owner = step.module or owner
+            if step.module and (step.function == "forward" or not step.file.startswith(_TORCH)):
+                break
+        place = named(*self._modules[owner])
         if lines:
-            file, number, _ = next((x for x in lines if not x[0].startswith(_TORCH)), lines[-1])
+            file, number, *_ = next((x for x in lines if not x[0].startswith(_TORCH)), lines[-1])
             code = linecache.getline(file, number).strip()
             place += f" at {file}:{number}" + (f", `{code}`" if code else "")
         return printable(place)

@@ -1,18 +1,21 @@
 """Runs a model on one input of symbolic size, and hands each op to its rule."""
 
+import copy
 import itertools
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rfpad.torch.export import rules
+from rfpad.torch.export.calls import Calls
 from rfpad.torch.export.functions import Functions
 from rfpad.torch.export.graph import Builder, Value
-from rfpad.torch.export.refusal import CannotFollowError, Places
+from rfpad.torch.export.provenance import Sources, sources_of, values_read
+from rfpad.torch.export.refusal import CannotFollowError, Places, Site
 from rfpad.torch.export.sizes.domain import Domain, Samples
 from rfpad.torch.export.sizes.formulas import SizeExpression, varies
 from rfpad.torch.export.sizes.symbols import SYMBOLS
@@ -21,23 +24,35 @@ from rfpad_torch import internals
 
 aten = torch.ops.aten
 _FROM_DATA = "it turns a tensor's value into a Python value or a size, as `if x > 0` does"
+_QUESTIONS = frozenset(["__get__", "__len__", "dim", "size"])
 
 
 class Tracer(internals.DispatchMode):  # type: ignore[misc]
     """Sees each op before torch decomposes it. No op touches real data."""
 
+    is_batch = False
+    """Whether the model runs on a whole batch of fixed size, just to show its shapes and calls."""
+
     def __init__(
-        self, model: nn.Module, samples: Samples, hint: int, axes: Sequence[int], like: Tensor
+        self,
+        model: nn.Module,
+        samples: Samples,
+        hint: int,
+        axes: Sequence[int],
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.model, self.places = model, Places(model)
         self.domain = Domain(samples, hint, self.place)
-        self.builder = Builder(self.domain, axes, like.device)
+        self.builder = Builder(self.domain, axes, device)
         self.constants: list[Tensor] = []
         self.is_repeatable = True
         """No op has drawn random numbers or changed a buffer."""
         self.own_gradient = ""
         """The place of a `torch.autograd.Function`, whose backward pass the graph lacks."""
+        self.calls = Calls()
+        self.drawn_once: Collection[tuple[Site, int]] = ()
+        self._draws: list[tuple[Any, ...]] = []
         self.read: dict[int, tuple[Tensor, Traced]] = {}
         """The real tensors that the model has used, by id."""
         self._attributes: dict[tuple[str, ...], Any] = {(): self.builder.model}
@@ -48,9 +63,21 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             if isinstance(tensor, Tensor)
         }
 
-    def run(self, x: Traced) -> Any:
-        with internals.ops_kept_whole(), Functions(self.note_own_gradient), self:
-            return self.model(x)
+    def run(self, arguments: Sequence[Traced]) -> Any:
+        self.calls = Calls()
+        with internals.ops_kept_whole(), Functions(self.note_own_gradient, self._noted), self:
+            return self.model(*arguments)
+
+    def _noted(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run a torch function that the model has called, and note the call."""
+        if getattr(function, "__name__", "") in _QUESTIONS:
+            return call(function, args, kwargs)
+        site, self._draws = self.places.site(self._frames()), []
+        self.builder.draws_once = (site, len(self.calls.by_site.get(site, ()))) in self.drawn_once
+        result = call(function, args, kwargs)
+        if result is None or any(isinstance(x, Tensor) for x in internals.flatten(result)[0]):
+            self.calls.add(site, internals.flatten((args, kwargs))[0], self._draws)
+        return result
 
     def _frames(self) -> Any:
         frames = traceback.walk_stack(sys._getframe())
@@ -81,6 +108,8 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
                 Value(meta.shape, meta.dtype, shared=node), meta, tensor.device, self.domain
             )
             stand_in.stored_at = node
+            if isinstance(tensor, nn.Parameter):
+                stand_in.value.sources = Sources.WEIGHTS
             self.read[id(tensor)] = tensor, stand_in
         return self.read[id(tensor)][1]
 
@@ -160,7 +189,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
 
     def _is_shared(self, op: Any, args: Any, kwargs: Any) -> bool:
         """Whether all inputs get the same result, so that the op needs no rule."""
-        if op in rules.DRAWN_FOR_EACH_ROW or torch.Tag.dynamic_output_shape in op.tags:
+        is_drawn_for_each_row = rules.draws(op, args, kwargs) and not self.builder.draws_once
+        if (
+            is_drawn_for_each_row and not self.is_batch
+        ) or torch.Tag.dynamic_output_shape in op.tags:
             return False
         leaves = internals.flatten((args, kwargs))[0]
         return not any(
@@ -186,19 +218,29 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         if not all(isinstance(each, Tensor) for each in metas):
             raise CannotFollowError(f"rfpad has no rule for {op}")
         args, kwargs = internals.map_only(Traced, self.value, given)
-        self.is_repeatable &= rules.is_repeatable(op, args, kwargs)
+        operands = [x for x in internals.flatten((args, kwargs))[0] if isinstance(x, Value)]
+        if draws := rules.draws(op, args, kwargs):
+            self._draws += [tuple(meta.shape) for meta in metas]
+        is_repeatable = not (draws or rules.updates_statistics(op, args, kwargs))
+        self.is_repeatable &= is_repeatable
+        read = values_read(rules.name_of(op), operands)
+        sources = [sources_of(m.dtype, read, is_repeatable=is_repeatable) for m in metas]
         if is_shared:
+            if kwargs.get("generator") is not None:
+                raise CannotFollowError("it draws from a generator of its own")
             args, kwargs = internals.map_only(Value, lambda x: x.shared, (args, kwargs))
             node = b.call(aten.clone if op is aten.lift_fresh.default else op, *args, **kwargs)
             nodes = [node] if isinstance(example, Tensor) else [node[i] for i in range(len(metas))]
-            return [
-                Value(m.shape, m.dtype, shared=n) for m, n in zip(metas, nodes, strict=True)
-            ], example
-        b.op, b.example = op, example
-        results = rules.find(rules.RULES, op)(b, *args, **kwargs)
-        values = [results] if isinstance(results, Value) else list(results)
-        for value, meta in zip(values, metas, strict=True):
+            values = [Value(m.shape, m.dtype, shared=n) for m, n in zip(metas, nodes, strict=True)]
+        else:
+            b.op, b.example = op, example
+            results = rules.find(rules.RULES, op)(b, *args, **kwargs)
+            values = [results] if isinstance(results, Value) else list(results)
+        for value, meta, found in zip(values, metas, sources, strict=True):
             self._check(op, value, meta)
+            if not any(value is operand for operand in operands):
+                value.sources = found
+                value.padding = None if is_shared else rules.padding_after(b, value, args, kwargs)
         return values, example
 
     def _example(self, each: Any) -> Any:
@@ -228,12 +270,16 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             raise CannotFollowError(f"rfpad has no rule for {op}, which works in place")
         x, b = args[0], self.builder
         is_hidden = not torch.is_grad_enabled()
-        value = rules.cast(b, self.value(result), x.dtype)
+        written = self.value(result)
+        value = rules.cast(b, written, x.dtype)
         while x.origin is not None:
             is_hidden |= x.origin.op is aten.detach.default
             view_args = internals.map_only(SYMBOLS, lambda size: size.node.term, x.origin.args[1:])
             value = rules.write_back(b, x.origin.op, self.value(x.origin.parent), value, view_args)
             x = x.origin.parent
+        if value is not written:
+            value = copy.copy(value)  # It may be the base's old value, which others still hold.
+            value.sources, value.padding = written.sources | x.value.sources, None
         if x.stored_at is not None:
             if value.shared is None:
                 raise CannotFollowError("it stores something from the input in a buffer or weight")

@@ -1,66 +1,68 @@
-"""Finds the Python values that a trace may have read, so that a change of one is noticed.
+"""Notices a change of any Python value that a trace may have read.
 
-The search starts at the model's attributes and at the globals of the code that ran. Of an object,
-it follows only the attributes that this code names, so a step counter elsewhere is left alone.
+All that can be reached from the model's attributes and classes is watched. So are the closures,
+defaults and globals of the functions that ran, which is all that the other functions could hide.
 """
 
 import contextlib
+import contextvars
 import functools
 import gc
-import math
+import itertools
+import logging
+import operator
+import os
+import pickle
+import random
 import sys
-from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from behavior_versions.errors import printable
 from rfpad.histories import Behavior
+from rfpad_torch import internals
 
 _LIBRARIES = {"torch", "numpy", "sympy", "rfpad", "rfpad_torch", "behavior_versions"}
 _LIBRARIES |= sys.stdlib_module_names - {"__main__"}
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_READ_THEIR_OWN_FILES = ("importlib", "linecache", "logging", "rfpad")
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_END = ("the end of a holder",)
 
 
-def is_setting(value: Any) -> bool:
-    """Whether a value is a number, a name or a flag, which `==` can compare."""
-    if type(value) is tuple:
-        return all(map(is_setting, value))
-    if type(value) is float:
-        return not math.isnan(value)
-    return value is None or type(value) in (bool, int, str) or isinstance(value, Behavior)
+class Opaque:
+    """The base of objects whose content no model reads."""
+
+
+_NOT_FOLLOWED = (Opaque, Behavior, logging.Logger, CodeType, FrameType, GeneratorType)
 
 
 def _is_library(name: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-class Watch:
-    """What the values were when a model was traced."""
+class Code:
+    """The functions that have run in a model's traces."""
 
     def __init__(self) -> None:
-        self._code: dict[CodeType, dict[str, Any]] = {}
-        self._names: set[str] = set()
-        self.items: list[tuple[Any, Any, Any, bool]] = []
-        """A dict or a list, a key, its value, and whether to compare by `==` or by `is`."""
-        self.attributes: list[tuple[Any, str, Any, bool]] = []
-        self.sizes: list[tuple[Any, int]] = []
-        self.absent: list[tuple[dict[str, Any], str]] = []
-        self.contents: list[tuple[Any, Any]] = []
+        self.globals: dict[CodeType, dict[str, Any]] = {}
+        self.opens_file = ""
+        """The line at which the model has opened a file."""
+        self._imports = 0
 
     @contextlib.contextmanager
-    def noting_code(self) -> Iterator[None]:
-        """Note the functions that run in this block."""
-
-        def note(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call":
-                self._code[frame.f_code] = frame.f_globals
-
+    def noted(self) -> Iterator[None]:
+        """Note the functions that run in this block, in this thread."""
         previous: Any = sys.getprofile()
         was_collecting = gc.isenabled()
         gc.disable()  # The callbacks and finalizers of a collection are no part of the model.
-        sys.setprofile(note)
+        sys.setprofile(self._note)
         try:
             yield
         finally:
@@ -70,112 +72,188 @@ class Watch:
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile
 
-    def start(self, model: nn.Module) -> None:
-        """Remember the values as they are now."""
-        pending: list[Any] = []
-        named_globals: dict[tuple[int, str], dict[str, Any]] = {}
-        for code, names in self._code.items():
-            if not _is_library(names.get("__name__")):
-                self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
-                named_globals |= {(id(names), x): names for x in code.co_names if x in names}
-        for (_, name), names in named_globals.items():
-            pending.append(self._item(names, name))
-        seen = {id(module): module for module in model.modules()}
-        for module in model.modules():
-            pending += self._class_settings(module)
-            for name, value in vars(module).items():
-                # The module that `with_lengths` returns looks at these by itself.
-                if not (name in _OF_EVERY_MODULE or is_setting(value) or isinstance(value, Tensor)):
-                    is_read = name in self._names or _is_library(type(module).__module__)
-                    if is_read and not name.startswith("_flat_weight"):  # an RNN's own cache
-                        pending.append(self._item(vars(module), name))
+    def _note(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            self._imports += frame.f_code.co_name == "<module>"
+            if not self._imports:
+                self.globals[frame.f_code] = frame.f_globals
+        elif event == "return" and self._imports:
+            self._imports -= frame.f_code.co_name == "<module>"
+        elif event == "c_call" and function is open and not self._imports:
+            for caller, line in traceback.walk_stack(frame):
+                package = str(caller.f_globals.get("__name__")).partition(".")[0]
+                if package in _READ_THEIR_OWN_FILES:
+                    break
+                if not _is_library(package):
+                    self.opens_file = printable(f"{caller.f_code.co_filename}:{line}")
+                    break
+
+
+class Watch:
+    """What the values were when this was made."""
+
+    def __init__(
+        self, model: nn.Module, code: Code | None = None, held: Iterable[Tensor] = ()
+    ) -> None:
+        """`held` are the tensors that a graph holds itself. It looks others up at each call."""
+        self._ran = code.globals if code else {}
+        self._held = set(map(id, held))
+        self._dicts: list[dict[Any, Any]] = []
+        self._holders: list[Any] = []
+        self._named: list[tuple[dict[str, Any], str]] = []
+        self._tensors: list[Tensor] = []
+        self._readers: list[Callable[[], Any]] = []
+        """Each gives content that is no Python object, such as the bytes of an array."""
+        pending = [model, *internals.global_forward_hooks(), *self._globals()]
+        self._seen: dict[int, Any] = {}
         while pending:
             value = pending.pop()
-            if id(value) not in seen and not is_setting(value):
-                seen[id(value)] = value
-                pending += self._inside(value)
-        self._code.clear()
+            if type(value) not in _PLAIN and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                pending += self._follow(value)
+        del self._ran, self._seen
+        self._values, self._contents = self._read_values(), self._read_contents()
 
-    def _item(self, holder: Any, key: Any) -> Any:
-        self.items.append((holder, key, holder[key], is_setting(holder[key])))
-        return holder[key]
+    def _globals(self) -> list[Any]:
+        own = {code: at for code, at in self._ran.items() if not _is_library(at.get("__name__"))}
+        self._names = {name for code in own for name in (*code.co_names, *code.co_consts)}
+        named = {(id(at), name): at for code, at in own.items() for name in code.co_names}
+        self._named += [(at, name) for (_, name), at in named.items()]
+        found = [at.get(name) for at, name in self._named]
+        return [*found, os.environ] if self._names & {"environ", "getenv"} else found
 
-    def _attribute(self, holder: Any, name: str) -> Any:
-        value = getattr(holder, name)
-        self.attributes.append((holder, name, value, is_setting(value)))
-        return value
-
-    def _class_settings(self, value: Any) -> list[Any]:
-        """Watch the defaults that an object takes from its class, and its slots."""
-        found, own = [], {} if isinstance(value, type) else getattr(value, "__dict__", {})
-        for kind in (value if isinstance(value, type) else type(value)).__mro__:
-            if _is_library(kind.__module__):
-                continue
-            for name in (self._names & vars(kind).keys()) - own.keys():
-                default = vars(kind)[name]
-                if name.startswith("__"):
-                    continue
-                if is_setting(default) or type(default) in (dict, list):
-                    found.append(self._attribute(kind, name))
-                    self.absent.append((own, name))
-                elif name in getattr(kind, "__slots__", ()) and hasattr(value, name):
-                    found.append(self._attribute(value, name))
-        return found
-
-    def _inside(self, value: Any) -> list[Any]:
+    def _follow(self, value: Any) -> list[Any]:
         """Watch what a value holds, and return that."""
-        if isinstance(value, dict | list):
-            self.sizes.append((value, len(value)))
-            keys = list(value) if isinstance(value, dict) else range(len(value))
-            return [self._item(value, key) for key in keys if is_setting(key)]
-        if isinstance(value, tuple):
-            return list(value)
-        if isinstance(value, set | np.ndarray):
-            self.contents.append((value, _content(value)))
+        kind = type(value)
+        if issubclass(kind, _NOT_FOLLOWED) or kind is BuiltinFunctionType:
+            owner = getattr(value, "__self__", None) if kind is BuiltinFunctionType else None
+            return [] if isinstance(owner, ModuleType) else [owner]
+        if issubclass(kind, Tensor):
+            self._tensors.append(value)
             return []
-        if isinstance(value, functools.partial):
-            return [value.func, value.args, value.keywords]
-        if isinstance(value, MethodType):
-            return [value.__self__, value.__func__]
-        if isinstance(value, FunctionType):
-            if value.__code__ not in self._code or _is_library(value.__globals__.get("__name__")):
-                return []
-            found = []
-            for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # The variable has no value yet.
-                    found.append(self._attribute(cell, "cell_contents"))
+        if issubclass(kind, ModuleType):
+            names = [name for name in vars(value) if name in self._names]
+            self._named += [(vars(value), name) for name in names]
+            found = [vars(value)[name] for name in names]
+            if _is_library(vars(value).get("__name__")):  # Its functions may be patched.
+                return [part for part in found if type(part) is ModuleType]
             return found
-        if isinstance(value, type):
-            return self._class_settings(value)
-        if isinstance(value, Tensor) or (
-            isinstance(value, ModuleType) and _is_library(value.__name__)
-        ):
+        if issubclass(kind, type):
+            is_layer = issubclass(value, nn.Module) and value is not nn.Module
+            if _is_library(value.__module__) and not is_layer:
+                return []
+            self._dicts.append(namespace := gc.get_referents(vars(value))[0])
+            return [*value.__bases__, *(x for name, x in namespace.items() if name != "_abc_impl")]
+        if kind is FunctionType:
+            return self._follow_function(value)
+        if kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                return [value.__repr__.__self__]
+        if issubclass(kind, weakref.ref):
+            return [value()]
+        if kind is contextvars.ContextVar:
+            self._readers.append(lambda: _identity(value.get(None)))
+            return [value.get(None)]
+        if kind is functools._lru_cache_wrapper:  # Other callers fill its cache too.
+            return [getattr(value, "__wrapped__", None)]
+        if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+            self._readers.append(functools.partial(pickle.dumps, value))
             return []
-        own = getattr(value, "__dict__", None)
-        if not isinstance(own, dict):
-            return self._class_settings(value)
-        if not isinstance(value, ModuleType):
-            self.sizes.append((own, len(own)))
-        names = [name for name in own if name in self._names]
-        return self._class_settings(value) + [self._item(own, name) for name in names]
+        return self._follow_data(value)
+
+    def _follow_function(self, function: Any) -> list[Any]:
+        if function.__code__ not in self._ran or _is_library(function.__module__):
+            return []
+        self._readers.append(lambda: (function.__code__, _identity(function.__defaults__)))
+        return [
+            function.__closure__,
+            function.__defaults__,
+            function.__kwdefaults__,
+            vars(function),
+        ]
+
+    def _follow_data(self, value: Any) -> list[Any]:
+        kind, found = type(value), []
+        with contextlib.suppress(AttributeError):
+            found.append(object.__getattribute__(value, "__dict__"))
+        if issubclass(kind, nn.Module):
+            self._seen |= {id(cache): cache for cache in internals.weight_caches(value)}
+        if issubclass(kind, np.ndarray):
+            self._readers.append(lambda: (value.shape, value.dtype, value.tobytes()))
+            return [*found, *value.flat] if value.dtype == object else found
+        with contextlib.suppress(TypeError, ValueError), memoryview(value) as memory:
+            if not memory.readonly:
+                self._readers.append(functools.partial(bytes, value))
+        if issubclass(kind, dict):
+            self._dicts.append(value)
+        if kind not in (dict, tuple, frozenset):
+            self._holders += value, _END
+        return found + gc.get_referents(value)
+
+    def _read_values(self) -> list[Any]:
+        # Each call runs this, so the loops are those of C.
+        return [
+            *itertools.chain.from_iterable(map(dict.values, self._dicts)),
+            *itertools.starmap(dict.get, self._named),
+            *itertools.chain.from_iterable(map(dict.keys, self._dicts)),
+            *gc.get_referents(*self._holders),
+        ]
+
+    def _read_contents(self) -> tuple[Any, ...]:
+        with internals.no_torch_function():
+            kinds = [*map(_kind, self._tensors)]
+        return [*map(dict.__len__, self._dicts)], kinds, [read() for read in self._readers]
 
     def holds(self) -> bool:
-        """Whether nothing has changed."""
-        try:
-            return (
-                all(len(holder) == size for holder, size in self.sizes)
-                and not any(name in holder for holder, name in self.absent)
-                and all(_is_same(holder[key], *old) for holder, key, *old in self.items)
-                and all(_is_same(getattr(x, name), *old) for x, name, *old in self.attributes)
-                and all(_content(value) == old for value, old in self.contents)
-            )
-        except (LookupError, AttributeError):
+        """Whether nothing has changed, except the values in tensors."""
+        values = self._read_values()
+        if len(values) != len(self._values) or self._read_contents() != self._contents:
             return False
+        if all(map(operator.is_, values, self._values)):
+            return True
+        successors: dict[int, Any] = {}
+        for old, new in zip(self._values, values, strict=True):
+            if issubclass(type(old), Tensor):
+                # Another tensor may take the place of a weight, if it does so everywhere.
+                is_alike = isinstance(new, Tensor) and _kind(old) == _kind(new)
+                is_same = old is new or (is_alike and id(old) not in self._held)
+                if not is_same or successors.setdefault(id(old), new) is not new:
+                    return False
+            elif old is not new and _identity(old) != _identity(new):
+                return False
+        return True
+
+    def numbers(self) -> dict[Any, Any]:
+        """The numbers in the model's containers and objects as they are now, by their place."""
+        found: dict[Any, Any] = dict(enumerate(read() for read in self._readers))
+        for holder in self._dicts:
+            found |= {(id(holder), k): x for k, x in dict.items(holder) if type(x) in (int, float)}
+        for holder in (x for x in self._holders if not issubclass(type(x), dict | set)):
+            cells = gc.get_referents(holder)
+            if all(type(cell) in (int, float, type) for cell in cells):
+                found[id(holder), len(cells)] = cells
+        return found
 
 
-def _content(value: Any) -> Any:
-    return value.tobytes() if isinstance(value, np.ndarray) else frozenset(value)
+def _identity(value: Any) -> Any:
+    """What is equal for two values that no code tells apart."""
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    if type(value) in _PLAIN or issubclass(type(value), Behavior):
+        return type(value), repr(value)
+    return _Same(value)
 
 
-def _is_same(new: Any, old: Any, by_value: bool) -> bool:
-    return (type(new) is type(old) and new == old) if by_value else new is old
+class _Same:
+    """Compares by identity, and keeps the object alive so that no other takes its id."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    is_sized = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
+    return tensor.shape if is_sized else None, tensor.dtype, tensor.device

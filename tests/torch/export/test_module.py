@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -235,3 +236,22 @@ def test_a_computed_weight_is_computed_at_each_call(wrap):
     for weight in model.parameters():
         nn.init.normal_(weight)
     assert_as_alone(model, module, ROWS)
+
+
+@pytest.mark.parametrize(
+    "options", [(2, 2, 1, True, False), (3, 2, 1, True), (3, 1, 1, False, True, 2)]
+)
+def test_a_mean_of_whole_numbers_rounds_as_torch_does(options):
+    model = nn.AvgPool2d(*options)
+    rows = [(row * 9).long() for row in rows_of([[5, 4], [2, 7], [3, 3]])]
+    x, n = joined([row.double() for row in rows])
+    y, lengths = with_lengths(model, rows[0])(x.nan_to_num(99).long(), n)
+    for found, (height, width), row in zip(y, lengths, rows, strict=True):
+        assert torch.equal(found[:, :height, :width], model(row)[0])
+
+
+def test_a_module_that_release_0_2_pickled_opens():
+    # A conv with the weights [1, 1, 1], and a mean over time.
+    file = Path(__file__).parents[2] / "fixtures" / "torch" / "with-lengths-0.2.pt"
+    module = torch.load(file, weights_only=False)
+    assert module(torch.tensor([[[1.0, 2, 3]], [[4, 5, 99]]]), [3, 2])[0][1].tolist() == [[9]]

@@ -1,6 +1,8 @@
 """What `with_lengths` cannot do raises, and names the module, the line and the reason."""
 
+import itertools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,11 +85,47 @@ class Remembering(nn.Module):
         return x
 
 
+class Stateful(nn.Module):
+    def __init__(self, step, state):
+        super().__init__()
+        self.step, self.state = step, state
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def carrying(model, x):
+    model.state = x.mean(2, keepdim=True) + (0 if model.state is None else model.state)
+    return F.dropout(x + model.state)
+
+
+def counting_in_a_dict(model, x):
+    model.state["steps"] += 1
+    return x if model.state["steps"] < 100 else -x
+
+
+def skip_connection(x):
+    y = F.interpolate(F.avg_pool1d(x, 2), scale_factor=2.0)
+    return torch.cat([x, F.pad(y, (0, 1)) if y.shape[-1] != x.shape[-1] else y], 1)
+
+
+@pytest.mark.parametrize("size", [12, 13])
+def test_a_branch_is_refused_even_if_its_graph_would_fail_on_the_other_side(size):
+    with pytest.raises(ValueError, match=r"F\.pad.+branches on a size"):
+        with_lengths(Calling(skip_connection), rows_of([size])[0], axes=2)
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
         (Counting(0), "assigns to self.steps"),
         (Counting(torch.zeros(())), "assigns to self.steps"),
+        (Stateful(carrying, None), "the call before it left behind"),
+        (Stateful(lambda m, x: x * len(m.state.append(0) or m.state), []), "left behind"),
+        (Stateful(lambda m, x: x * next(m.state), itertools.count()), "left behind"),
+        (Stateful(counting_in_a_dict, {"steps": 0}), "changes a number"),
+        (Stateful(lambda m, x: x * m.state.random(), random.Random(0)), "random generator"),
+        (Calling(lambda x: x * len(Path(__file__).read_bytes())), "opens a file at"),
         (Remembering(), "stores something from the input"),
         (Calling(lambda x: x * random.random()), "Python's or NumPy's random numbers"),
         (Calling(lambda x: x.mean()), "no row for each input"),
@@ -163,11 +201,11 @@ def test_a_length_for_which_the_trace_does_not_hold_raises(function, good, bad):
 @pytest.mark.parametrize(
     ("shape", "n", "message"),
     [
-        ((2, 4, 9), [9, 10], "Input 1 has the length n = 10"),
+        ((2, 4, 9), [9, 10], r"n reaches \[10\]"),
         ((2, 4, 9), [0, 9], "Input 0 has the length n = 0"),
         ((2, 4, 9), [1.0, 0.5], "whole numbers"),
-        ((2, 4, 9), [9], "a row for each of the 2 inputs"),
-        ((2, 4, 9), [[9, 9], [9, 9]], "a column for each"),
+        ((2, 4, 9), [9], "n is for 1 sequences"),
+        ((2, 4, 9), [[9, 9], [9, 9]], "each of the 2 columns"),
         ((2, 5, 9), [9, 9], r"traced for \['batch', 4, 'n'\]"),
     ],
 )

@@ -131,7 +131,9 @@ def cast(b: Builder, x: Value, dtype: torch.dtype) -> Value:
 
 @rule("detach")
 def detach(b: Builder, x: Value) -> Value:
-    return cellwise(x, lambda node: node.detach())
+    y = cellwise(x, lambda node: node.detach())
+    y.sources, y.padding = x.sources, x.padding
+    return y
 
 
 @rule("alias clone contiguous resolve_conj resolve_neg")

@@ -1,6 +1,8 @@
 """Convolutions and pools. Each input ends at its own length, and its own padding follows."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,7 +100,9 @@ def _rank(b: Builder) -> int:
     return int(name_of(b.op).removesuffix("_with_indices")[-2])
 
 
-def _pool(b: Builder, name: str, batch: Node, axes: list[SlidingAxis], fill: Any) -> Node:
+def _pool(
+    b: Builder, name: str, batch: Node, axes: list[SlidingAxis], fill: Any, **options: Any
+) -> Node:
     """A native pool. Cells are added in place of `ceil_mode`, which ties a graph to a remainder."""
     if any(axis.overhang for axis in axes):
         cells = [each for axis in reversed(axes) for each in (0, axis.overhang)]
@@ -106,10 +110,10 @@ def _pool(b: Builder, name: str, batch: Node, axes: list[SlidingAxis], fill: Any
     if len(axes) == 1:  # The 1-D kernel makes a compiler fix the length.
         flat = SlidingAxis(Window(1, 1, 1), 0, 0)
         return _pool(
-            b, name, batch.unsqueeze(2), [flat, axes[0]._replace(overhang=0)], fill
+            b, name, batch.unsqueeze(2), [flat, axes[0]._replace(overhang=0)], fill, **options
         ).squeeze(2)
     kernel, stride, dilation = map(list, zip(*(axis.window for axis in axes), strict=True))
-    options = {"dilation": dilation} if name == "max" else {}
+    options |= {"dilation": dilation} if name == "max" else {}
     function = getattr(functional, f"{name}_pool{len(axes)}d")
     return b.call(function, batch, kernel, stride, [axis.before for axis in axes], **options)
 
@@ -144,22 +148,36 @@ def _avg_pool(
 ) -> Value:
     axes = _layout(_rank(b), kernel, stride, padding, 1, ceil)
     sizes, source = _slid(b, x, axes), b.filled(x, 0, _read_past_end(x, axes))
-    y = on_planes(b, source, sizes, lambda batch: _pool(b, "avg", batch, axes, 0))
-    # That has divided by the whole window. Correct the windows that count fewer cells.
-    if divisor is not None:
-        return Value(
-            y.shape, y.dtype, rows=y.rows * (math.prod(a.window.kernel for a in axes) / divisor)
-        )
+    # Whole numbers are summed, and divided only once, since each division rounds.
+    is_whole = not x.dtype.is_floating_point
+    options = {"divisor_override": 1} if is_whole else {}
+    y = on_planes(b, source, sizes, lambda batch: _pool(b, "avg", batch, axes, 0, **options))
+    counts: list[Node] = [divisor] if divisor else _cells_in_windows(b, x, y, axes, counts_padding)
+    count, whole = functools.reduce(operator.mul, counts), math.prod(a.window.kernel for a in axes)
+    if is_whole:
+        return Value(y.shape, y.dtype, rows=y.rows.div(count, rounding_mode="trunc"))
+    if isinstance(count, int) and count == whole:
+        return y
+    return Value(
+        y.shape, y.dtype, rows=(b.call(masked.widened, y.rows) * whole / count).to(y.dtype)
+    )
+
+
+def _cells_in_windows(
+    b: Builder, x: Value, y: Value, axes: Sequence[SlidingAxis], counts_padding: bool
+) -> list[Node]:
+    """For each axis, how many cells the windows of a mean count."""
+    counts: list[Node] = []
     for index, axis in enumerate(axes, x.rank - len(axes)):
         cells, width = axis.front(1), axis.window.kernel
         if axis.overhang or (cells and not counts_padding):
             margin = cells if counts_padding else 0
             start = b.positions(y.shape[index]) * axis.window.stride - cells
             end = (start + width).clamp(max=b.per_row(x.shape[index] + margin))
-            count = b.along((end - start.clamp(min=-margin)).clamp(min=1), index, x.rank)
-            rows = b.call(masked.widened, y.rows) * width / count
-            y = Value(y.shape, y.dtype, rows=rows.to(y.dtype))
-    return y
+            counts.append(b.along((end - start.clamp(min=-margin)).clamp(min=1), index, x.rank))
+        else:
+            counts.append(width)
+    return counts
 
 
 @rule("im2col")

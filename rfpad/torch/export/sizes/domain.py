@@ -60,6 +60,8 @@ class Domain:
         """Each condition that must hold, with the place that needs it."""
         self.answers: dict[SizeExpression, str] = {}
         """Each condition that steered the model's Python code, with its place."""
+        self.elsewhere: Flags = np.zeros(len(samples.points), bool)
+        """The samples for which the model's code takes another way before any op fails."""
         self.extents: dict[SizeExpression, None] = {}
         """The size of each ragged axis."""
 
@@ -89,6 +91,7 @@ class Domain:
         held = condition if answer else opposite
         if varies(held) and held not in self.answers and not self.always(held):
             self.answers[held] = self.place()
+            self.elsewhere = self.elsewhere | (self.valid & ~self.samples(held))
         return answer
 
     def settled(self, term: Term) -> Term:
