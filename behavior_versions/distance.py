@@ -48,7 +48,7 @@ def relative_change(old: ArrayLike, new: ArrayLike) -> float:
     before, after = _as_floats(old), _as_floats(new)
     if before.shape != after.shape:
         return math.inf
-    change = norm(gaps := _gaps(before, after))
+    change = norm(gaps := cell_gaps(before, after))
     if not np.isfinite(gaps).all():
         return math.inf
     return change / (norm(before) or norm(after)) if change else 0.0
@@ -60,7 +60,7 @@ def cell_errors(old: ArrayLike, new: ArrayLike, typical: float | None = None) ->
     The arrays have one shape. By default, `typical` is the `typical_size` of `old`.
     """
     before, after = _as_floats(old), _as_floats(new)
-    gaps = _gaps(before, after)
+    gaps = cell_gaps(before, after)
     if not gaps.any():
         return gaps
     sizes = np.where(np.isfinite(before), abs(before), 0)
@@ -108,8 +108,9 @@ def _as_floats(values: ArrayLike) -> NDArray[Any]:
     return array if array.dtype.char in "fdFD" else array.astype(float)
 
 
-def _gaps(before: NDArray[Any], after: NDArray[Any]) -> NDArray[Any]:
+def cell_gaps(old: ArrayLike, new: ArrayLike) -> NDArray[Any]:
     """The size of each cell's change. NaN may stay NaN, and an infinity may stay."""
+    before, after = _as_floats(old), _as_floats(new)
     with np.errstate(all="ignore"):
         gaps = np.asarray(abs(after - before))
     if np.isfinite(gaps).all():

@@ -80,7 +80,9 @@ def watch_reads(watcher: Watcher) -> Iterator[None]:
         ...     eps = Demo.at(2).eps
         demo:2 eps
     """
-    add_watcher(watcher)
+    with _lock:
+        _watchers.append(watcher)
+        _update_all()
     try:
         yield
     finally:
@@ -89,11 +91,16 @@ def watch_reads(watcher: Watcher) -> Iterator[None]:
             _update_all()
 
 
-def add_watcher(watcher: Watcher) -> None:
-    """Start watching. Unlike a `with` block, this lasts while Python shuts down."""
-    with _lock:
-        _watchers.append(watcher)
-        _update_all()
+@contextlib.contextmanager
+def watch_registries(watcher: Callable[[type[Behavior]], None]) -> Iterator[None]:
+    """Call a function with each existing registry, and each that is defined during the block."""
+    for registry in registries():
+        watcher(registry)
+    on_new_registry.append(watcher)
+    try:
+        yield
+    finally:
+        on_new_registry.remove(watcher)
 
 
 def always_intercept(registry: type[Behavior]) -> None:

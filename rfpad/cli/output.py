@@ -1,5 +1,7 @@
 """The file that `--output` names, for the commands that run a script."""
 
+import os
+import re
 from pathlib import Path
 
 from behavior_versions import ConfigError
@@ -7,16 +9,35 @@ from behavior_versions.errors import printable
 from behavior_versions.files import check_replaceable, replace_file
 
 
-def writable(name: str, script: str) -> Path:
+def writable(name: str, script: str, *arguments: str) -> Path:
     """Check that the file can be written, and return a path that survives a change of directory."""
     path = Path(name).absolute()
-    if path.exists() and path.samefile(script):
+    if _is_named_by(path, script):
         raise unwritable(name, "it is the script")
+    # An argument may hold a path among other text, as in --init=model.pt or data=a.wav,b.wav.
+    words = [
+        word
+        for argument in arguments
+        for word in (argument, argument.partition("=")[2], *re.split("[=,:@]", argument))
+    ]
+    words += [argument[2:] for argument in arguments if argument.startswith("-")]
+    is_device = path.parts[1:2] == ("dev",) and not path.is_relative_to("/dev/shm")
+    if not is_device and any(_is_named_by(path, word) for word in words if word):
+        raise unwritable(name, "the script takes that file as an argument")
     try:
         check_replaceable(path)
     except OSError as error:
         raise unwritable(name, error.strerror) from None
     return path
+
+
+def _is_named_by(path: Path, word: str) -> bool:
+    """Whether a word names the file, which the script may be yet to write."""
+    word = os.path.expanduser(word)
+    try:
+        return path.samefile(word)
+    except OSError:
+        return os.path.realpath(path) == os.path.realpath(word)
 
 
 def unwritable(name: str, cause: str | None) -> ConfigError:

@@ -87,16 +87,18 @@ def _rerouted(function: FunctionType, hook: Hook) -> Iterator[None]:
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__, original.__annotations__ = defaults, function.__annotations__
+    route = functools.partial(hook, original)
+    function.__kwdefaults__ = {**(defaults or {}), "_rfpad_hook": route}
     try:
-        function.__kwdefaults__ = {
-            **(defaults or {}),
-            "_rfpad_hook": functools.partial(hook, original),
-        }
         vars(function).setdefault("__wrapped__", original)  # inspect.signature follows it
         function.__code__ = _TRAMPOLINE
         yield
     finally:
-        function.__code__, function.__kwdefaults__ = code, defaults
+        holder: Any = function
+        # A hook that came later, and is still there, has this one as its original.
+        while (later := (holder.__kwdefaults__ or {}).get("_rfpad_hook", route)) is not route:
+            holder = later.args[0]
+        holder.__code__, holder.__kwdefaults__ = original.__code__, original.__kwdefaults__
         if vars(function).get("__wrapped__") is original:
             del vars(function)["__wrapped__"]
 

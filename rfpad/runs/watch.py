@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -126,24 +127,41 @@ def watching_here(probes: Probes) -> Iterator[tuple[Watch, Process]]:
 
     To get the findings, call the process's `end` and the watch's `collect` inside the block.
     """
-    with tempfile.TemporaryDirectory(prefix="rfpad-", ignore_cleanup_errors=True) as folder:
-        watch, process = Watch(Path(folder), probes), Process(Path(folder), MAIN)
-        process.send("started", os.getpid())
+    folder, owner = Path(tempfile.mkdtemp(prefix="rfpad-")).absolute(), os.getpid()
+    watch, process = Watch(folder, probes), Process(folder, MAIN)
+    try:
+        process.send("started", owner)
         if (workers := sys.modules.get("multiprocessing")) and workers.active_children():
             watch._doubts.append(
                 "Worker processes were already running, and what they do cannot be seen. Start "
                 "them inside the with block."
             )
-        with process.undo:
+        with process.undo, _passed_on(watch):
             process.start(owns_process=False)
-            for name, value in watch.environment().items():
-                process.undo.callback(_restore, name, os.environ.get(name))
-                os.environ[name] = value
             yield watch, process
+    finally:
+        if os.getpid() == owner:  # The child of a fork may leave the block too.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _restore(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
+_open_blocks: list[Watch] = []
+_environment_before: dict[str, str | None] = {}
+
+
+@contextlib.contextmanager
+def _passed_on(watch: Watch) -> Iterator[None]:
+    """Set the run's variables. Blocks may end in any order, so the last one restores them."""
+    _open_blocks.append(watch)
+    for name, value in watch.environment().items():
+        _environment_before.setdefault(name, os.environ.get(name))
         os.environ[name] = value
+    try:
+        yield
+    finally:
+        _open_blocks.remove(watch)
+        while _environment_before and not _open_blocks:
+            name, before = _environment_before.popitem()
+            if before is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = before

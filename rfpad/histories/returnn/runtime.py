@@ -5,13 +5,9 @@ therefore given an integer that notes each comparison, and that can answer it as
 old and new flags would. This module never imports RETURNN.
 """
 
-import atexit
 import contextlib
-import copy
-import json
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +16,7 @@ from typing import Any, NamedTuple
 
 from rfpad.core.hooks import Hook, caller_of_hooked, hooked, is_compiling
 from rfpad.core.stack import Line, first_outside, line_of, module_of, package_of
-from rfpad.histories import Behavior, parse_behavior
+from rfpad.histories import Behavior
 from rfpad.histories.returnn import state
 from rfpad.histories.returnn.flags import CHECKS
 from rfpad.histories.returnn.version_uses import (
@@ -33,7 +29,7 @@ from rfpad.histories.returnn.version_uses import (
 )
 from rfpad.histories.returnn_torch import ReturnnTorchBehavior
 
-__all__ = ["ReturnnRun", "VersionCheck", "is_worker", "running_under"]
+__all__ = ["ReturnnRun", "VersionCheck", "running_under"]
 
 _FLAGS = ReturnnTorchBehavior.flags
 _FLAG_OF_VERSION = {each.since: name for name, each in _FLAGS.items()}
@@ -55,7 +51,7 @@ class VersionCheck(NamedTuple):
     raises: bool = False
     """The new version raises an error here."""
     is_conv_or_pool: bool = False
-    """`rf.conv`, `rf.transposed_conv` or `rf.pool` made the check, in this process."""
+    """`rf.conv`, `rf.transposed_conv` or `rf.pool` made the check."""
     obeys_key: bool = True
     """The flag's config key, if it has one, takes effect at this place."""
 
@@ -63,7 +59,9 @@ class VersionCheck(NamedTuple):
 class ReturnnRun:
     """What RETURNN did during a `running_under` block."""
 
-    def __init__(self, forced: Behavior | None) -> None:
+    def __init__(
+        self, forced: Behavior | None, on_news: "Callable[[ReturnnRun], object] | None" = None
+    ) -> None:
         self.forced = forced
         self.checks: dict[tuple[state.Configuration, VersionCheck], None] = {}
         """Each check that was made, with the program's version and pins at that time."""
@@ -73,8 +71,7 @@ class ReturnnRun:
         """The functions of RETURNN that differ from what this release of rfpad expects."""
         self.configuration: state.Configuration | None = None
         """The version and the config keys that the program chose itself."""
-        self._log: str | None = None
-        self._is_worker = False
+        self._on_news = on_news
 
     @property
     def behavior(self) -> Behavior | None:
@@ -108,42 +105,24 @@ class ReturnnRun:
             for name in tuple(self.unwatched)
         ]
 
-    def collect_from_workers(self) -> None:
-        """Add what RETURNN's data-loading processes have met so far."""
-        if self._log is None or self.configuration is None:
-            return
-        for text in Path(self._log).read_text().split("\n")[:-1]:
-            kind, fields = json.loads(text)
-            fields = [tuple(each) if isinstance(each, list) else each for each in fields]
-            if kind == VersionCheck.__name__:
-                self.checks[
-                    self.configuration, VersionCheck(*fields)._replace(is_conv_or_pool=False)
-                ] = None
-            else:
-                self.uses[UseInFile(*fields)] = None
+    def finish(self) -> None:
+        """Note the program's configuration, if RETURNN has made no check that showed it."""
+        if self.configuration is None and state.is_in_use():
+            self._configure(state.current_configuration())
 
-    def _add_check(self, configuration: state.Configuration, check: VersionCheck) -> None:
-        if (configuration, check) not in self.checks:
-            self.checks[configuration, check] = None
-            self._tell_main_process(check)
+    def _configure(self, configuration: state.Configuration) -> None:
+        if configuration != self.configuration:
+            self.configuration = configuration
+            self._announce()
 
-    def _add_use(self, use: UseInFile) -> None:
-        if use not in self.uses:
-            self.uses[use] = None
-            self._tell_main_process(use)
+    def _add(self, found: dict[Any, None], news: object) -> None:
+        if news not in found:
+            found[news] = None
+            self._announce()
 
-    def _tell_main_process(self, event: VersionCheck | UseInFile) -> None:
-        if self._is_worker and self._log is not None:
-            with contextlib.suppress(OSError):  # the main process may have finished
-                log = os.open(self._log, os.O_WRONLY | os.O_APPEND)
-                os.write(log, f"{json.dumps([type(event).__name__, event])}\n".encode())
-                os.close(log)
-
-    def _log_for_workers(self) -> str:
-        if self._log is None:
-            descriptor, self._log = tempfile.mkstemp(prefix="rfpad-workers-")
-            os.close(descriptor)
-        return self._log
+    def _announce(self) -> None:
+        if self._on_news is not None:
+            self._on_news(self)
 
 
 _runs: list[ReturnnRun] = []
@@ -152,20 +131,23 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
+def running_under(
+    behavior: Behavior | None = None, on_news: Callable[[ReturnnRun], object] | None = None
+) -> Iterator[ReturnnRun]:
     """Watch RETURNN during a block, and make it run under a behavior if one is given.
 
-    The block may begin before or after RETURNN is imported. It covers all threads, and the
-    data-loading processes to which RETURNN hands its version.
+    The block may begin before or after RETURNN is imported. It covers all threads of this process.
+    To reach RETURNN's data-loading processes too, enter it from a probe of `rfpad.runs`.
 
     Args:
         behavior: Any behavior of `returnn-torch` or `returnn-tf`. It wins over the version and the
             config keys that the program sets. With `None`, RETURNN is only watched.
+        on_news: It is called whenever something is added to the run, or its configuration changes.
 
     Returns:
         A context manager that gives the `ReturnnRun`, which is filled in as the block runs.
     """
-    run, process = ReturnnRun(behavior), os.getpid()
+    run = ReturnnRun(behavior, on_news)
     try:
         with _lock:
             _runs.append(run)
@@ -175,8 +157,7 @@ def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
             state.apply_version_again()
         yield run
     finally:
-        if run.configuration is None and state.is_in_use():  # RETURNN made no check
-            run.configuration = state.current_configuration()
+        run.finish()
         with _lock:
             _runs.remove(run)
             if not _runs:
@@ -184,15 +165,6 @@ def running_under(behavior: Behavior | None = None) -> Iterator[ReturnnRun]:
         if behavior is not None:
             state.restore_keys()
             state.apply_version_again()
-        if run._log is not None and not run._is_worker and os.getpid() == process:
-            run.collect_from_workers()
-            os.unlink(run._log)
-            run._log = None
-
-
-def is_worker(process: object) -> bool:
-    """Whether a `multiprocessing` process is one that RETURNN starts for its data."""
-    return hasattr(getattr(process, "pre_init_func", None), "behavior_version_state")
 
 
 class _WatchedVersion(int):
@@ -258,25 +230,25 @@ def _note_check(flag: str, frame: FrameType, **details: bool) -> None:
     check = VersionCheck(flag, line_of(frame), line_of(first_outside(frame, _LIBRARIES)), **details)
     configuration = _note_configuration()
     for run in tuple(_runs):
-        run._add_check(configuration, check)
+        run._add(run.checks, (configuration, check))
 
 
 def _note_configuration() -> state.Configuration:
     configuration = state.current_configuration()
     for run in tuple(_runs):
-        run.configuration = configuration
+        run._configure(configuration)
     return configuration
 
 
 def _note_uses(uses: list[UseInFile]) -> None:
     for run in tuple(_runs):
         for use in uses:
-            run._add_use(use)
+            run._add(run.uses, use)
 
 
 def _on_missing(name: str) -> None:
     for run in tuple(_runs):
-        run.unwatched[name] = None
+        run._add(run.unwatched, name)
 
 
 def _on_get(original: FunctionType, /, *args: Any) -> Any:
@@ -331,36 +303,14 @@ def _on_load_file(original: FunctionType, config: Any, f: Any) -> None:
 
 
 def _on_process_start(original: FunctionType, process: Any) -> None:
-    if is_worker(process):
-        setup, caller = process.pre_init_func, first_outside(sys._getframe(), _PROCESS_HOOKS)
-        flag = _FLAG_OF_VERSION[31]
+    """Version 31 hands the version on to the processes that RETURNN starts for its data."""
+    if hasattr(getattr(process, "pre_init_func", None), "behavior_version_state"):
+        flag, caller = _FLAG_OF_VERSION[31], first_outside(sys._getframe(), _PROCESS_HOOKS)
         if not any(flag in run.reads for run in _runs) and flag not in dict(
             _note_configuration().pins
         ):
             _note_check(flag, caller)
-        if setup.behavior_version_state is not None:  # otherwise no version reaches the process
-            process.pre_init_func = copy.copy(setup)
-            runs = [(run.forced and str(run.forced), run._log_for_workers()) for run in _runs]
-            process.pre_init_func.rfpad_runs = _CalledWhenUnpickled(_continue_in_worker, runs)
     original(process)
-
-
-class _CalledWhenUnpickled:
-    """RETURNN pickles a worker's setup, so an attribute of this type runs code in the worker."""
-
-    def __init__(self, function: Callable[..., None], *args: object) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
-def _continue_in_worker(runs: list[tuple[str | None, str]]) -> None:
-    until_exit = contextlib.ExitStack()
-    atexit.register(until_exit.close)
-    for forced, log in runs:
-        run = until_exit.enter_context(running_under(parse_behavior(forced) if forced else None))
-        run._log, run._is_worker = log, True
 
 
 _HOOKS: dict[str, dict[str, Hook]] = {

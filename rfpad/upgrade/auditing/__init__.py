@@ -1,6 +1,7 @@
 """`rfpad.audit`: records a running program's calls and flag reads, and judges an upgrade."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["audit"]
 
 _PATH = "<audit>"
+_GRACE_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -21,8 +23,9 @@ def audit(
     """Say what an upgrade would change in the code that runs during a `with` block.
 
     The audit sees the calls of rfpad's ops and layers, RETURNN's version checks, and each read
-    of a flag of any registry, in all threads. It leaves the program's results untouched. Build the
-    model inside the block, because a flag that was read earlier is not seen.
+    of a flag of any registry, in all threads and in the Python processes that the block starts. It
+    leaves the program's results untouched. Build the model inside the block, because a flag that
+    was read earlier is not seen.
 
     Args:
         old: The behavior to move from. By default it is the one that each call or read ran at.
@@ -43,24 +46,28 @@ def audit(
         >>> report.verdict, report.pins
         ('changes', {'pool_ignore_pad': False})
     """
-    from rfpad.upgrade.auditing.recorder import AuditRecorder
+    from rfpad.runs import watching_here
+    from rfpad.upgrade.auditing.findings import gather
     from rfpad.upgrade.auditing.summary import summarize
     from rfpad.upgrade.auditing.upgrade import Upgrade
-    from rfpad.upgrade.auditing.watching import watching
     from rfpad.upgrade.reports.report import Report
 
-    recorder = AuditRecorder(Upgrade(old, new))
+    upgrade, directory = Upgrade(old, new).checked(), os.getcwd()
     unfinished = "The audit has not finished. Read its report after the with block."
     report = Report(_PATH, None, None, (), doubts=(unfinished,), origin="run")
 
     def fill(failure: str | None) -> None:
-        vars(report).update(vars(summarize(recorder, _PATH, failure)))
+        if process.is_main:  # The child of a fork may leave the block too.
+            process.end()
+            watch.wait_for_processes(_GRACE_SECONDS)
+            watch.collect()
+            vars(report).update(vars(summarize(gather(watch, upgrade, directory), _PATH, failure)))
 
-    try:
-        with watching(recorder):
+    with watching_here(upgrade.probes) as (watch, process):
+        try:
             yield report
-    except BaseException as error:
-        with contextlib.suppress(ConfigError):  # the program's own error comes first
-            fill(f"raised {type(error).__name__}")
-        raise
-    fill(None)
+        except BaseException as error:
+            with contextlib.suppress(ConfigError):  # the program's own error comes first
+                fill(f"raised {type(error).__name__}")
+            raise
+        fill(None)

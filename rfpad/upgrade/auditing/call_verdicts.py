@@ -8,7 +8,8 @@ from rfpad.core.source import FoundLayer, Source, Unreadable
 from rfpad.upgrade.auditing import observations
 from rfpad.upgrade.auditing.call_sites import shown_path
 from rfpad.upgrade.auditing.calls import ActiveBehavior, Flags
-from rfpad.upgrade.auditing.recorder import AuditRecorder, LayerRecord
+from rfpad.upgrade.auditing.findings import Findings
+from rfpad.upgrade.auditing.recorder import LayerRecord
 from rfpad.upgrade.checker.verdicts import report_on
 from rfpad.upgrade.prover.coverage import covered_flags
 from rfpad.upgrade.prover.move import borrow
@@ -26,24 +27,24 @@ class CallVerdicts(NamedTuple):
 
 
 def judge_calls(
-    recorder: AuditRecorder, records: list[LayerRecord], main: ActiveBehavior, path: str
+    findings: Findings, records: list[LayerRecord], main: ActiveBehavior, path: str
 ) -> CallVerdicts:
     """Judge each call from its own behavior. The pins are those for the main behavior."""
-    upgrade = recorder.upgrade
+    upgrade = findings.upgrade
     grouped: dict[tuple[ActiveBehavior, Flags], list[LayerRecord]] = collections.defaultdict(list)
     for record in records:
         grouped[record.setup.active or main, record.setup.fixed].append(record)
     groups: _Groups = {}
     verdicts: dict[int, LayerReport] = {}
     for (active, fixed), members in grouped.items():
-        layers = tuple(layer for each in members for layer in _found(each, recorder.directory))
+        layers = tuple(layer for each in members for layer in _found(each, findings.directory))
         source = Source(path, layers, "run", active.behavior, dict(active.pins))
         report = report_on(source, *upgrade.ends(active, fixed))
         groups[active, fixed] = source, report
         judged = iter(report.layers)
         for record in members:
             layer = _most_severe(record, [next(judged) for _ in record.inputs])
-            verdicts[id(record)] = observations.annotated(layer, record, recorder, main)
+            verdicts[id(record)] = observations.annotated(layer, record, findings, main)
     return CallVerdicts(
         tuple(verdicts[id(record)] for record in records),
         _pins(groups, main, *upgrade.ends(main)),

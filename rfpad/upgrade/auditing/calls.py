@@ -66,10 +66,12 @@ def known_sizes(shape: Iterable[Any]) -> Shape:
     return tuple(int(size) if isinstance(size, int) else None for size in sizes)
 
 
-@functools.lru_cache(64)
 def with_own_pins(behavior: Behavior) -> ActiveBehavior:
     """Pair a behavior that was chosen in code with its own pins."""
     return ActiveBehavior(behavior, tuple(behavior.pins.items()))
+
+
+_with_own_pins_cached = functools.lru_cache(64)(with_own_pins)
 
 
 def read_rfpad(call: engine.Call) -> ObservedCall:
@@ -81,7 +83,9 @@ def read_rfpad(call: engine.Call) -> ObservedCall:
         columns = ragged_rank(known_sizes(call.out_lengths.shape))
         ragged = layer.rank if columns is None else columns
     return ObservedCall(
-        CallSetup(layer.op, layer, with_own_pins(call.behavior), is_given=has_own_behavior()),
+        CallSetup(
+            layer.op, layer, _with_own_pins_cached(call.behavior), is_given=has_own_behavior()
+        ),
         Inputs((None,) * ragged + sizes[ragged:], ragged),
         shape,
         call.x,

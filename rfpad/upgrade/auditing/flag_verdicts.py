@@ -33,14 +33,19 @@ def can_be_pinned_unread(behavior: Behavior, flag: str) -> bool:
     return has_key(behavior, flag) and not is_nested
 
 
-def from_reads(old: Behavior, flag: str, reads: Sequence[FlagRead], directory: str) -> FlagReport:
+def from_reads(
+    old: Behavior, new: Behavior, flag: str, reads: Sequence[FlagRead], directory: str
+) -> FlagReport:
     """Report a flag that the run read outside conv and pool."""
     places = dict.fromkeys(
         shown_line(*read.line, directory)
         + (f", from {shown_line(*read.caller, directory)}" if read.caller else "")
         for read in reads
     )
-    keep, effect = old.flags[flag].keep, f"read in {len(places)} place{'s' * (len(places) != 1)}"
+    keep, effect = (
+        _step_to_keep(old, new, flag),
+        f"read in {len(places)} place{'s' * (len(places) != 1)}",
+    )
     if any(read.raises for read in reads):
         effect = "the new version raises an error"
     if not all(read.obeys_key for read in reads):
@@ -48,10 +53,14 @@ def from_reads(old: Behavior, flag: str, reads: Sequence[FlagRead], directory: s
             "Its key reaches only RETURNN's own engine. Give each ReturnnDatasetIterDataPipe "
             "that you make yourself shard_workers=False."
         )
-    return _report(old, flag, "unknown", effect, places=tuple(places)[:_MOST_PLACES], keep=keep)
+    return _report(
+        old, new, flag, "unknown", effect, places=tuple(places)[:_MOST_PLACES], keep=keep
+    )
 
 
-def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> FlagReport | None:
+def from_layers(
+    old: Behavior, new: Behavior, flag: str, layers: Iterable[LayerReport]
+) -> FlagReport | None:
     """Report a flag that is proved to change some conv or pool call, if it does."""
     changed = [layer for layer in layers if _is_cause(old, flag, layer)]
     if not changed:
@@ -64,20 +73,20 @@ def from_layers(old: Behavior, flag: str, layers: Iterable[LayerReport]) -> Flag
         0 < (largest := max((float(each["values"]["relative"]) for each in moves), default=0)) < 1e3
     ):
         effect += f", which the upgrade moves by up to {100 * largest:.3g}%"
-    return _report(old, flag, "changes", effect, layers=tuple(layer.name for layer in changed))
+    return _report(old, new, flag, "changes", effect, layers=tuple(layer.name for layer in changed))
 
 
-def unwatched(old: Behavior, flag: str, cause: str) -> FlagReport:
+def unwatched(old: Behavior, new: Behavior, flag: str, cause: str) -> FlagReport:
     """Report a flag that could have been read where the audit cannot see."""
-    keep = old.flags[flag].keep
+    keep = _step_to_keep(old, new, flag)
     if keep is None and not can_be_pinned_unread(old, flag):
         keep = step_for_nested_key(flag, old.flag_values[flag])
-    return _report(old, flag, "unknown", cause, keep=keep)
+    return _report(old, new, flag, "unknown", cause, keep=keep)
 
 
-def cleared(old: Behavior, flag: str, is_proved: bool) -> FlagReport:
+def cleared(old: Behavior, new: Behavior, flag: str, is_proved: bool) -> FlagReport:
     """Report a flag that does not matter to the run."""
-    return _report(old, flag, "unchanged", "changes no call" if is_proved else "never read")
+    return _report(old, new, flag, "unchanged", "changes no call" if is_proved else "never read")
 
 
 def doubts_about(flags: Iterable[FlagReport]) -> Iterator[str]:
@@ -104,14 +113,18 @@ def merged(reports: Iterable[FlagReport]) -> tuple[FlagReport, ...]:
 _SEVERITY: Mapping[str, int] = {"unchanged": 0, "unknown": 1, "changes": 2}
 
 
+def _step_to_keep(old: Behavior, new: Behavior, flag: str) -> str | None:
+    return old.flag_between(flag, new).keep
+
+
 def _is_cause(old: Behavior, flag: str, layer: LayerReport) -> bool:
     whole = old.flags[flag].part_of
     return flag in layer.flags or (whole in layer.flags and flag in layer.pins)
 
 
-def _report(old: Behavior, flag: str, verdict: Any, effect: str, **details: Any) -> FlagReport:
-    declared = old.flags[flag]
+def _report(
+    old: Behavior, new: Behavior, flag: str, verdict: Any, effect: str, **details: Any
+) -> FlagReport:
+    declared = old.flag_between(flag, new)
     change = f"Before: {declared.off} After: {declared.on}"
-    if not (declared.off and declared.on):
-        change = f"It goes from {declared.old!r} to {declared.new!r}. {declared.why}"
     return FlagReport(old.history, flag, declared.since, verdict, effect, change, **details)

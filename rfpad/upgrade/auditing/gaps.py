@@ -8,12 +8,10 @@ from rfpad.histories.returnn import ReturnnBehavior
 from rfpad.histories.returnn.version_uses import is_only_printed
 from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.calls import ActiveBehavior
+from rfpad.upgrade.auditing.findings import Findings
 from rfpad.upgrade.auditing.flag_verdicts import changed_flags
 from rfpad.upgrade.auditing.reads import FlagRead
-from rfpad.upgrade.auditing.recorder import AuditRecorder
 from rfpad.upgrade.prover.coverage import covered_flags, unmodelled_versions
-
-_MOST_NAMED = 3
 
 
 @dataclasses.dataclass
@@ -30,7 +28,7 @@ class Gaps:
 
 
 def find_gaps(
-    recorder: AuditRecorder,
+    findings: Findings,
     active: ActiveBehavior,
     reads: Sequence[FlagRead],
     old: Behavior,
@@ -38,51 +36,25 @@ def find_gaps(
 ) -> Gaps:
     """Find the gaps for the calls and reads that ran at `active`."""
     found, flags = Gaps(), changed_flags(old, new)
-    for doubt in tuple(recorder.doubts):
+    for doubt in (*findings.doubts, *(findings.unseen_work if old != new else ())):
         found.add(doubt, flags, "unwatched code may read it")
-    if old != new:
-        _add_children(found, recorder, active, flags)
     _add_other_paths(found, active, reads, old, flags)
     if (old.history, old.version) != (new.history, new.version):
         lines = (read.line for read in reads if read.flag == "version")
         found.doubts += [
-            f"{shown_line(*line, recorder.directory)} reads the version number. No pin affects "
+            f"{shown_line(*line, findings.directory)} reads the version number. No pin affects "
             "that code, so make it read a flag, or replace it with the value that it has today."
             for line in lines
             if not is_only_printed(*line, attribute="version")
         ]
-    if not recorder.records() and (crossed := unmodelled_versions(old, new)):
+    if not findings.records and (crossed := unmodelled_versions(old, new)):
         found.doubts.append(
             f"The history {old.history} does not list every change of these versions: "
             f"{', '.join(map(str, crossed))}. Read the toolkit's notes on them."
         )
     if isinstance(active.behavior, ReturnnBehavior):
-        _add_returnn(found, recorder, active, old, new)
+        _add_returnn(found, findings, active, old, new)
     return found
-
-
-def _add_children(
-    found: Gaps, recorder: AuditRecorder, active: ActiveBehavior, flags: list[str]
-) -> None:
-    is_returnn = isinstance(active.behavior, ReturnnBehavior)
-    children = [
-        each for each in tuple(recorder.children) if each.kind != "returnn worker" or not is_returnn
-    ]
-    # A fork inherits the hooks, and says if it has called a conv or a pool.
-    if all(each.kind == "fork" for each in children) and not recorder.has_fork_called():
-        flags = [name for name in flags if name not in covered_flags(type(active.behavior))]
-        children = children if flags else []
-    if children:
-        named = dict.fromkeys(
-            f"{each.name} at {shown_line(each.file, each.line, recorder.directory)}"
-            for each in children
-        )
-        found.add(
-            f"The run started a child process ({'; '.join(list(named)[:_MOST_NAMED])}), which "
-            "the audit cannot watch. Run without child processes, for example with num_workers=0.",
-            flags,
-            "a child process may read it",
-        )
 
 
 def _add_other_paths(
@@ -106,11 +78,11 @@ def _add_other_paths(
 
 
 def _add_returnn(
-    found: Gaps, recorder: AuditRecorder, active: ActiveBehavior, old: Behavior, new: Behavior
+    found: Gaps, findings: Findings, active: ActiveBehavior, old: Behavior, new: Behavior
 ) -> None:
-    run, flags = recorder.returnn, changed_flags(old, new)
+    run, flags = findings.returnn, changed_flags(old, new)
     is_off_now = (old.pins | dict(active.pins)).get("rf_use_mask") is False
-    if is_off_now != ((new.pins | recorder.upgrade.kept_pins(active)).get("rf_use_mask") is False):
+    if is_off_now != ((new.pins | findings.upgrade.kept_pins(active)).get("rf_use_mask") is False):
         why = active.behavior.flags["rf_use_mask"].why
         found.doubts.append(
             f"rf_use_mask is set to false either before or after the upgrade, but not both. {why}"
@@ -124,7 +96,7 @@ def _add_returnn(
     for use in tuple(run.uses):
         is_crossed = low < high if use.since is None else low < use.since <= high
         if is_crossed or len(versions) < 2:
-            found.doubts.append(use.describe(recorder.directory))
+            found.doubts.append(use.describe(findings.directory))
     if "dims_equal_by_identity" in flags:
         found.add(
             "Version 16 changes when two Dims are equal, and every run compares Dims. Measure it "
@@ -141,7 +113,7 @@ def _add_returnn(
             keyed,
             "the run's config sets it",
         )
-    if built := {name: each for name, each in recorder.built_before.items() if name in flags}:
+    if built := {name: each for name, each in findings.built_before.items() if name in flags}:
         found.add(
             f"RETURNN had built a {' and a '.join(dict.fromkeys(built.values()))} before the "
             "audit began, and checked the version then. Build the model inside the with block.",

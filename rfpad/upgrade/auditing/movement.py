@@ -4,9 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rfpad import engine, masking
 from rfpad.core.layer import Layer
@@ -14,6 +12,10 @@ from rfpad.engine.backend import Backend, Tensor
 from rfpad.engine.batch import widened
 from rfpad.histories import Behavior
 from rfpad.upgrade.auditing.calls import ObservedCall
+
+# A program may set its threads up before it first imports NumPy, so the functions import it.
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Deviation(NamedTuple):
@@ -24,10 +26,11 @@ class Deviation(NamedTuple):
 
     max_abs: float = 0.0
     relative: float = 0.0
-    """The Euclidean norm of the change, divided by the norm of the old output."""
+    """See `behavior_versions.distance.relative_change`."""
+    exceeds_rounding: bool = False
 
     def maximum(self, other: "Deviation") -> "Deviation":
-        return Deviation(*map(max, self, other))
+        return Deviation._make(map(max, self, other))
 
 
 class Movement(NamedTuple):
@@ -42,6 +45,8 @@ class Movement(NamedTuple):
 
 def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) -> Movement | None:
     """Repeat a call under both behaviors. Return `None` if it has no values, as in a graph."""
+    import numpy as np
+
     ragged, backend = observed.inputs.ragged, engine.backend_of(observed.x)
     if observed.tensors is None or not _has_values(backend, observed.x):
         return None
@@ -59,40 +64,28 @@ def measure(observed: ObservedCall, layer: Layer, old: Behavior, new: Behavior) 
             for behavior in (old, new)
         )
         if backend.shape(before) != backend.shape(after):
-            return Movement(Deviation(math.inf, math.inf))
-        if "float" not in backend.dtype(before):
-            before, after = backend.cast(before, "float64"), backend.cast(after, "float64")
+            return Movement(Deviation(math.inf, math.inf, True))
+        dtype, arrays = backend.dtype(before), [_on_host(backend, y) for y in (before, after)]
         if out_lengths is None:
-            return Movement(_deviation(backend, before, after))
-        real = masking.mask(out_lengths, before, channels_last=last)
-        values, tail = (
-            _deviation(backend, backend.where(cells, before, 0), backend.where(cells, after, 0))
-            for cells in (real, ~real)
-        )
-        return Movement(values, tail)
+            return Movement(_deviation(arrays[0], arrays[1], dtype))
+        mask = _on_host(backend, masking.mask(out_lengths, before, channels_last=last))
+        real = np.broadcast_to(mask, arrays[0].shape)
+        return Movement(*(_deviation(arrays[0][at], arrays[1][at], dtype) for at in (real, ~real)))
 
 
-def _deviation(backend: Backend, before: Tensor, after: Tensor) -> Deviation:
-    if 0 in backend.shape(before):
+def _deviation(before: "NDArray[Any]", after: "NDArray[Any]", dtype: str) -> Deviation:
+    from behavior_versions import distance
+
+    if not (relative := distance.relative_change(before, after)):
         return Deviation()
-    differs = (before != after) & ((before == before) | (after == after))  # NaN may stay NaN
-    largest, change = _norms(backend, backend.where(differs, after - before, 0))
-    if not math.isfinite(largest):
-        return Deviation(math.inf, math.inf)
-    if not largest:
-        return Deviation()
-    _, size = _norms(backend, backend.where(abs(before) < math.inf, before, 0))
-    return Deviation(largest, change / size if size else math.inf)
+    largest = float(distance.cell_gaps(before, after).max())
+    return Deviation(largest, relative, not distance.is_rounding(before, after, dtype))
 
 
-def _norms(backend: Backend, x: Tensor) -> tuple[float, float]:
-    """Return the largest magnitude and the Euclidean norm. Scaling prevents an overflow."""
-    x = backend.reshape(abs(x), [1, -1, 1] if backend.CHANNELS_LAST else [1, 1, -1])
-    largest = backend.to_list(backend.global_max(x))[0][0][0]
-    if not 0 < largest < math.inf:
-        return largest, largest
-    squares = backend.to_list(backend.total((x / largest) ** 2, [1, 2]))[0][0][0]
-    return largest, largest * math.sqrt(squares)
+def _on_host(backend: Backend, x: Tensor) -> "NDArray[Any]":
+    import numpy as np
+
+    return np.asarray(x.cpu() if backend.__name__ == "rfpad_torch" else x)  # type: ignore[attr-defined]
 
 
 def _has_values(backend: Backend, x: Tensor) -> bool:
@@ -113,6 +106,8 @@ def _has_values(backend: Backend, x: Tensor) -> bool:
 @contextlib.contextmanager
 def _without_side_effects(backend: Backend, x: Tensor) -> Iterator[None]:
     """Keep the work out of autograd, autocast, and the modes that count or replay ops."""
+    import numpy as np
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         if backend.__name__ == "rfpad_torch":  # type: ignore[attr-defined]

@@ -7,16 +7,15 @@ from typing import Any
 
 from rfpad.upgrade.auditing.call_sites import shown_line
 from rfpad.upgrade.auditing.calls import ActiveBehavior
+from rfpad.upgrade.auditing.findings import Findings
 from rfpad.upgrade.auditing.movement import Deviation
-from rfpad.upgrade.auditing.recorder import MAX_SIZES, AuditRecorder, LayerRecord
+from rfpad.upgrade.auditing.recorder import MAX_SIZES, LayerRecord
 from rfpad.upgrade.auditing.upgrade import Upgrade
 from rfpad.upgrade.reports.report import LayerReport
 
-_ROUNDING = 1e-6
-
 
 def annotated(
-    layer: LayerReport, record: LayerRecord, recorder: AuditRecorder, main: ActiveBehavior
+    layer: LayerReport, record: LayerRecord, findings: Findings, main: ActiveBehavior
 ) -> LayerReport:
     """Add what the run showed of a layer to the prover's verdict on it."""
     active, moved = record.setup.active, record.movement._asdict()
@@ -28,11 +27,11 @@ def annotated(
         "moved": {part: _data(each) for part, each in moved.items()} if record.measured else None,
     }
     if record.site.in_library:
-        observed["called_at"] = shown_line(*record.site.in_library, recorder.directory)
+        observed["called_at"] = shown_line(*record.site.in_library, findings.directory)
     sentences = [_count(record)]
     if layer.verdict != "unchanged" and layer.move is not None:
         sentences += _movement(record)
-    sentences += _circumstances(layer, record, recorder.upgrade, main)
+    sentences += _circumstances(layer, record, findings.upgrade, main)
     return dataclasses.replace(layer, observed=observed, notes=tuple(sentences))
 
 
@@ -62,9 +61,8 @@ def notes(
 
 
 def _data(deviation: Deviation) -> dict[str, Any]:
-    return {
-        key: "inf" if math.isinf(value) else value for key, value in deviation._asdict().items()
-    }
+    sizes = {"max_abs": deviation.max_abs, "relative": deviation.relative}
+    return {key: "inf" if math.isinf(value) else value for key, value in sizes.items()}
 
 
 def _count(record: LayerRecord) -> str:
@@ -88,7 +86,7 @@ def _words(deviation: Deviation) -> str:
         return "did not move"
     if math.isinf(deviation.max_abs):
         return "changed its shape or a value that is not finite"
-    if deviation.relative < _ROUNDING:
+    if not deviation.exceeds_rounding:
         return f"moved within rounding, by up to {deviation.max_abs:.3g}"
     share = (
         "" if math.isinf(deviation.relative) else f" ({100 * deviation.relative:.3g}% of its norm)"

@@ -1,22 +1,15 @@
-"""Collects a run's calls and flag reads. Its memory does not grow with the length of the run."""
+"""Collects one process's calls. Its memory does not grow with the length of the run."""
 
 import collections
-import copy
 import dataclasses
-import mmap
-import os
 import threading
+from collections.abc import Callable, Iterable
 
-from behavior_versions import Behavior
 from behavior_versions.errors import quote
 from rfpad.core.source import Inputs, Unreadable
-from rfpad.core.stack import Line
-from rfpad.histories.returnn.runtime import ReturnnRun
 from rfpad.upgrade.auditing.call_sites import CallSite
-from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape, with_own_pins
-from rfpad.upgrade.auditing.children import ChildProcess
+from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, Shape
 from rfpad.upgrade.auditing.movement import Movement, measure
-from rfpad.upgrade.auditing.reads import FlagRead, reads_in_returnn
 from rfpad.upgrade.auditing.upgrade import Upgrade
 
 MAX_SHAPES = 4
@@ -26,17 +19,10 @@ MAX_SIZES = 32
 MAX_SETUPS = 128
 """How many different layers are kept for one call site."""
 MAX_RECORDS = 4096
-MAX_BEHAVIORS = 32
-"""How many different behaviors are kept for one line that reads a flag."""
-MAX_CHILDREN = 32
 
 _TOO_MANY = Unreadable(
     f"The audit keeps {MAX_SETUPS} different layers for one line and name, and {MAX_RECORDS} in "
     "all, and these calls came after that. Audit a shorter run, or one part of the program."
-)
-_TOO_MANY_BEHAVIORS = (
-    f"One line read the flags of more than {MAX_BEHAVIORS} behaviors, and the audit did not follow "
-    "the rest. Audit one of them at a time."
 )
 
 
@@ -58,13 +44,7 @@ class LayerRecord:
     """Why a call was not measured."""
 
     def add(self, observed: ObservedCall, outcome: Movement | str) -> None:
-        if observed.shape not in self.shapes:
-            self.has_more_shapes = len(self.shapes) == MAX_SHAPES
-            self.shapes = (*self.shapes, observed.shape)[:MAX_SHAPES]
-        if observed.inputs not in self.inputs:
-            self.inputs += (observed.inputs,)
-            if self.is_widened or len(self.inputs) > MAX_SIZES:
-                self.inputs, self.is_widened = (_covering(self.inputs),), True
+        self._add_sizes([observed.shape], [observed.inputs])
         if isinstance(outcome, str):
             self.obstacle = outcome
         else:
@@ -72,23 +52,38 @@ class LayerRecord:
             self.measured += 1
         self.calls += 1
 
+    def merge(self, other: "LayerRecord") -> None:
+        """Add the calls that another process made of the same layer."""
+        self.has_more_shapes |= other.has_more_shapes
+        self.is_widened |= other.is_widened
+        self._add_sizes(other.shapes, other.inputs)
+        self.movement = self.movement.maximum(other.movement)
+        self.obstacle = self.obstacle or other.obstacle
+        self.measured += other.measured
+        self.calls += other.calls
 
-class AuditRecorder:
-    """What one audit has recorded. Any thread may add to it."""
+    def _add_sizes(self, shapes: Iterable[Shape], inputs: Iterable[Inputs]) -> None:
+        self.shapes += tuple(shape for shape in shapes if shape not in self.shapes)
+        self.has_more_shapes |= len(self.shapes) > MAX_SHAPES
+        self.shapes = self.shapes[:MAX_SHAPES]
+        if new := tuple(sizes for sizes in inputs if sizes not in self.inputs):
+            self.inputs += new
+            if self.is_widened or len(self.inputs) > MAX_SIZES:
+                self.inputs, self.is_widened = (_covering(self.inputs),), True
 
-    def __init__(self, upgrade: Upgrade) -> None:
-        self.upgrade = upgrade
-        self.directory = os.getcwd()
-        self.doubts: dict[str, None] = {}
-        """A sentence on each piece of unwatched code. Such code may have read any flag."""
-        self.children: dict[ChildProcess, None] = {}
-        self.returnn = ReturnnRun(None)
-        self.built_before: dict[str, str] = {}
-        """RETURNN's flags that were read before the audit began, each with the class that did."""
-        self._reads: dict[tuple[str, Line], list[Behavior]] = {}
-        self._fork_called = mmap.mmap(-1, 1)  # a forked child shares this byte
+
+class CallRecorder:
+    """The conv and pool calls of one process. Any thread may add to it.
+
+    A record is passed to `send` whenever it could change a verdict, since the process may be killed
+    at any time. For its counts alone, it is sent ever less often, and once more by `finish`.
+    """
+
+    def __init__(self, upgrade: Upgrade, send: Callable[[LayerRecord], None]) -> None:
+        self._upgrade, self._send = upgrade, send
         self._records: dict[tuple[CallSite, CallSetup], LayerRecord] = {}
         self._setups_at: collections.Counter[CallSite] = collections.Counter()
+        self._is_finished = False
         self._lock = threading.RLock()  # a signal handler may read while its own thread is adding
 
     def add(self, site: CallSite, observed: ObservedCall) -> None:
@@ -105,55 +100,29 @@ class AuditRecorder:
             record = self._records.setdefault(
                 (site, observed.setup), LayerRecord(site, observed.setup)
             )
+            inputs = record.inputs
             record.add(observed, outcome)
+            if record.inputs != inputs or record.calls.bit_count() == 1 or self._is_finished:
+                self._send(record)
 
-    def add_read(self, behavior: Behavior, flag: str, line: Line) -> None:
-        # The lines are those of the program's source, so their number has a bound.
-        behaviors = self._reads.setdefault((flag, line), [])
-        if behavior not in behaviors:
-            if len(behaviors) < MAX_BEHAVIORS:
-                behaviors.append(behavior)
-            else:
-                self.doubts[_TOO_MANY_BEHAVIORS] = None
-
-    def add_child(self, child: ChildProcess) -> None:
-        if len(self.children) < MAX_CHILDREN or all(
-            each.kind != child.kind for each in tuple(self.children)
-        ):
-            self.children[child] = None
-
-    def add_call_in_fork(self) -> None:
-        self._fork_called[0] = 1
-
-    def has_fork_called(self) -> bool:
-        """Whether a forked child has made a call, read a flag, or started a program."""
-        return bool(self._fork_called[0])
-
-    def flag_reads(self) -> list[FlagRead]:
-        """Return the reads outside conv and pool, in the order in which they were first made."""
-        self.returnn.collect_from_workers()
-        return [
-            FlagRead(with_own_pins(behavior), flag, line)
-            for (flag, line), behaviors in self._reads.copy().items()
-            for behavior in tuple(behaviors)
-        ] + list(reads_in_returnn(self.returnn))
+    def finish(self) -> None:
+        with self._lock:
+            self._is_finished = True
+            for record in self._records.values():
+                if record.calls.bit_count() > 1:
+                    self._send(record)
 
     def knows(self, site: CallSite, setup: CallSetup) -> bool:
         """Whether this call was made from this line before, under any module's name."""
         with self._lock:
             return any(at[:2] == site[:2] and known == setup for at, known in self._records)
 
-    def records(self) -> list[LayerRecord]:
-        """Return the records of conv and pool, in the order of their first calls."""
-        with self._lock:
-            return [copy.copy(record) for record in self._records.values() if record.calls]
-
     def _measure(self, observed: ObservedCall) -> Movement | str:
         layer, active = observed.setup.layer, observed.setup.active
         if isinstance(layer, Unreadable) or active is None:
             return "the call could not be read"
         try:
-            movement = measure(observed, layer, *self.upgrade.ends(active, observed.setup.fixed))
+            movement = measure(observed, layer, *self._upgrade.ends(active, observed.setup.fixed))
         except Exception as error:  # the verdict does not rest on it, and the program must go on
             return f"repeating the call raised {type(error).__name__}: {quote(str(error))}"
         return "the call was traced, and had no values" if movement is None else movement

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-import numpy as np
-
 from behavior_versions.errors import quote
 from rfpad.core.layer import Layer, describe
 from rfpad.core.source import Inputs, Unreadable
@@ -153,6 +151,8 @@ def _has_planned_sizes(
 def _tensors(
     layer: Layer, given: Arguments, spatial: list[Dim], others: list[Dim], order: list[int]
 ) -> CallTensors:
+    import numpy as np  # A program may set its threads up before it first imports NumPy.
+
     source, ragged = given["source"], [dim for dim in spatial if dim.need_masking()]
     backend, weight, bias = backend_of(source.raw_tensor), None, None
     if layer.op.endswith("pool"):

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import Any, Self
 
 from behavior_versions import Behavior, ConfigError, registries
 from behavior_versions.errors import near_miss
@@ -27,16 +27,24 @@ _REFUSED = 78
 
 @dataclasses.dataclass(frozen=True)
 class Upgrade:
-    """The upgrade that the user asks about. Where possible, a wrong one is refused at once."""
+    """The upgrade that the user asks about."""
 
     old: Target | None
     new: Target | None
 
-    def __post_init__(self) -> None:
+    def checked(self) -> Self:
+        """Refuse a wrong behavior, as far as that can be known before the program runs."""
         if self.old is not None:
             _check(self.old, may_be_latest=False)
         if self.new is not None:
             _check(self.new, may_be_latest=True)
+        return self
+
+    @property
+    def probes(self) -> dict[str, Any]:
+        """What `rfpad.runs` has to install, to record a run for this upgrade."""
+        ends = [None if end is None else str(end) for end in (self.old, self.new)]
+        return {"rfpad.upgrade.auditing.probe:install": ends}
 
     def named_registry(self) -> type[Behavior] | None:
         """Return the registry that `new` names, or else the one that `old` names."""

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rfpad
 from rfpad import engine
-from rfpad.upgrade.auditing import recorder, watching
+from rfpad.upgrade.auditing import probe, recorder
 from rfpad.upgrade.reports import render
 from tests.support.backends import Backend
 from tests.support.cases import channels_last, random_case
@@ -158,7 +158,7 @@ def test_an_exception_passes_and_the_report_is_filled_but_never_unchanged():
 
 
 def test_a_failure_inside_the_audit_makes_the_call_unknown_and_no_more(monkeypatch):
-    monkeypatch.setattr(watching, "read_rfpad", lambda call: 1 / 0)
+    monkeypatch.setattr(probe, "read_rfpad", lambda call: 1 / 0)
     with rfpad.behavior(5), rfpad.audit() as report:
         y = rfpad.max_pool(NEGATIVE, 2)
     assert (y.tolist(), report.verdict) == ([[[-1]]], "unknown")
@@ -252,7 +252,7 @@ def test_ever_new_layers_at_one_line_end_in_one_unknown(monkeypatch):
 def test_an_audit_imports_no_framework_and_import_rfpad_not_its_parts():
     program = """
 import sys, rfpad
-assert "rfpad.upgrade.auditing.watching" not in sys.modules
+assert "rfpad.upgrade.auditing.probe" not in sys.modules
 import numpy
 with rfpad.audit() as report:
     rfpad.max_pool(numpy.ones((1, 1, 2)), 2, padding=1, behavior=1)
