@@ -53,7 +53,7 @@ class Watch:
         """Give the processes that have reported in a moment to end."""
         deadline = time.monotonic() + seconds
         for log in self.folder.glob("*.log"):
-            while _is_running(log):
+            while log.stem != MAIN and _is_running(log):
                 if time.monotonic() > deadline:
                     self._doubts.append(
                         "A Python process that the program started was still running at its end. "

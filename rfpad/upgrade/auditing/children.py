@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import first_outside, line_of, module_of
-from rfpad.histories.returnn.runtime import is_worker
 from rfpad.upgrade.auditing.call_sites import LIBRARY_PACKAGES
 
 _HARMLESS_PROGRAMS = re.compile(
@@ -114,7 +113,8 @@ def _on_process_start(original: FunctionType, process: Any) -> None:
         return
     # Python has an audit event for a fork, but none for multiprocessing's other start methods.
     if getattr(process._popen, "method", None) != "fork":
-        _report_child("returnn worker" if is_worker(process) else "program", "multiprocessing")
+        is_worker = hasattr(getattr(process, "pre_init_func", None), "behavior_version_state")
+        _report_child("returnn worker" if is_worker else "program", "multiprocessing")
 
 
 def _report_child(kind: Any, name: str) -> None:

@@ -1,6 +1,8 @@
 import gc
 import itertools
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import rfpad
 from rfpad import engine
+from rfpad.core.layer import describe
 from rfpad.upgrade.auditing import probe, recorder
 from rfpad.upgrade.reports import render
 from tests.support.backends import Backend
@@ -88,6 +91,52 @@ def test_an_axis_without_lengths_has_the_sizes_seen_and_one_with_lengths_any():
     assert verdict([5, 6, 7], with_lengths=False) == "changes"
     assert verdict([5, 7], with_lengths=True) == "changes"
     assert verdict([*range(1, 4 * recorder.MAX_SIZES, 2), 6], with_lengths=False) == "changes"
+
+
+SAME_PADDING = {"rf_use_same_static_padding": False}
+
+
+@pytest.mark.parametrize(
+    ("helper", "pins"),
+    [
+        (lambda: rfpad.geometry.pads(4, 3, stride=2, padding="same"), SAME_PADDING),
+        (lambda: rfpad.geometry.pads(4, 3, stride=2, padding=1), {}),
+        (lambda: rfpad.geometry.output_size(4, 3, stride=2, padding="same_upper"), {}),
+        (lambda: rfpad.current_behavior().rf_use_consistent_same_padding, SAME_PADDING),
+        (lambda: rfpad.current_behavior().plan(describe("conv", 1, kernel=3)), {"rf_use_mask": 0}),
+        (lambda: str(rfpad.current_behavior()) and rfpad.max_pool(NEGATIVE, 2), {}),
+    ],
+)
+def test_a_flag_that_a_helper_reads_for_the_user_counts_if_it_can_matter(helper, pins):
+    with rfpad.behavior(3), rfpad.audit() as report:
+        helper()
+    assert (report.verdict, report.pins) == ("unknown" if pins else "unchanged", pins)
+    assert all("test_audit.py" in place for each in report.flags for place in each.places)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_calls_of_a_worker_are_added_to_those_of_the_block():
+    def work(size):
+        rfpad.max_pool(ramp(size), 2, behavior=2)
+
+    with rfpad.audit() as report:
+        work(4)
+        worker = multiprocessing.get_context("fork").Process(target=work, args=[6])
+        worker.start()
+        worker.join()
+    (layer,) = report.layers
+    assert (layer.observed["calls"], layer.observed["shapes"]) == (2, [[1, 1, 4], [1, 1, 6]])
+    assert report.verdict == "unchanged"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_thread_that_crashes_clears_nothing():
+    with rfpad.behavior(4), rfpad.audit() as report:
+        rfpad.max_pool(NEGATIVE, 2)
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        thread.join()
+    assert (report.verdict, report.pins) == ("unknown", SAME_PADDING)
 
 
 def test_layers_that_depend_on_the_batch_are_listed():
@@ -196,6 +245,7 @@ def test_audits_may_overlap_in_any_order():
     def work():
         rfpad.max_pool(NEGATIVE, 2, behavior=2)
 
+    environment, start = dict(os.environ), multiprocessing.Process.start.__code__
     finders, audits, reports = list(sys.meta_path), [rfpad.audit(), rfpad.audit()], []
     for each in audits:
         reports.append(each.__enter__())
@@ -205,6 +255,7 @@ def test_audits_may_overlap_in_any_order():
         work()
     assert [report.layers[0].observed["calls"] for report in reports] == [2, 2]
     assert (engine.observers, sys.meta_path) == ([], finders)
+    assert (os.environ, multiprocessing.Process.start.__code__) == (environment, start)
 
 
 def test_no_tensor_outlives_its_call():

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from tests.support.cli import rfpad_cli
+
 PRELUDE = """\
 import os, sys, numpy, rfpad
 rfpad.set_behavior_version(2)
@@ -127,7 +129,7 @@ def test_child_processes_run_as_usual_and_write_no_report():
     """
     done = run(*AUDIT, script(body))
     assert done.stdout == "[[[0.0, 0.0]]]\n" * 2 + "5\n"
-    assert (done.returncode, done.stderr.count("src/train.py: ")) == (3, 1)
+    assert (done.returncode, done.stderr.count("src/train.py: ")) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +146,45 @@ def test_bad_usage_is_refused_before_the_script_runs(options, cause):
     done = run(*AUDIT, *options, script("print('ran')"))
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os._exit(0)",
+        "os.execlp('true', 'true')",
+        "os.kill(os.getpid(), 9)",
+        "import threading; threading.Thread(target=lambda: 1 / 0).start()",
+    ],
+)
+def test_a_run_that_is_cut_short_fails_and_what_was_seen_is_reported(ending):
+    assert run(*AUDIT, *TO_FILE, script(f"pool()\n{ending}")).returncode == 2
+    assert written()["pins"] == {"pool_ignore_pad": False}
+
+
+def test_objects_are_finalized_as_under_python():
+    body = """
+        from behavior_versions import Behavior, flag
+        class Mine(Behavior, history="mine", versions=[1, 2]):
+            eps: float = flag(since=2, old=1.0, new=2.0, why="It is larger.")
+        class Log:
+            def __del__(self): print("closed", Mine.at(1).eps, "numpy" in imported)
+        log, eps = Log(), Mine.at(1).eps
+        pool()
+    """
+    with open("late.py", "w") as file:
+        file.write(f"import sys; imported = set(sys.modules)\n{PRELUDE}{textwrap.dedent(body)}")
+    assert run(*AUDIT, "late.py").stdout == "closed 1.0 False\n"
+
+
+@pytest.mark.parametrize("argument", ["model.pt", "--init=./model.pt", "data=a.wav,model.pt"])
+@pytest.mark.parametrize("command", ["audit"])
+def test_the_report_never_replaces_an_argument_of_the_script(tmp_path, command, argument):
+    (tmp_path / "model.pt").write_text("weights")
+    done = rfpad_cli(command, "--output", "model.pt", script("pool()"), argument)
+    assert (done.status, (tmp_path / "model.pt").read_text()) == (2, "weights")
+    assert "takes that file as an argument" in done.err
 
 
 def test_sarif_points_at_the_calls_line():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rfpad
-from behavior_versions import Behavior, Setting, flag
+from behavior_versions import Behavior, Setting, change, flag
 from rfpad import histories
 from rfpad.histories.default import RfpadBehavior
 
@@ -33,6 +33,7 @@ def norm():
 def label():
     return SETTING.current().name
 """
+EPS = {"eps": 1e-5}
 BOTH = {"scale": False, "eps": 1e-5}
 
 
@@ -87,10 +88,14 @@ def test_a_flag_that_is_read_is_unknown_and_pinned_and_the_others_are_cleared(au
         ("label(); size = 2 if SETTING.current().version < 3 else 1", 3, {}),
         ("label(); subprocess.run(['uname'], capture_output=True)", 0, {}),
         ("label(); os.system('ls . | wc -l > ' + os.devnull)", 0, {}),
-        ("label(); subprocess.run([sys.executable, '-c', 'pass'])", 3, BOTH),
-        ("label(); os.system('true && ' + sys.executable + ' -c pass')", 3, BOTH),
-        ("label(); multiprocessing.get_context('spawn').Pool(1).apply(norm)", 3, BOTH),
-        ("label(); multiprocessing.get_context('fork').Pool(1).apply(norm)", 3, BOTH),
+        ("label(); subprocess.run([sys.executable, '-c', 'pass'])", 0, {}),
+        ("label(); subprocess.run([sys.executable, '-I', '-c', 'pass'])", 3, BOTH),
+        ("label(); sys.argv[1:] and norm() or os.system(f'{sys.executable} {__file__} 1')", 3, EPS),
+        ("label(); os.system('true && ' + sys.executable + ' -c pass')", 0, {}),
+        ("label(); multiprocessing.get_context('spawn').Pool(1).apply(norm)", 3, EPS),
+        ("label(); multiprocessing.get_context('forkserver').Pool(1).apply(norm)", 3, EPS),
+        ("label(); multiprocessing.get_context('spawn').Pool(1).apply(label)", 0, {}),
+        ("label(); multiprocessing.get_context('fork').Pool(1).apply(norm)", 3, EPS),
     ],
 )
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and a shell")
@@ -103,13 +108,13 @@ def test_only_a_run_that_was_seen_whole_clears_a_flag(audit, body, status, pins)
     "late",
     [
         "import weakref; weakref.finalize(Mine, norm)",
+        "kept = type('Kept', (), {'__del__': lambda _: norm()})()",
         "sys.last_value = type('Kept', (), {'__del__': lambda _: norm()})()",
     ],
 )
-def test_a_read_as_python_shuts_down_corrects_the_report(audit, tmp_path, late):
-    _, error = audit(f"label(); {late}", "--output", tmp_path / "report.json")
-    assert error.startswith("correction: eps is unknown")
-    assert "run.py:13" in error
+def test_a_read_as_python_shuts_down_counts(audit, late):
+    status, report = audit(f"label(); {late}")
+    assert (status, report["pins"]) == (3, EPS)
 
 
 def test_an_installed_toolkit_is_first_imported_by_the_script(audit, tmp_path, monkeypatch):
@@ -131,6 +136,21 @@ def test_a_history_that_the_script_does_not_define_is_an_error(audit):
     status, error = audit("norm()", "--to", "yourtk:3")
     assert status == 2
     assert 'unknown history "yourtk"' in error
+
+
+@pytest.mark.parametrize(
+    ("version", "since", "pins"), [(1, 2, {"floor": 1.0}), (2, 3, {"floor": 2.0}), (3, None, {})]
+)
+def test_a_flag_that_changes_twice_is_judged_by_the_changes_on_the_way(version, since, pins):
+    class Twice(Behavior, history="audited-twice", versions=[1, 2, 3, 4]):
+        floor: float = flag(
+            since=2, old=1.0, new=2.0, why="First.", later=[change(since=3, new=3.0, why="Again.")]
+        )
+
+    with rfpad.audit() as report:
+        assert Twice.at(version).floor == version
+    assert (report.pins, [each.since for each in report.flags]) == (pins, [since] * bool(since))
+    assert not since or report.flags[0].change.endswith("After: The value is 3.0.")
 
 
 def test_values_of_any_type_are_pinned_and_a_flag_without_a_key_gets_its_step():
@@ -188,12 +208,14 @@ def test_a_plug_ins_plan_is_proved_and_its_other_flags_are_watched():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
-@pytest.mark.parametrize(("work", "status"), [("int", 0), ("pool", 3)])
-def test_a_fork_matters_to_conv_and_pool_only_if_it_calls_one(audit, work, status):
+@pytest.mark.parametrize(("work", "status"), [("int", 0), ("padded", 1)])
+def test_the_calls_of_a_fork_are_judged_too(audit, work, status):
     body = f"""
         import numpy, rfpad
         def pool():
             rfpad.max_pool(numpy.ones((1, 1, 2)), 2)
+        def padded():
+            rfpad.max_pool(numpy.ones((1, 1, 2)), 2, padding=1, behavior=1)
         pool()
         child = multiprocessing.get_context("fork").Process(target={work})
         with __import__("warnings").catch_warnings(action="ignore"):
