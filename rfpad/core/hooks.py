@@ -69,7 +69,11 @@ def is_compiling() -> bool:
 
 def _function(module: ModuleType, name: str) -> FunctionType:
     found = operator.attrgetter(name)(module)
-    return cast(FunctionType, getattr(found, "__func__", found))  # a class method wraps it
+    found = getattr(found, "__func__", found)  # a class method wraps it
+    # The code of a closure cannot be swapped, but that of the function which it decorates can.
+    while getattr(found, "__closure__", None) and hasattr(found, "__wrapped__"):
+        found = found.__wrapped__
+    return cast(FunctionType, found)
 
 
 def _trampoline(*args: Any, _rfpad_hook: Hook, **kwargs: Any) -> Any:
@@ -97,7 +101,7 @@ def _rerouted(function: FunctionType, hook: Hook) -> Iterator[None]:
         holder: Any = function
         # A hook that came later, and is still there, has this one as its original.
         while (later := (holder.__kwdefaults__ or {}).get("_rfpad_hook", route)) is not route:
-            holder = later.args[0]
+            holder = later.args[-1]
         holder.__code__, holder.__kwdefaults__ = original.__code__, original.__kwdefaults__
         if vars(function).get("__wrapped__") is original:
             del vars(function)["__wrapped__"]
@@ -110,7 +114,7 @@ class _AfterImport:
         self.names, self._callback = names, callback
 
     def remove(self) -> None:
-        if self in sys.meta_path:
+        if self in (sys.meta_path or ()):  # It is None while Python shuts down.
             sys.meta_path.remove(self)
 
     def find_spec(

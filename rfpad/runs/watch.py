@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from behavior_versions.environment import set_variables
 from rfpad.runs.process import BOOT_FOLDER, MAIN, PROBES_FILE, RUNS_VARIABLE, Process
 
 if sys.platform != "win32":
@@ -159,9 +160,6 @@ def _passed_on(watch: Watch) -> Iterator[None]:
         yield
     finally:
         _open_blocks.remove(watch)
-        while _environment_before and not _open_blocks:
-            name, before = _environment_before.popitem()
-            if before is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = before
+        if not _open_blocks:
+            set_variables(_environment_before)
+            _environment_before.clear()
