@@ -167,3 +167,8 @@ def test_a_checkpoint_that_cannot_be_steered_raises_and_other_models_run(monkeyp
     ):
         model(X)
     assert eager_means() == [1, 5]
+
+
+def test_the_tested_releases_are_those_that_ci_installs():
+    scripts = "".join((ROOT / ".ci" / name).read_text() for name in ("floors.txt", "run", "newest"))
+    assert tuple(re.findall(r"torch==(\d+\.\d+)", scripts)) == internals.TESTED_RELEASES

@@ -17,6 +17,7 @@ import random
 import sys
 import traceback
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -33,6 +34,7 @@ _LIBRARIES |= sys.stdlib_module_names - {"__main__"}
 _READ_THEIR_OWN_FILES = ("importlib", "linecache", "logging", "rfpad")
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_kind = operator.attrgetter("shape", "dtype", "device")
 _END = ("the end of a holder",)
 
 
@@ -99,6 +101,7 @@ class Watch:
         self._ran = code.globals if code else {}
         self._held = set(map(id, held))
         self._dicts: list[dict[Any, Any]] = []
+        self._empty: list[Any] = []
         self._holders: list[Any] = []
         self._named: list[tuple[dict[str, Any], str]] = []
         self._tensors: list[Tensor] = []
@@ -129,7 +132,8 @@ class Watch:
             owner = getattr(value, "__self__", None) if kind is BuiltinFunctionType else None
             return [] if isinstance(owner, ModuleType) else [owner]
         if issubclass(kind, Tensor):
-            self._tensors.append(value)
+            if not (nn.parameter.is_lazy(value) or value.is_nested):  # These have no shape.
+                self._tensors.append(value)
             return []
         if issubclass(kind, ModuleType):
             names = [name for name in vars(value) if name in self._names]
@@ -174,6 +178,9 @@ class Watch:
 
     def _follow_data(self, value: Any) -> list[Any]:
         kind, found = type(value), []
+        if kind in (dict, OrderedDict, list, set) and not value:  # as most tables of hooks are
+            self._empty.append(value)
+            return []
         with contextlib.suppress(AttributeError):
             found.append(object.__getattribute__(value, "__dict__"))
         if issubclass(kind, nn.Module):
@@ -206,8 +213,9 @@ class Watch:
 
     def holds(self) -> bool:
         """Whether nothing has changed, except the values in tensors."""
-        values = self._read_values()
-        if len(values) != len(self._values) or self._read_contents() != self._contents:
+        if any(self._empty) or self._read_contents() != self._contents:
+            return False
+        if len(values := self._read_values()) != len(self._values):
             return False
         if all(map(operator.is_, values, self._values)):
             return True
@@ -215,9 +223,10 @@ class Watch:
         for old, new in zip(self._values, values, strict=True):
             if issubclass(type(old), Tensor):
                 # Another tensor may take the place of a weight, if it does so everywhere.
-                is_alike = isinstance(new, Tensor) and _kind(old) == _kind(new)
-                is_same = old is new or (is_alike and id(old) not in self._held)
-                if not is_same or successors.setdefault(id(old), new) is not new:
+                if successors.setdefault(id(old), new) is not new:
+                    return False
+                may_go = id(old) not in self._held and isinstance(new, Tensor)
+                if old is not new and not (may_go and _kind(old) == _kind(new)):
                     return False
             elif old is not new and _identity(old) != _identity(new):
                 return False
@@ -252,8 +261,3 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self.value is other.value
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    is_sized = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
-    return tensor.shape if is_sized else None, tensor.dtype, tensor.device
