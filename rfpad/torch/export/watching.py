@@ -35,6 +35,7 @@ _READ_THEIR_OWN_FILES = ("importlib", "linecache", "logging", "rfpad")
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _kind = operator.attrgetter("shape", "dtype", "device")
+_OF_PYTHON = ("_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__")
 _END = ("the end of a holder",)
 
 
@@ -147,7 +148,10 @@ class Watch:
             if _is_library(value.__module__) and not is_layer:
                 return []
             self._dicts.append(namespace := gc.get_referents(vars(value))[0])
-            return [*value.__bases__, *(x for name, x in namespace.items() if name != "_abc_impl")]
+            return [
+                *value.__bases__,
+                *(x for name, x in namespace.items() if name not in _OF_PYTHON),
+            ]
         if kind is FunctionType:
             return self._follow_function(value)
         if kind in weakref.ProxyTypes:
