@@ -1,10 +1,12 @@
-"""A user's script for tinyattn: `python predict.py CONFIG`."""
+"""A user's script for any release of tinyspeech: `python predict.py CONFIG CHECKPOINT`."""
 
 import sys
 
-import numpy as np
-import tinyattn
+import tinyspeech
+import torch
 
-tinyattn.SETTING.configure(sys.argv[1])
-frames = np.sin(np.arange(12.0)).reshape(3, 4)
-print(tinyattn.attend(tinyattn.normalize(frames))[0].round(6))
+tinyspeech.SETTING.configure(sys.argv[1])
+model = tinyspeech.Classifier().eval()
+model.load_state_dict(torch.load(sys.argv[2]))
+audio = torch.cat([torch.arange(32.0).sin(), torch.zeros(32)])
+print(*(f"{score:.3f}" for score in model(audio[None])[0].tolist()))

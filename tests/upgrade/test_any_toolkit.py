@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import json
-import os
 import subprocess
 import sys
 import tomllib
@@ -19,7 +18,6 @@ from rfpad import histories
 from rfpad.histories import Plan, sliding_axis
 from rfpad.upgrade.prover.coverage import covered_flags
 from tests.support.cli import POOL, config_file, rfpad_cli
-from tests.support.shared import ROOT
 
 WORDS = {"off": "Off.", "on": "On.", "why": "Why."}
 
@@ -204,24 +202,29 @@ def test_versions_and_explain_show_values_and_steps():
     assert (found["old"], found["new"]) == ("relu", "gelu")
 
 
+INSTALLED = """
+from behavior_versions import Behavior, Setting, flag
+class Gain(Behavior, history="gain", versions=[1, 2]):
+    level: float = flag(since=2, old=1.0, new=2.0, why="Why.")
+SETTING = Setting(Gain, "GAIN_BEHAVIOR")
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["tinyattn:SETTING", "tinyattn:TinyAttn"])
+@pytest.mark.parametrize("target", ["gain:SETTING", "gain:Gain"])
 def test_an_entry_point_names_a_plain_registry_or_its_setting(write, tmp_path, target):
-    (tmp_path / "tinyattn-4.dist-info").mkdir()
-    write("Name: tinyattn\nVersion: 4\n", "tinyattn-4.dist-info/METADATA")
-    write(f"[rfpad.histories]\nTinyAttn = {target}\n", "tinyattn-4.dist-info/entry_points.txt")
-    paths = [str(ROOT / "examples/toolkit"), os.environ.get("PYTHONPATH", "")]
+    (tmp_path / "gain-2.dist-info").mkdir()
+    write("Name: gain\nVersion: 2\n", "gain-2.dist-info/METADATA")
+    write(f"[rfpad.histories]\nGain = {target}\n", "gain-2.dist-info/entry_points.txt")
+    write(INSTALLED, "gain.py")
 
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        return subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True
-        )
+        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True)
 
-    predict = (ROOT / "examples/toolkit/predict.py", write("behavior_version = 1\n"))
-    before = run(*predict).stdout
-    assert b"--to tinyattn:latest" in run("-m", "rfpad", "migrate", "model.toml").stderr
-    run("-m", "rfpad", "migrate", "model.toml", "--write", "--to", "tinyattn:latest")
+    path = write("behavior_version = 1\n")
+    assert b"--to gain:latest" in run("-m", "rfpad", "migrate", "model.toml").stderr
+    run("-m", "rfpad", "migrate", "model.toml", "--write", "--to", "gain:latest")
     assert run("-m", "rfpad", "check", "model.toml").returncode == 0
-    assert predict[1].read_text().startswith('behavior_version = "tinyattn:4"\n')
-    assert run(*predict).stdout == before != b""
+    assert path.read_text().startswith('behavior_version = "gain:2"\n')
+    predict = "import gain; print(gain.SETTING.configure('model.toml').level)"
+    assert run("-c", predict).stdout == b"1.0\n"
