@@ -124,7 +124,7 @@ def _read(
     if name:
         return _history(name, known, find).parse(str(given))
     errors = []
-    for history in filter(None, (known and type(known), port_to)):
+    for history in filter(None, (None if known is None else type(known), port_to)):
         try:
             return _in_history(history, given)
         except ConfigError as error:

@@ -295,7 +295,9 @@ class Behavior(_Frozen):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: object, handler: Any) -> dict[str, Any]:
-        return {"type": "string" if handler.mode == "serialization" else ["string", "integer"]}
+        return {
+            "type": "string" if handler.mode == "serialization" else ["string", "integer", "object"]
+        }
 
     @classmethod
     def _from_field(cls, value: object) -> "Behavior":

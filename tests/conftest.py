@@ -74,5 +74,6 @@ def tensorflow_hidden(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_behavior_is_set(monkeypatch):
     monkeypatch.delenv("RFPAD_BEHAVIOR", raising=False)
+    os.environ.pop("BEHAVIOR_VERSIONS_INHERITED", None)  # left by the toolkit of an earlier test
     yield
     SETTING.reset()

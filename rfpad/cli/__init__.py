@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
             epilog=_STATUSES if has_verdict else None,
             allow_abbrev=False,
         )
-        formats = FORMATS if has_verdict else ("text", "json")
+        formats: tuple[str, ...] = FORMATS if has_verdict else ("text", "json")
         formats += ("markdown",) * (name == "versions")
         sub.add_argument("--format", choices=formats, default="text", type=str.lower)
         if has_verdict:

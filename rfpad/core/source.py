@@ -63,6 +63,8 @@ class Source(NamedTuple):
     """The flags that this file can pin although their declaration has a `keep`."""
     other_histories: tuple[str, ...] = ()
     """The other toolkits whose settings the file holds too."""
+    owners: tuple[type[Behavior], ...] = ()
+    """For a config, the toolkit that it is for. There are several if it does not say."""
 
     def notes_on_other_histories(self) -> list[str]:
         """Tell the user how to reach the settings of the other toolkits."""

@@ -185,4 +185,8 @@ def test_a_pydantic_field_refuses_what_is_no_behavior(value):
 
 
 def test_the_json_schema_of_a_field_is_text_or_a_number():
-    assert Config.model_json_schema()["properties"]["behavior"]["type"] == ["string", "integer"]
+    assert Config.model_json_schema()["properties"]["behavior"]["type"] == [
+        "string",
+        "integer",
+        "object",
+    ]

@@ -111,6 +111,30 @@ def test_an_ambiguous_file_gets_no_pins_and_is_clear_once_migrated(
     assert (report.verdict, report.old) == ("unchanged", migrated)
 
 
+def test_a_bare_from_is_never_taken_for_rfpads_in_another_toolkits_file(write, bare_is_installed):
+    with pytest.raises(ConfigError, match="does not say whether it is for rfpad or for bare"):
+        rfpad.check(write("behavior_version = 2"), old=1)
+    hidden = write("_base_: missing.yaml\nmodel: {options: {whiten: false}}", "a.yaml")
+    assert rfpad.check(hidden, old=3).pins == {"noise_floor": 0.25}
+
+
+def test_a_plan_is_judged_at_each_value_of_a_flag_that_changes_twice(write):
+    class Thrice(histories.Behavior, history="thrice", versions=[1, 2, 3]):
+        fill: str = flag(
+            since=2, old="zero", new="skip", why="A.", later=[change(since=3, new="nil", why="B.")]
+        )
+
+        def plan(self, layer):
+            axes = tuple(map(histories.sliding_axis, layer.windows, layer.padding))
+            return histories.Plan(layer.op, axes, zero_padding=self.fill != "skip")
+
+    layers = "layers = [{op = 'max_pool', kernel = 2, padding = 1, lengths = false}]"
+    path = write(f"behavior_version = 'thrice:1'\n{layers}")
+    assert [rfpad.check(path, new=new).verdict for new in (2, 3)] == ["changes", "unchanged"]
+    assert rfpad.check(path, old=2).pins == {"fill": "skip"}
+    assert rfpad.check(path, old="rfpad:3", new="thrice:3").pins == {"fill": "skip"}
+
+
 def test_the_library_also_writes_a_top_level_version_with_its_history(write):
     path = write("behavior_version = 2\n")
     assert Setting(Bare, "BARE").migrate(path).after == 'behavior_version = "bare:7"\n'

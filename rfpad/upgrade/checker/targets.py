@@ -17,8 +17,13 @@ def move_for(source: Source, old: BehaviorLike | None, new: BehaviorLike | None)
             f"{printable(source.path)}: the file does not say which behavior it was made with. "
             "Name it with --from, as in --from 2 or --from aidge:0.7."
         )
-    start = registry_named(name) if (name := chosen_history(old, None)) else own and type(own)
-    port_to = registry_named(DEFAULT) if start is None or has_plan(start) else None
+    if name := chosen_history(old, None):
+        start = registry_named(name)
+    elif len(source.owners) > 1:
+        raise ConfigError(f"{printable(source.path)}: {source.doubts[0]}")
+    else:
+        start = next(iter(source.owners), registry_named(DEFAULT)) if own is None else type(own)
+    port_to = registry_named(DEFAULT) if has_plan(start) else start
     return resolve_move(own, old, new, pins=source.pins, find=registry_named, port_to=port_to)
 
 

@@ -72,9 +72,11 @@ def _find_planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozense
         is_new = name not in reads and any(behavior is each for each in probes)
         if is_new and (name == "version" or not _is_bulk_read(frame)):
             reads.add(name)
-            # One flag may hide the read of another, so each is also tried with its other value.
-            for end, other in itertools.permutations(ends):
-                probes.append(type(end)(**vars(end) | {name: vars(other)[name]}))
+            # One flag may hide the read of another, so each is also tried with its other values.
+            for end in ends:
+                for value in _values_of(history, name):
+                    if value != vars(end)[name]:
+                        probes.append(type(end)(**vars(end) | {name: value}))
 
     with watch_reads(note):
         for probe in probes:  # it grows
@@ -87,6 +89,13 @@ def _find_planner_reads(history: type, layers: Sequence[Layer] = ()) -> frozense
 
 # The annotation is for mypy, which does not take a class to be hashable.
 _planner_reads: Callable[..., frozenset[str]] = functools.lru_cache(256)(_find_planner_reads)
+
+
+def _values_of(history: type[Behavior], name: str) -> list[Any]:
+    if name == "version":
+        return [history.versions[0], history.versions[-1]]
+    declared = history.flags[name]
+    return [declared.old, *(step.new for step in declared.steps)]
 
 
 def _is_bulk_read(reader: FrameType) -> bool:

@@ -90,13 +90,15 @@ def _pins_for_a_port(source: Source, old: Behavior, new: Behavior) -> dict[str, 
     if not layers or _may_hide_layers(source):
         return {}
     covered, values = covered_flags(type(new)), new.flag_values
-    others = {
-        name: each.old if values[name] == each.new else each.new
-        for name, each in new.flags.items()
+    others = [
+        (name, value)
+        for name, declared in new.flags.items()
         if name in covered and not parts_of(new, name)
-    }
+        for value in (declared.old, *(step.new for step in declared.steps))
+        if value != values[name]
+    ]
     for count in range(1, _MOST_PINS_FOR_A_PORT + 1):
-        for chosen in itertools.combinations(others.items(), count):
+        for chosen in itertools.combinations(others, count):
             trial = new.with_flags(**dict(chosen))
             if all(_compare(each, source.origin, old, trial).is_equal for each in source.layers):
                 return {name: Pin(value, layers, True) for name, value in chosen}

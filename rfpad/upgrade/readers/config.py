@@ -53,11 +53,11 @@ def read(path: Path, history: str = "") -> Source:
 
 def read_document(document: Document, history: str = "") -> ConfigReading:
     """Read a parsed config. `history` is the one that the user has named, if any."""
-    config, doubts, others, is_ambiguous = toolkits.read_settings(document, history)
+    config, doubts, others, owners = toolkits.read_settings(document, history)
     indirection = find_indirection(config)
     config, notes = indirection.config, indirection.notes
     version_doubts = (*doubts, *indirection.doubts)
-    is_known = not indirection.hides_version and not is_ambiguous
+    is_known = not indirection.hides_version and len(owners) == 1
     if is_known and (note := old_version_note(config.behavior)):
         notes.append(note)
     if is_known and not config.pinned:
@@ -67,7 +67,7 @@ def read_document(document: Document, history: str = "") -> ConfigReading:
         )
     behavior = config.behavior if is_known else None
     source = Source(document.name, (), "config", behavior, config.pins, (*notes,), version_doubts)
-    source = source._replace(other_histories=others)
+    source = source._replace(other_histories=others, owners=owners)
     if has_plan(type(config.behavior)):
         source = _with_layers(source, config, indirection.included)
     return ConfigReading(source, config, version_doubts)

@@ -55,8 +55,8 @@ class ToolkitConfig(NamedTuple):
     doubts: list[str]
     other_histories: tuple[str, ...]
     """The other toolkits that have settings in the file."""
-    is_ambiguous: bool
-    """The file does not say whose version it holds, so `config` is only one way to read it."""
+    owners: tuple[type[Behavior], ...]
+    """The toolkit that the file is for. With several, `config` is only one way to read it."""
 
 
 def read_settings(document: Document, history: str = "") -> ToolkitConfig:
@@ -83,7 +83,8 @@ def read_settings(document: Document, history: str = "") -> ToolkitConfig:
     setting = SETTING if toolkit is None else toolkit.setting
     doubts += setting.doubts_about(config) if setting else []
     others = tuple(other.registry.history for other in present if other != toolkit)
-    return ToolkitConfig(config, doubts, others, is_ambiguous=len(owners) > 1)
+    possible = tuple(owner.registry for owner in owners) or (type(config.behavior),)
+    return ToolkitConfig(config, doubts, others, possible)
 
 
 def known_toolkits() -> list[Toolkit]:
