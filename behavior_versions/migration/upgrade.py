@@ -66,7 +66,7 @@ def migrate(
             found = (each for each in file.obstacles(end) if each.flag not in unneeded)
             return sorted(found, key=lambda each: old.versions.index(each.version))
 
-        blocking = [each for each in obstacles(target) if each.version not in accepted]
+        blocking: list[Obstacle] = []
         # An earlier target may meet a change that a later version would have undone.
         while stops := [each for each in obstacles(target) if each.version not in accepted]:
             blocking = list(dict.fromkeys([*stops, *blocking]))

@@ -166,6 +166,7 @@ def test_a_migration_stops_before_each_change_that_has_no_key(write):
         assert reached == [1, 2, 4]
         (stop,) = migrate(write("[keyless]\nbehavior_version = 3")).obstacles
         assert stop == (4, "back", "B.")
+    assert "No pin holds back back, from version 4. B." in rfpad.check(path).doubts
 
 
 @pytest.mark.parametrize(

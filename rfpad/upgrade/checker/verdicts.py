@@ -19,7 +19,8 @@ def report_on(source: Source, old: Behavior, new: Behavior) -> Report:
     planners = [each for each in (old, new) if isinstance(each, histories.Behavior)]
     has_pins = not isinstance(new, histories.Behavior) or new.has_pins
     found_pins = pins_to_keep(source, old, new) if has_pins else {}
-    steps = {name: step for name in found_pins if (step := source.step_for(new.flags[name]))}
+    changes = (new.flag_between(name, old) for name in found_pins)
+    steps = {change.name: step for change in changes if (step := source.step_for(change))}
     unproved = unproved_flags(source, old, new)
     return Report(
         source.path,
@@ -28,7 +29,7 @@ def report_on(source: Source, old: Behavior, new: Behavior) -> Report:
         tuple(_judge(found, source, old, new) for found in source.layers),
         pins={name: pin.value for name, pin in found_pins.items() if name not in steps},
         notes=(*source.notes, *dict.fromkeys(each.scope for each in planners if each.scope)),
-        doubts=(*_doubts(source, old, new, unproved), *_flag_doubts(old, unproved, steps)),
+        doubts=(*_doubts(source, old, new, unproved), *_flag_doubts(old, new, unproved, steps)),
         origin=source.origin,
         unknown_flags=unproved,
     )
@@ -61,7 +62,9 @@ def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -
             yield f"{name} is set to false on one side only. {each.why}"
 
 
-def _flag_doubts(old: Behavior, unproved: list[str], steps: Mapping[str, str]) -> Iterator[str]:
+def _flag_doubts(
+    old: Behavior, new: Behavior, unproved: list[str], steps: Mapping[str, str]
+) -> Iterator[str]:
     if names := [name for name in unproved if name not in steps]:
         changes = "changes" if len(names) == 1 else "change"
         yield (
@@ -69,7 +72,7 @@ def _flag_doubts(old: Behavior, unproved: list[str], steps: Mapping[str, str]) -
             "on a script to see which flags it reads, or `rfpad bisect` to measure their effect."
         )
     for step in dict.fromkeys(steps.values()):
-        flags = [old.flags[name] for name in steps if steps[name] == step]
+        flags = [new.flag_between(name, old) for name in steps if steps[name] == step]
         if len(flags) == 1:
             yield f"No pin holds back {flags[0].name}, from version {flags[0].since}. {step}"
         else:
