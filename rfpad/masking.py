@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rfpad.core.arguments import LengthsLike, T
 from rfpad.core.layer import ArgumentError
-from rfpad.engine.backend import backend_of, unconverted
-from rfpad.engine.batch import inside, read_lengths
+from rfpad.engine.backend import Tensor, backend_of, unconverted
+from rfpad.engine.batch import guarded, inside, read_lengths
 from rfpad.engine.moments import masked_moments
 from rfpad.engine.validation import FLOATS, spatial_rank, spatial_sizes
 
@@ -34,11 +34,15 @@ def mask(lengths: LengthsLike, like: T, *, channels_last: bool = False) -> T:
         >>> mask([2], np.zeros((1, 5, 3))).tolist()
         [[[True, True, False]]]
     """
+    real: T = guarded(_mask(lengths, like, channels_last), like, lengths, channels_last)
+    return real
+
+
+def _mask(lengths: LengthsLike, like: Tensor, channels_last: bool) -> Tensor:
     backend = backend_of(like)
     spatial_rank(backend, like)
     known = read_lengths(backend, lengths, like, channels_last)
-    real: T = inside(backend, like, known.columns(backend, like, channels_last), channels_last)
-    return real
+    return inside(backend, like, known.columns(backend, like, channels_last), channels_last)
 
 
 @unconverted
@@ -70,11 +74,11 @@ def moments(
     backend = backend_of(x)
     if backend.dtype(x) not in FLOATS:
         raise TypeError(f"x is {backend.dtype(x)}. Cast it to a float type.")
-    real = mask(lengths, x, channels_last=channels_last)
+    real = _mask(lengths, x, channels_last)
     shape, first = backend.shape(x), 1 if channels_last else 2
     if axes is None:
         axes = range(first, first + len(spatial_sizes(backend, x, channels_last)))
     if not axes or not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ArgumentError("axes", f"is {list(axes)}. Name some of the {len(shape)} axes of x.")
     _, mean, variance = masked_moments(backend, x, real, sorted({a % len(shape) for a in axes}))
-    return mean, variance
+    return guarded(mean, x, lengths, channels_last), guarded(variance, x, lengths, channels_last)

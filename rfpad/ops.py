@@ -21,6 +21,7 @@ from rfpad.core.arguments import (
 from rfpad.core.layer import Layer, describe
 from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.backend import Tensor, unconverted
+from rfpad.engine.batch import guarded
 from rfpad.engine.validation import kernel_of, ragged_rank, spatial_rank, spatial_sizes
 
 
@@ -407,6 +408,8 @@ def call(
     else:
         is_spelt = is_eager and type(behavior) in (int, str)
         chosen, pinned = _resolved(behavior) if is_spelt else SETTING.resolve(behavior), True
+    if lengths is not None and not pinned:
+        advice.refuse_to_ignore_lengths(layer, chosen)
     y, out_lengths = engine.run(
         layer, chosen, x, weight, bias, lengths, channels_last=channels_last
     )
@@ -414,7 +417,7 @@ def call(
         ragged = 0 if lengths is None else ragged_rank(backend.shape(out_lengths))
         sizes = spatial_sizes(backend, x, channels_last)
         advice.warn_if_unpinned(layer, chosen, sizes, ragged, advice.call_site())
-    return y if lengths is None else (y, out_lengths)
+    return y if lengths is None else (guarded(y, x, lengths, channels_last), out_lengths)
 
 
 def _described(op: str, rank: int, **arguments: Any) -> Layer:

@@ -24,6 +24,7 @@ from rfpad.core.arguments import (
 from rfpad.core.layer import ArgumentError
 from rfpad.core.settings import BehaviorLike
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
+from rfpad.engine.batch import guarded
 from rfpad.engine.validation import spatial_rank
 
 __all__ = ["avg_pool", "conv", "global_avg_pool", "global_max_pool", "max_pool", "requantize"]
@@ -131,7 +132,7 @@ def conv(
             "a sum does not fit int32. Split the input channels over several convs."
         )
     y: T = backend.cast(held, "int32")
-    return y if lengths is None else (y, result[1])
+    return y if lengths is None else (guarded(y, x, lengths, channels_last), result[1])
 
 
 @unconverted
@@ -384,7 +385,7 @@ def _pool(
     if is_mean:  # a kernel's last-place error must not tip a tie, so it is rounded off first
         y = backend.round(backend.round(y * 2.0**32) / 2.0**32)
     y = _narrowed(backend, y, zero_point, backend.dtype(x))
-    return y if lengths is None else (y, result[1])
+    return y if lengths is None else (guarded(y, x, lengths, channels_last), result[1])
 
 
 def _range_of(name: str, dtype: str) -> tuple[int, int]:

@@ -15,8 +15,12 @@ def graph_escape() -> None:
     return None
 
 
-def is_recomputing() -> bool:
-    return False
+def checked_lengths(lengths: Array, size: int, message: str) -> Array:
+    return lengths
+
+
+def guarded(y: Array, lengths: object, sizes: object, message: str) -> Array:
+    return y
 
 
 def autocasts(x: Array) -> bool:

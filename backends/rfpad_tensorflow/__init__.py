@@ -24,6 +24,7 @@ from rfpad_tensorflow.arrays import (
     where,
 )
 from rfpad_tensorflow.convs import conv, conv_transpose
+from rfpad_tensorflow.guards import checked_lengths, guarded
 from rfpad_tensorflow.host import host_ops, signature
 from rfpad_tensorflow.modes import (
     autocasts,
@@ -31,7 +32,6 @@ from rfpad_tensorflow.modes import (
     graph_escape,
     is_checked_on_device,
     is_compiling,
-    is_recomputing,
     is_tracing,
 )
 from rfpad_tensorflow.pools import global_max, max_pool, native_mean_pool, sum_pool
@@ -44,6 +44,7 @@ __all__ = [
     "as_tensor",
     "autocasts",
     "cast",
+    "checked_lengths",
     "clip",
     "concat",
     "conv",
@@ -54,10 +55,10 @@ __all__ = [
     "excess",
     "global_max",
     "graph_escape",
+    "guarded",
     "host_ops",
     "is_checked_on_device",
     "is_compiling",
-    "is_recomputing",
     "is_tracing",
     "lowest",
     "max_pool",

@@ -20,10 +20,6 @@ def graph_escape() -> None:
     return None
 
 
-def is_recomputing() -> bool:
-    return False  # TensorFlow gives no sign of it
-
-
 def may_differentiate() -> bool:
     """Return whether a gradient may be asked for, which in a graph is always."""
     return is_tracing() or is_recording_gradients()

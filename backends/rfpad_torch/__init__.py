@@ -24,6 +24,7 @@ from rfpad_torch.arrays import (
     where,
 )
 from rfpad_torch.convs import conv, conv_transpose
+from rfpad_torch.guards import checked_lengths, guarded
 from rfpad_torch.host import host_ops, signature
 from rfpad_torch.modes import (
     autocasts,
@@ -44,6 +45,7 @@ __all__ = [
     "as_tensor",
     "autocasts",
     "cast",
+    "checked_lengths",
     "clip",
     "concat",
     "conv",
@@ -54,6 +56,7 @@ __all__ = [
     "excess",
     "global_max",
     "graph_escape",
+    "guarded",
     "host_ops",
     "is_checked_on_device",
     "is_compiling",

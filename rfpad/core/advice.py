@@ -1,11 +1,13 @@
-"""Warnings for eager calls whose numbers rest on a behavior that nobody chose."""
+"""Errors and warnings for calls whose numbers rest on a behavior that nobody chose."""
 
 import sys
 import warnings
 from collections.abc import Iterator
 
+from behavior_versions import ConfigError
 from rfpad.core.layer import Layer
 from rfpad.core.plan import PastLength, Plan
+from rfpad.core.settings import SETTING
 from rfpad.core.source import Inputs
 from rfpad.core.stack import Line, first_outside, line_of
 from rfpad.histories import Behavior
@@ -32,6 +34,25 @@ class BehaviorWarning(UserWarning):
 def call_site() -> Site:
     """Return the innermost line of code outside rfpad and the frameworks."""
     return line_of(first_outside(sys._getframe(1), LIBRARIES))
+
+
+def refuse_to_ignore_lengths(layer: Layer, behavior: Behavior, given: str = "lengths") -> None:
+    """Raise if a behavior that nobody chose would read a batch's padding as data.
+
+    A layer that was built before any choice may do so once the program has chosen the same.
+    """
+    if behavior.plan(layer).past_length is not PastLength.READ:
+        return
+    current, is_chosen = SETTING.choice()
+    if is_chosen and current.plan(layer) == behavior.plan(layer):
+        return
+    when = "was set when it was built" if is_chosen else "is set"
+    raise ConfigError(
+        f"this {layer.op} is given {given}, but no behavior version {when}. So it is at version "
+        f"{behavior.version}, which would read the batch's padding as data. Before you build or "
+        f"call anything, call rfpad.set_behavior_version({behavior.versions[-1]}) for a new model, "
+        f"or rfpad.set_behavior_version({behavior.version}) to keep a trained model's numbers."
+    )
 
 
 def warn_if_unpinned(
@@ -65,8 +86,6 @@ def _differ(old: Plan, new: Plan, inputs: Inputs) -> bool:
 
 def _effects(old: Plan, new: Plan, inputs: Inputs) -> Iterator[str]:
     """Yield a clause for each thing that the old plan does to these inputs and the new does not."""
-    if inputs.ragged and old.past_length is PastLength.READ is not new.past_length:
-        yield "`lengths` is ignored (the batch's padding is read as data)"
     dense = inputs._replace(ragged=0)
     if _differ(old, old._replace(zero_padding=new.zero_padding), dense):
         is_max = old.op.endswith("max_pool")

@@ -72,7 +72,8 @@ def configure(config: str | os.PathLike[str] | Mapping[str, Any]) -> Behavior:
         'rfpad:3'
     """
     _note_choice()
-    return SETTING.configure(config, extra_keys=["layers"])
+    # A config without a version is a choice too: that of the version which it runs at.
+    return SETTING.set(SETTING.configure(config, extra_keys=["layers"]))
 
 
 def behavior(version: BehaviorLike | None = None, **flags: bool) -> Scope[Behavior]:

@@ -92,8 +92,11 @@ class Backend(Protocol):
     def is_compiling(self) -> bool:
         """Return whether the Python code is being compiled, so that it may have no side effects."""
 
-    def is_recomputing(self) -> bool:
-        """Return whether this call is part of a backward pass."""
+    def checked_lengths(self, lengths: Tensor, size: Any, message: str) -> Tensor:
+        """Return traced lengths. The graph raises here, or in `guarded`, if one does not fit."""
+
+    def guarded(self, y: Tensor, lengths: Any, sizes: Sequence[Any], message: str) -> Tensor:
+        """Return a traced result. If a length does not fit, the graph raises or makes it NaN."""
 
     def is_checked_on_device(self, lengths: Tensor) -> bool:
         """Return whether lengths are on an accelerator that itself refuses a bad index."""

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from rfpad.core.axes import Axis
 from rfpad.core.plan import Plan
-from rfpad.engine.backend import Backend, Tensor
+from rfpad.engine.backend import Backend, Tensor, backend_of
 from rfpad.engine.validation import check_length_values, check_lengths, spatial_sizes
 
 HostLengths = list[tuple[int, ...]]
 """For each sequence, its length on each ragged axis."""
+
+_BAD_LENGTHS = "lengths has a value below 0 or above the size of its axis. Use 0 to that size."
 
 
 class CheckedLengths(NamedTuple):
@@ -39,11 +41,21 @@ class CheckedLengths(NamedTuple):
 
 
 def _in_range(backend: Backend, lengths: Tensor, size: Any) -> Tensor:
-    """Keep lengths that the host has not seen between 0 and the size."""
-    if not backend.is_tracing() and backend.is_checked_on_device(lengths):
+    """Refuse lengths that the host has not seen. Where that is left to `guarded`, clamp them."""
+    if backend.is_tracing():
+        lengths = backend.checked_lengths(lengths, size, _BAD_LENGTHS)
+    elif backend.is_checked_on_device(lengths):
         # The device checks the indices of a lookup itself, so the host need not wait for it.
         lengths = backend.take(backend.arange(size + 1, lengths), lengths, 0)
     return backend.clip(lengths, 0, size)
+
+
+def guarded(y: Tensor, x: Tensor, lengths: Any, channels_last: bool) -> Tensor:
+    """In a graph that may drop its assertions, make lengths that do not fit `x` show in `y`."""
+    backend = backend_of(x)
+    if not backend.is_tracing():
+        return y
+    return backend.guarded(y, lengths, spatial_sizes(backend, x, channels_last), _BAD_LENGTHS)
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from behavior_versions.errors import quote
 from rfpad.engine.padded import NO_HINTS
 from rfpad.keras import private
+from rfpad_tensorflow import guards
 
 Tensor = Any
 
@@ -39,15 +40,14 @@ class MaskLengths(NamedTuple):
 
 
 def mark_invalid(y: Tensor, valid: Tensor | None) -> Tensor:
-    """Make NaN of the sequences that are not valid, because XLA and LiteRT drop assertions."""
-    if valid is None or not y.dtype.is_floating:
+    """Make the sequences that are not valid show, because XLA and LiteRT drop assertions."""
+    if valid is None:
         return y
     if (postponed := _POSTPONED.get()) is not None and postponed[0] is valid.graph:
         if not any(each is valid for each in postponed[1]):
             postponed[1].append(valid)
         return y
-    factor = tf.cast(tf.where(valid, 1.0, float("nan")), y.dtype)
-    return y * tf.reshape(factor, [-1] + [1] * (len(y.shape) - 1))
+    return guards.marked(y, valid)
 
 
 @contextlib.contextmanager
@@ -61,29 +61,17 @@ def postponing_marks() -> Iterator[list[Tensor]]:
         _POSTPONED.reset(token)
 
 
-def mark_output(y: Tensor, valid: Tensor) -> Tensor:
-    """Mark a model's output. One that has no row for each sequence becomes NaN throughout."""
-    if not y.dtype.is_floating:
-        return y
-    all_valid = tf.reduce_all(valid)
-    if not y.shape.rank:
-        return y * tf.cast(tf.where(all_valid, 1.0, float("nan")), y.dtype)
-    rows, count = sizes_of(y)[0], tf.size(valid)
-    own = tf.gather(tf.concat([valid, [True]], 0), tf.minimum(tf.range(rows), count))
-    return mark_invalid(y, all_valid | (own & tf.equal(rows, count)))
+mark_output = guards.marked_output
 
 
 def require(valid: Tensor, message: str) -> Tensor | None:
     """Raise unless a condition holds for each sequence. A graph also gets it back, to mark."""
-    message += " Sequences at fault:"
     if tf.executing_eagerly():
         if not tf.reduce_all(valid):
-            raise ValueError(f"{message} {quote(tf.where(~valid)[:, 0].numpy().tolist())}")
+            at_fault = quote(tf.where(~valid)[:, 0].numpy().tolist())
+            raise ValueError(f"{message} Sequences at fault: {at_fault}")
         return None
-    data = [message, tf.where(~valid)[:, 0]]
-    check = tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=data, summarize=10)
-    with tf.control_dependencies([check]):
-        return tf.identity(valid)
+    return guards.asserted(valid, message)
 
 
 def mask_of(inputs: Tensor, mask: Tensor | None) -> Tensor | None:

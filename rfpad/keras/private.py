@@ -15,7 +15,8 @@ import tensorflow as tf
 from keras.src.backend.common import global_state, symbolic_scope
 from keras.src.models import cloning
 from keras.src.models.functional import Functional
-from tensorflow.python.ops import control_flow_util
+
+from rfpad_tensorflow.internals import compiles_with_xla as compiles_with_xla
 
 Tensor = Any
 FUNCTIONAL: Any = Functional
@@ -134,13 +135,6 @@ def inlined(layer: Any, method: Any) -> Any:
 def infers_shapes() -> bool:
     """Whether Keras is running a layer only to find the shapes of its outputs."""
     return bool(symbolic_scope.in_symbolic_scope())
-
-
-def compiles_with_xla() -> bool:
-    """Whether the graph that is being built is for XLA."""
-    if tf.executing_eagerly():
-        return False
-    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
 def inherited_arguments() -> dict[str, Any]:

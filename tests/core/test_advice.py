@@ -18,9 +18,39 @@ def test_a_call_that_an_upgrade_could_change_warns_once_at_its_own_line():
     assert y.tolist() == [[[0, -1, 0]]]
 
 
-def test_lengths_make_any_call_one_that_could_change():
-    with pytest.warns(rfpad.BehaviorWarning):
-        rfpad.max_pool(X, 2, lengths=[2])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: rfpad.global_avg_pool(x, lengths=n),
+        lambda x, n: rfpad.max_pool(x, 2, lengths=n),
+        lambda x, n: rfpad.conv(x, [[[1.0]]], lengths=n),
+    ],
+)
+def test_lengths_are_refused_until_a_version_is_chosen(backend, call):
+    x = backend.array([[[1.0, 5.0, 5.0]]])
+    for _ in range(2):
+        with pytest.raises(
+            rfpad.ConfigError, match=r"version\(5\) for a new.*version\(1\) to keep"
+        ):
+            call(x, [1])
+
+
+@pytest.mark.parametrize(
+    ("choose", "mean"),
+    [
+        (lambda: rfpad.set_behavior_version(5), 1),
+        (lambda: rfpad.set_behavior_version(1), 4),
+        (lambda: rfpad.configure({"learning_rate": 0.1}), 4),
+    ],
+)
+def test_any_choice_lets_lengths_through(choose, mean):
+    choose()
+    assert rfpad.global_avg_pool(np.float32([[[1, 5, 6]]]), lengths=[1])[0].item() == mean
+
+
+def test_a_flag_that_makes_lengths_count_needs_no_version():
+    with rfpad.behavior(rf_use_mask=True):
+        assert rfpad.global_avg_pool(np.float32([[[1, 5, 6]]]), lengths=[1])[0].item() == 1
 
 
 def test_other_calls_stay_silent(monkeypatch):
@@ -39,9 +69,8 @@ def test_other_calls_stay_silent(monkeypatch):
 @pytest.mark.parametrize(
     ("op", "arguments", "effects"),
     [
-        (rfpad.max_pool, {"kernel": 2, "lengths": [2]}, ["`lengths` is ignored"]),
         (rfpad.max_pool, {"kernel": 2, "padding": 1}, ["zero padding can win the max"]),
-        (rfpad.avg_pool, {"kernel": 2, "padding": 1, "lengths": [2]}, ["ignored", "in the mean"]),
+        (rfpad.avg_pool, {"kernel": 2, "padding": 1}, ["in the mean"]),
         (rfpad.global_avg_pool, {"padding": 1}, ["in the mean", "off the last cells"]),
         (rfpad.conv, {"weight": [[[1, 1, 1]]], "stride": 2, "padding": "same"}, ["move with"]),
     ],

@@ -66,15 +66,32 @@ def test_one_tensorflow_trace_serves_every_batch_size_and_length(seed, xla):
 
     for rows, cells in ((3, 99), (1, 2), (1, 1)):
         part = x[:rows, :, :cells]
-        if lengths:  # a length past the size is clamped
-            y, out_lengths = traced(part, lengths[:rows])
+        if lengths:
             limit = part.shape[2 : 2 + np.size(lengths[0])]
             clamped = np.minimum(lengths[:rows], limit).tolist()
+            y, out_lengths = traced(part, clamped)
             expected, expected_lengths = reference(op, part, lengths=clamped, **arguments)
             assert out_lengths.numpy().tolist() == expected_lengths
         else:
             y, (expected, _) = traced(part), reference(op, part, **arguments)
         assert_close(y.numpy(), expected, exact=op.endswith("max_pool"))
+
+
+@pytest.mark.parametrize("bad", [-1, 3])
+def test_a_tensorflow_graph_refuses_a_length_that_does_not_fit(bad):
+    import tensorflow as tf
+
+    def pool(x, lengths):
+        return rfpad.max_pool(x, 1, lengths=lengths, behavior=5)[0]
+
+    x, lengths = tf.ones((2, 1, 2)), tf.constant([2, bad])
+    for function in (pool, lambda x, n: rfpad.masking.mask(n, x), rfpad.masking.moments):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"above the size.*fault.*1"):
+            tf.function(function)(x, lengths)
+    with_xla = tf.function(pool, jit_compile=True)
+    np.testing.assert_array_equal(with_xla(x, lengths), [[[1, 1]], [[np.nan, np.nan]]])
+    with pytest.raises(ValueError, match="int32 depends on a mask or on lengths"):
+        with_xla(tf.cast(x, tf.int32), lengths)
 
 
 def cube(*shape):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import rfpad
 import rfpad.keras as rk
 from tests.support.keras_models import (
     HAS_ADAPTIVE_POOLS,
@@ -92,6 +93,32 @@ def test_under_xla_which_cannot_raise_a_sequence_with_holes_gives_nan():
     y = tf.function(lambda x, m: layer(x, mask=m), jit_compile=True)(tf.ones((2, 3, 1)), HOLE)
     assert np.isfinite(y[0]).all()
     assert np.isnan(y[1]).all()
+
+
+@pytest.mark.parametrize("is_whole_model", [False, True])
+def test_xla_refuses_integer_outputs_which_it_could_not_mark(is_whole_model):
+    run, x = rk.MaxPooling1D(1, behavior=5), tf.ones((2, 3, 1), tf.int32)
+    if is_whole_model:
+        inputs, x = keras.Input((None, 1)), tf.ones((2, 3, 1))
+        run = rk.convert(keras.Model(inputs, keras.ops.argmax(run(inputs), axis=-1)))
+    with pytest.raises(ValueError, match=r"int32 depends on a mask.*jit_compile=False"):
+        tf.function(lambda x, m: run(x, mask=m), jit_compile=True)(x, HOLE)
+    without_xla = tf.function(lambda x, m: run(x, mask=m))
+    np.testing.assert_array_equal(without_xla(x, tf.ones((2, 3), tf.bool)), run(x))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="holes"):
+        without_xla(x, HOLE)
+
+
+def test_a_layer_without_a_version_refuses_a_mask_until_one_is_stored(tmp_path):
+    model = keras.Sequential([keras.Input((None, 1)), keras.layers.Masking(), rk.Conv1D(1, 2)])
+    x = np.float32([[[1], [0]]])
+    for run in (model, model.predict_on_batch):
+        with pytest.raises(rfpad.ConfigError, match="given a mask, but no behavior version is set"):
+            run(x)
+    assert keras.Sequential.from_config(model.get_config())(x).shape == (1, 1, 1)
+    model.save_weights(tmp_path / "a.weights.h5")
+    model.load_weights(tmp_path / "a.weights.h5")
+    assert model(x).shape == (1, 1, 1)
 
 
 def test_a_mask_of_another_shape_is_an_error():

@@ -255,6 +255,13 @@ def test_a_part_of_another_model_is_not_moved_in_silence():
     assert bound(1, lambda: nn.Sequential(Amplifier(), bound(2, lambda: part)))(X) == 6
 
 
+def test_an_averaged_model_follows_a_bound_one():
+    averaged = torch.optim.swa_utils.AveragedModel(bound(1))
+    with pytest.warns(rfpad.BehaviorWarning) as caught:
+        averaged.update_parameters(bound(2))
+    assert (averaged(X), len(caught)) == (9, 1)
+
+
 def test_binding_again_moves_a_model():
     model = bound(1)
     assert bound(2, lambda: model)(X) == 9

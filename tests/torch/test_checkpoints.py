@@ -171,6 +171,39 @@ def test_an_averaged_model_keeps_the_behavior(use_buffers):
     assert averaged(X).tolist() == fresh(X).tolist() == RESULTS[2]
 
 
+def test_an_averaged_model_takes_the_behavior_with_its_first_weights_and_then_holds_it():
+    model = network_under(5)
+    averaged = swa_utils.AveragedModel(model)
+    with pytest.warns(rfpad.BehaviorWarning):
+        model.load_state_dict(network_under(2).state_dict())
+    with pytest.warns(rfpad.BehaviorWarning, match='"rfpad:2"'):
+        averaged.update_parameters(torch.compile(model))
+    assert averaged(X).tolist() == RESULTS[2]
+    with pytest.raises(rfpad.ConfigError, match="Make a new AveragedModel"):
+        averaged.update_parameters(rt.convert(model, 5))
+
+
+def test_an_average_that_was_made_before_the_conversion_is_refused():
+    model = nn.Sequential(nn.Conv1d(1, 1, 3))
+    averaged = swa_utils.AveragedModel(model)
+    with pytest.raises(rfpad.ConfigError, match="Convert or bind the model first"):
+        averaged.update_parameters(rt.convert(model))
+
+
+def test_a_layer_without_a_version_refuses_lengths_until_one_is_stored_or_chosen():
+    layer, x = rt.GlobalAvgPool(), torch.tensor([[[1.0, 5.0, 6.0]]])
+    for unchosen in (layer, copy.deepcopy(layer)):
+        with pytest.raises(rfpad.ConfigError, match="no behavior version is set"):
+            unchosen(x, [1])
+    with rfpad.behavior(5), pytest.raises(rfpad.ConfigError, match="was set when it was built"):
+        layer(x, [1])
+    with rfpad.behavior(1):
+        assert layer(x, [1])[0] == 4
+    assert pickle.loads(pickle.dumps(layer))(x, [1])[0] == 4
+    layer.load_state_dict(layer.state_dict())
+    assert layer(x, [1])[0] == 4
+
+
 def test_a_model_built_on_the_meta_device_adopts_the_behavior():
     with torch.device("meta"):
         model = network_under(5)

@@ -170,6 +170,8 @@ class Versioned(MaskReader):
         lengths: Tensor | None,
         **hints: bool,
     ) -> tuple[Tensor, Tensor | None]:
+        if self._unpinned_at is not None and lengths is not None:
+            advice.refuse_to_ignore_lengths(layer, self.behavior, "a mask")
         if self._unpinned_at is not None and tf.executing_eagerly():
             sizes, ragged = self._spatial(x.shape), 0 if lengths is None else lengths.shape[1]
             advice.warn_if_unpinned(layer, self.behavior, sizes, ragged, self._unpinned_at)
@@ -221,15 +223,35 @@ class Versioned(MaskReader):
     def load_own_variables(self, store: Any) -> None:
         variables = {key: store[key] for key in list(store.keys())}
         if STORED_BEHAVIOR in variables:
-            stored = SETTING.resolve(np.asarray(variables.pop(STORED_BEHAVIOR)).tobytes().decode())
-            # It is never adopted: traces that this layer cannot reach would keep the old one.
-            if stored != self.behavior:
-                raise ConfigError(
-                    f"layer {quote(self.name)} has behavior {self.behavior}, but its weights were "
-                    f'saved under {stored}. Build it with behavior="{stored}", or call '
-                    f'rfpad.keras.convert(model, behavior="{stored}"), and load them again.'
-                )
+            self._accept_stored(np.asarray(variables.pop(STORED_BEHAVIOR)).tobytes())
         super().load_own_variables(variables)
+
+    # `tf.train.Checkpoint` calls the next two. It skips a layer for which a file has no tensor.
+
+    def _serialize_to_tensors(self) -> dict[str, Tensor]:
+        with tf.device("CPU:0"):
+            return {STORED_BEHAVIOR: tf.constant(str(self.behavior))}
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, Tensor]) -> Any:
+        stored = restored_tensors[STORED_BEHAVIOR]
+        if tf.executing_eagerly():
+            return self._accept_stored(tf.convert_to_tensor(stored).numpy())
+        problem = f"layer {quote(self.name)} has behavior {self.behavior}, but its weights have"
+        return tf.debugging.Assert(tf.equal(stored, str(self.behavior)), [problem, stored])
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        object_map[self] = self  # for an asynchronous checkpoint; the text is on the host
+
+    def _accept_stored(self, text: bytes) -> None:
+        stored = SETTING.resolve(text.decode())
+        # It is never adopted: traces that this layer cannot reach would keep the old one.
+        if stored != self.behavior:
+            raise ConfigError(
+                f"layer {quote(self.name)} has behavior {self.behavior}, but its weights were "
+                f'saved under {stored}. Build it with behavior="{stored}", or call '
+                f'rfpad.keras.convert(model, behavior="{stored}"), and load them again.'
+            )
+        self._adopt(stored)  # now it counts as chosen
 
 
 def _show_arguments(cls: Any) -> None:

@@ -8,6 +8,7 @@ from torch import distributed
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from rfpad.core import settings
+from rfpad.torch import averaging
 from rfpad.torch.distributed import checkpoints, ranks
 
 _for_the_process = contextlib.ExitStack()
@@ -20,11 +21,12 @@ def connect_once_chosen() -> None:
 
 @functools.cache
 def connect_layers() -> None:
-    """Turn on all that layers need: the check between ranks, and distributed checkpoints."""
+    """Turn on all that layers need: the check between ranks, and records in torch's other tools."""
     _check_ranks()
+    _for_the_process.enter_context(averaging.following_behaviors())
     if distributed.is_available():
         _for_the_process.enter_context(checkpoints.carrying_records())
-        atexit.register(_for_the_process.close)
+    atexit.register(_for_the_process.close)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ and stock checkpoints would no longer load. So two of the package's functions ar
 Neither hook changes anything for a model that has no rfpad layer.
 """
 
-import functools
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,7 +17,8 @@ from rfpad.core.advice import BehaviorWarning
 from rfpad.core.hooks import hooked
 from rfpad.torch.binding import module as bound
 from rfpad.torch.binding.kept import KEY_PREFIX
-from rfpad.torch.checkpoints import RECORD_KEY, RecordedModule, owner_of
+from rfpad.torch.checkpoints import RECORD_KEY, owner_of
+from rfpad.torch.records import records_in
 from rfpad_torch import internals
 
 
@@ -48,16 +48,7 @@ def _load_model_state(
     original: Callable[..., Any], model: nn.Module, state_dict: dict[str, Any], info: Any
 ) -> Any:
     """Give each layer its record, on every rank, and leave the other keys to torch."""
-    loaders: dict[str, Callable[[Any, str], None]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        own: dict[str, Any] = {
-            kept.key: functools.partial(bound.load_record, module)
-            for kept in bound.all_kept_by(module)
-        }
-        if isinstance(module, RecordedModule):
-            own[RECORD_KEY] = module._load_record
-        for key, load in own.items():
-            loaders[internals.checkpoint_key(model, f"{name}.{key}".removeprefix("."))] = load
+    loaders = {internals.checkpoint_key(model, key): load for key, _, load in records_in(model)}
     if not loaders or not info.handle_model:
         return original(model, state_dict, info)
     records = [{key: state_dict[key] for key in loaders if key in state_dict}]

@@ -1,7 +1,8 @@
 """The base class of the torch layers: how a layer gets its behavior, and how it runs."""
 
 import warnings
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from collections import OrderedDict
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from torch import Tensor, nn
 from torch.fx.proxy import Proxy, TraceError
@@ -41,6 +42,19 @@ def _native_under(behavior: Behavior, layer: Layer) -> NativeCall | None:
         return native_call(layer, behavior.plan(layer))
     except NotModelledError:
         return None
+
+
+class _KeptByCopies:
+    """A value that a copy keeps and a pickle drops. A stored behavior counts as a chosen one."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # torch.load accepts this class under `weights_only`
 
 
 class VersionedLayer(RecordedModule):
@@ -123,6 +137,8 @@ class VersionedLayer(RecordedModule):
                 "input",
                 f"has {x.dim()} axes, but {type(self).__name__} takes {layer.rank + 2}: {shape}.",
             )
+        if lengths is not None and self._unpinned_site is not None:
+            advice.refuse_to_ignore_lengths(layer, self.behavior)
         x = x.unsqueeze(0) if unbatched else x
         y, out_lengths = engine.run(layer, self.behavior, x, weight, bias, lengths)
         self._advise(layer, x, out_lengths)
@@ -198,12 +214,15 @@ class VersionedLayer(RecordedModule):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state = state | {"behavior": str(self.behavior)}
         del state["_recipe"]
+        if self._unpinned_site is not None:
+            state["_unpinned_site"] = _KeptByCopies(self._unpinned_site)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._update(SETTING.resolve(state["behavior"]), given=state["_behavior_given"])
-        self._unpinned_site = state["_unpinned_site"]
+        if isinstance(site := state["_unpinned_site"], _KeptByCopies):
+            self._unpinned_site = site.value
 
 
 def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: Any) -> Layer:

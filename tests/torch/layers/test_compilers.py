@@ -234,10 +234,33 @@ def test_a_scope_inside_compiled_code_holds_but_breaks_the_graph():
 
 
 @whole_graphs
-def test_compiled_code_clamps_lengths():
-    run = compiled(rt.MaxPool1d(1, behavior=5))
-    y, lengths = run(torch.ones(2, 1, 2), torch.tensor([-1, 9]))
-    assert (y.tolist(), lengths.tolist()) == ([[[0, 0]], [[1, 1]]], [0, 2])
+@pytest.mark.parametrize("version", [1, 5])
+@pytest.mark.parametrize("tracer", ["compile", "export", "onnx"])
+def test_traced_code_refuses_a_length_that_does_not_fit(tracer, version):
+    layer, x, good = (
+        rt.MaxPool1d(1, behavior=version).eval(),
+        torch.ones(2, 1, 2),
+        torch.tensor([0, 2]),
+    )
+    if tracer == "onnx":
+        run = torch.onnx.export(layer, (x, good), dynamo=True, verbose=False)
+    else:
+        run = (
+            compiled(layer)
+            if tracer == "compile"
+            else torch.export.export(layer, (x, good)).module()
+        )
+    assert run(x, good)[1].tolist() == [0, 2]
+    for bad in (-1, 3):
+        with pytest.raises(Exception, match=r"above the size|out of data bounds"):
+            run(x, torch.tensor([bad, 2]))
+
+
+@whole_graphs
+def test_compiled_code_refuses_lengths_while_no_version_is_chosen():
+    for run in (rt.MaxPool1d(1), lambda x, n: rfpad.max_pool(x, 1, lengths=n)):
+        with pytest.raises(Exception, match="no behavior version is set"):
+            compiled(run)(torch.ones(2, 1, 2), torch.tensor([1, 2]))
 
 
 def test_a_converted_model_compiles_to_one_graph_on_any_release():
