@@ -34,11 +34,12 @@ def mask(lengths: LengthsLike, like: T, *, channels_last: bool = False) -> T:
         >>> mask([2], np.zeros((1, 5, 3))).tolist()
         [[[True, True, False]]]
     """
-    real: T = guarded(_mask(lengths, like, channels_last), like, lengths, channels_last)
+    real: T = guarded(unguarded_mask(lengths, like, channels_last), like, lengths, channels_last)
     return real
 
 
-def _mask(lengths: LengthsLike, like: Tensor, channels_last: bool) -> Tensor:
+def unguarded_mask(lengths: LengthsLike, like: Tensor, channels_last: bool) -> Tensor:
+    """Like `mask`, for lengths that were read from a mask, and so need no check in a graph."""
     backend = backend_of(like)
     spatial_rank(backend, like)
     known = read_lengths(backend, lengths, like, channels_last)
@@ -71,14 +72,22 @@ def moments(
         >>> mean.item(), variance.item()
         (2.0, 1.0)
     """
+    mean, variance = unguarded_moments(x, lengths, axes, channels_last)
+    return guarded(mean, x, lengths, channels_last), guarded(variance, x, lengths, channels_last)
+
+
+def unguarded_moments(
+    x: Tensor, lengths: LengthsLike, axes: Sequence[int] | None, channels_last: bool
+) -> tuple[Tensor, Tensor]:
+    """Like `moments`, for lengths that were read from a mask."""
     backend = backend_of(x)
     if backend.dtype(x) not in FLOATS:
         raise TypeError(f"x is {backend.dtype(x)}. Cast it to a float type.")
-    real = _mask(lengths, x, channels_last)
+    real = unguarded_mask(lengths, x, channels_last)
     shape, first = backend.shape(x), 1 if channels_last else 2
     if axes is None:
         axes = range(first, first + len(spatial_sizes(backend, x, channels_last)))
     if not axes or not all(-len(shape) <= axis < len(shape) for axis in axes):
         raise ArgumentError("axes", f"is {list(axes)}. Name some of the {len(shape)} axes of x.")
     _, mean, variance = masked_moments(backend, x, real, sorted({a % len(shape) for a in axes}))
-    return guarded(mean, x, lengths, channels_last), guarded(variance, x, lengths, channels_last)
+    return mean, variance

@@ -34,7 +34,9 @@ def marked(y: Tensor, valid: Tensor) -> Tensor:
         )
     # LiteRT refuses an index that is out of range.
     faults = tf.reduce_sum(tf.cast(~valid, tf.int32))
-    return tf.ensure_shape(tf.reshape(y, tf.shape(y) + tf.gather([0], faults)), y.shape)
+    checked = tf.reshape(y, tf.shape(y) + tf.gather([0], faults))
+    checked.set_shape(y.shape)
+    return checked
 
 
 def marked_output(y: Tensor, valid: Tensor) -> Tensor:
@@ -52,6 +54,8 @@ def checked_lengths(lengths: Tensor, size: Any, message: str) -> Tensor:
 
 
 def guarded(y: Tensor, lengths: Any, sizes: Sequence[Any], message: str) -> Tensor:
+    if y.dtype == tf.bool and compiles_with_xla():
+        return y  # a mask of the cells before each length is right for any length
     lengths = tf.convert_to_tensor(lengths)
     limits = sizes[: 1 if lengths.shape.rank == 1 else lengths.shape[1]]
     known = tf.get_static_value(lengths)

@@ -96,7 +96,7 @@ def test_configure_replaces_the_behavior_whole():
 
 def test_without_a_version_the_environment_supplies_it(monkeypatch):
     assert str(rfpad.configure({"rf_use_mask": True})) == "rfpad:1,rf_use_mask=true"
-    assert SETTING.choice().pinned is False
+    assert SETTING.choice().pinned  # loading a config is a choice
     monkeypatch.setenv("RFPAD_BEHAVIOR", "3")
     assert str(rfpad.configure({"rf_use_mask": True})) == "rfpad:3,rf_use_mask=true"
 

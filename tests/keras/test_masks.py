@@ -100,7 +100,7 @@ def test_xla_refuses_integer_outputs_which_it_could_not_mark(is_whole_model):
     run, x = rk.MaxPooling1D(1, behavior=5), tf.ones((2, 3, 1), tf.int32)
     if is_whole_model:
         inputs, x = keras.Input((None, 1)), tf.ones((2, 3, 1))
-        run = rk.convert(keras.Model(inputs, keras.ops.argmax(run(inputs), axis=-1)))
+        run = rk.convert(keras.Model(inputs, keras.ops.cast(run(inputs), "int32")))
     with pytest.raises(ValueError, match=r"int32 depends on a mask.*jit_compile=False"):
         tf.function(lambda x, m: run(x, mask=m), jit_compile=True)(x, HOLE)
     without_xla = tf.function(lambda x, m: run(x, mask=m))
@@ -115,7 +115,7 @@ def test_a_layer_without_a_version_refuses_a_mask_until_one_is_stored(tmp_path):
     for run in (model, model.predict_on_batch):
         with pytest.raises(rfpad.ConfigError, match="given a mask, but no behavior version is set"):
             run(x)
-    assert keras.Sequential.from_config(model.get_config())(x).shape == (1, 1, 1)
+    assert keras.models.clone_model(model)(x).shape == (1, 1, 1)
     model.save_weights(tmp_path / "a.weights.h5")
     model.load_weights(tmp_path / "a.weights.h5")
     assert model(x).shape == (1, 1, 1)

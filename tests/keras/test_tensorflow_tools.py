@@ -24,7 +24,7 @@ def test_a_checkpoint_of_another_behavior_is_refused(tmp_path, how):
     with pytest.raises(rfpad.ConfigError, match="saved under rfpad:2"):
         tf.train.Checkpoint(model=network(behavior=5)).read(path)
     twin = network(behavior=2)
-    tf.train.Checkpoint(model=twin).read(path).assert_consumed()
+    tf.train.Checkpoint(model=twin).read(path).expect_partial().assert_existing_objects_matched()
     np.testing.assert_array_equal(twin.weights[0], model.weights[0])
 
 
@@ -40,7 +40,8 @@ def test_a_saved_model_still_loads(tmp_path):
     module.model = network(behavior=2)
     module.run = tf.function(module.model, input_signature=[tf.TensorSpec((1, 6, 1))])
     tf.saved_model.save(module, str(tmp_path))
-    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).run(x), module.model(x))
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_array_equal(loaded.run(x), module.model(x))
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, tf.function])

@@ -66,7 +66,7 @@ class _Conv(_Convolution):
         if mask is None or not self.behavior.plan(layer).zero_tail:
             return y
         out_lengths = masks.lengths_of(output_mask(layer, self.behavior, mask))
-        real = masking.mask(out_lengths, like=y, channels_last=self._channels_last)
+        real = masking.unguarded_mask(out_lengths, like=y, channels_last=self._channels_last)
         return tf.where(real, y, tf.zeros((), y.dtype))
 
 

@@ -41,7 +41,7 @@ class BatchNormalization(MaskReader, keras.layers.BatchNormalization):  # type: 
             return super()._moments(inputs, mask)
         x = _move(inputs, self.axis, -1)
         axes = tuple(range(len(x.shape) - 1))
-        moments = masking.moments(x, masks.lengths_of(mask), axes, channels_last=True)
+        moments = masking.unguarded_moments(x, masks.lengths_of(mask), axes, channels_last=True)
         mean, variance = (tf.reshape(each, [-1]) for each in moments)
         replica = tf.distribute.get_replica_context()
         if not self.synchronized or replica is None:
@@ -71,7 +71,9 @@ class GroupNormalization(MaskReader, keras.layers.GroupNormalization):  # type: 
         x, box, real = _real_cells(self, inputs, mask)
         x = keras.ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
         rank, channels = len(x.shape), x.shape[-1]
-        moments = masking.moments(x, box.lengths, tuple(range(1, rank - 1)), channels_last=True)
+        moments = masking.unguarded_moments(
+            x, box.lengths, tuple(range(1, rank - 1)), channels_last=True
+        )
         # The channels of a group have equally many cells, so their moments weigh the same.
         means, variances = (
             tf.reshape(each, [-1, self.groups, channels // self.groups]) for each in moments
@@ -97,7 +99,7 @@ def _real_cells(
     """Return the inputs with channels last and finite padding, their lengths, and their mask."""
     x = _move(inputs, layer.axis, -1)
     box = masks.read(layer.name, x, masks.mask_of(inputs, mask), channels_last=True)
-    real = masking.mask(box.lengths, like=x, channels_last=True)
+    real = masking.unguarded_mask(box.lengths, like=x, channels_last=True)
     if not masks.HINTS.get().input_is_finite:
         x = tf.where(real, x, tf.zeros((), x.dtype))
     return x, box, real

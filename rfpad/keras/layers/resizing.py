@@ -22,7 +22,7 @@ class _Resizing(MaskReader):
         channels_last = getattr(self, "data_format", None) != "channels_first"
         box = masks.read(self.name, inputs, mask, channels_last=channels_last)
         if box.lengths is not None:
-            real = masking.mask(box.lengths, like=inputs, channels_last=channels_last)
+            real = masking.unguarded_mask(box.lengths, like=inputs, channels_last=channels_last)
             inputs = tf.where(real, inputs, tf.zeros((), inputs.dtype))
         return box.guard(super().call(inputs))
 
