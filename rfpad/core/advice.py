@@ -43,16 +43,20 @@ def refuse_to_ignore_lengths(layer: Layer, behavior: Behavior, given: str = "len
     """
     if behavior.plan(layer).past_length is not PastLength.READ:
         return
-    current, is_chosen = SETTING.choice()
-    if is_chosen and current.plan(layer) == behavior.plan(layer):
+    if _is_chosen_since(layer, behavior):
         return
-    when = "was set when it was built" if is_chosen else "is set"
+    when = "was set when it was built" if SETTING.choice().pinned else "is set"
     raise ConfigError(
         f"this {layer.op} is given {given}, but no behavior version {when}. So it is at version "
         f"{behavior.version}, which would read the batch's padding as data. Before you build or "
         f"call anything, call rfpad.set_behavior_version({behavior.versions[-1]}) for a new model, "
         f"or rfpad.set_behavior_version({behavior.version}) to keep a trained model's numbers."
     )
+
+
+def _is_chosen_since(layer: Layer, behavior: Behavior) -> bool:
+    current, is_chosen = SETTING.choice()
+    return is_chosen and current.plan(layer) == behavior.plan(layer)
 
 
 def warn_if_unpinned(
@@ -63,7 +67,7 @@ def warn_if_unpinned(
         return
     newest = behavior.at(behavior.versions[-1])
     old, new = behavior.plan(layer), newest.plan(layer)
-    if old.as_called(ragged) == new.as_called(ragged):
+    if old.as_called(ragged) == new.as_called(ragged) or _is_chosen_since(layer, behavior):
         return
     inputs = Inputs(tuple(sizes), ragged)
     if not _differ(old, new, inputs):

@@ -271,8 +271,8 @@ def test_a_layer_built_without_a_version_warns_once_where_it_was_built():
     ]
 
 
-def test_a_layer_that_no_version_changes_warns_only_when_it_gets_lengths():
+def test_a_layer_that_no_version_changes_objects_only_to_lengths():
     conv = rt.Conv1d(1, 1, 3, padding=1)
     conv(torch.ones(2, 1, 4))
-    with pytest.warns(rfpad.BehaviorWarning):
+    with pytest.raises(rfpad.ConfigError, match="no behavior version is set"):
         conv(torch.ones(2, 1, 4), [4, 2])
