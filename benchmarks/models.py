@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers as hf
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Model(NamedTuple):
@@ -102,3 +102,42 @@ MODELS = [
         (2, 3),
     ),
 ]
+
+
+def _keyword_spotter() -> nn.Module:
+    blocks = [
+        (nn.Conv1d(size, 64, 3, padding=1), nn.GroupNorm(4, 64), nn.ReLU()) for size in (40, 64, 64)
+    ]
+    layers = [layer for block in blocks for layer in block]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, 12))
+
+
+MANY_SHORT = [
+    Model(
+        "MiniLM, 6 layers of width 384",
+        "256 texts of up to 16 tokens",
+        lambda: hf.BertModel(
+            hf.BertConfig(
+                num_hidden_layers=6, hidden_size=384, intermediate_size=1536, vocab_size=1000
+            )
+        ),
+        (256, 16),
+        (1,),
+        takes_tokens=True,
+    ),
+    Model(
+        "Three convs of width 64",
+        "2,000 clips of up to 20 frames",
+        _keyword_spotter,
+        (2000, 40, 20),
+        (2,),
+    ),
+    Model(
+        "A bidirectional LSTM of width 128",
+        "1,000 words of up to 15 letters",
+        lambda: nn.LSTM(32, 128, batch_first=True, bidirectional=True),
+        (1000, 15, 32),
+        (1,),
+    ),
+]
+"""Further workloads for `batch_map`, where a loop spends its time on overhead."""

@@ -1,10 +1,10 @@
-"""Time whole torch models inside `lengths`, beside the padded batch and a loop over its inputs."""
+"""Time whole torch models under `lengths` and `batch_map`, beside the padded batch and a loop."""
 
 import argparse
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 import rfpad.torch
 from benchmarks.measure import Spread, Step, in_turns, peak_memory
-from benchmarks.models import MODELS, Model
+from benchmarks.models import MANY_SHORT, MODELS, Model
 
-PADDED, LOOP, RFPAD = "padded batch", "loop", "rfpad"
+PADDED, LOOP, RFPAD, MAP = "padded batch", "loop", "lengths", "batch_map"
 INFERENCE, TRAINING, FULL = "inference", "training step", "no padding"
 
 
@@ -49,12 +49,13 @@ def contenders(spec: Model, model: nn.Module, fill: float) -> dict[str, Callable
         PADDED: lambda: [run(x, **mask)],
         LOOP: lambda: list(map(run, rows)),
         RFPAD: with_lengths,
+        MAP: lambda: rfpad.torch.batch_map(run, rows),
     }
 
 
-def check(batched: Tensor, alone: list[Tensor]) -> None:
-    for row, each in zip(batched.split(1), alone, strict=True):
-        error = (row[tuple(map(slice, each.shape))] - each).norm() / each.norm()
+def check(rows: Sequence[Tensor], alone: list[Tensor]) -> None:
+    for row, expected in zip(rows, alone, strict=True):
+        error = (row[tuple(map(slice, expected.shape))] - expected).norm() / expected.norm()
         assert error < 1e-4, f"rfpad is wrong by {error:.1e}"
 
 
@@ -70,10 +71,12 @@ def measure(spec: Model, work: str, rounds: int, clock: Callable[[], float]) -> 
 
         return train if work == TRAINING else torch.no_grad()(run)
 
-    steps = {name: step(run) for name, run in runs.items() if name != LOOP or work != FULL}
+    names = {INFERENCE: [*runs], TRAINING: [PADDED, LOOP, RFPAD], FULL: [PADDED, RFPAD]}[work]
+    steps = {name: step(runs[name]) for name in names}
     first: dict[str, Any] = {name: each() for name, each in steps.items()}
     if work == INFERENCE:
-        check(first[RFPAD][0], first[LOOP])
+        check(first[RFPAD][0].split(1), first[LOOP])
+        check(first[MAP], first[LOOP])
     del first
     times = in_turns(steps, rounds, 0, clock)
     ratios = {name: Spread.of_ratios(each, times[PADDED]) for name, each in times.items()}
@@ -83,11 +86,24 @@ def measure(spec: Model, work: str, rounds: int, clock: Callable[[], float]) -> 
     return Result(spec, work, torch.get_num_threads(), seconds, ratios, memory)
 
 
+@torch.no_grad()
+def map_against_loop(spec: Model, rounds: int, clock: Callable[[], float]) -> str:
+    """A row of the table for `--batch-map`."""
+    torch.manual_seed(0)
+    runs = contenders(spec, spec.build().eval(), 0.6)
+    check(runs[MAP](), runs[LOOP]())
+    times = in_turns({name: runs[name] for name in (LOOP, MAP)}, rounds, 0, clock)
+    seconds, ratio = statistics.median(times[LOOP]), Spread.of_ratios(times[MAP], times[LOOP])
+    threads = torch.get_num_threads()
+    return f"| {spec.name}; {spec.batch} | {threads} | {seconds:.2f} | {cell(ratio)} |"
+
+
+def cell(ratio: Spread | None) -> str:
+    return f"{ratio.median:.2f} ±{(ratio.high - ratio.low) / 2:.2f}" if ratio else ""
+
+
 def row(result: Result) -> str:
-    cells = [
-        f"{each.median:.2f} ±{(each.high - each.low) / 2:.2f}" if each else ""
-        for each in map(result.ratios.get, (LOOP, RFPAD))
-    ]
+    cells = [cell(result.ratios.get(name)) for name in (LOOP, RFPAD, MAP)]
     given = [result.model.name, result.work, result.threads, f"{result.seconds:.2f}"]
     return "| " + " | ".join(map(str, [*given, *cells, f"{result.memory:.2f}"])) + " |"
 
@@ -124,14 +140,22 @@ def main() -> None:
     add("--rounds", default=5, type=int, help="at least 2 (default: 5)")
     add("--cpu-time", action="store_true", help="for one thread on a busy machine")
     add("--chart", type=Path, metavar="FILE.svg")
+    add("--batch-map", action="store_true", help="time only batch_map, against the loop")
     given = parser.parse_args()
-    models = [m for m in MODELS if any(word.lower() in m.name.lower() for word in given.only)]
+    every = [*MODELS, *MANY_SHORT] if given.batch_map else MODELS
+    models = [m for m in every if any(word.lower() in m.name.lower() for word in given.only)]
     clock = time.process_time if given.cpu_time else time.perf_counter
-    print(
-        "| Model | Work | Threads | Padded, s | Loop | rfpad | rfpad's memory |\n"
-        + "|---" * 7
-        + "|"
-    )
+    if given.batch_map:
+        print(
+            "| Model and inputs | Threads | Loop, s | batch_map over the loop |\n|---|---|---|---|"
+        )
+        for threads in given.threads:
+            torch.set_num_threads(threads)
+            for spec in models:
+                print(map_against_loop(spec, given.rounds, clock), flush=True)
+        return
+    print("| Model | Work | Threads | Padded, s | Loop | lengths | batch_map | Memory of lengths |")
+    print("|---" * 8 + "|")
     results = []
     for work in given.work:
         for threads in given.threads:
@@ -142,7 +166,7 @@ def main() -> None:
             mean = statistics.geometric_mean(
                 r.ratios[RFPAD].median for r in results[-len(models) :]
             )
-            print(f"| Geometric mean | {work} | {threads} | | | {mean:.2f} | |")
+            print(f"| Geometric mean | {work} | {threads} | | | {mean:.2f} | | |")
     if given.chart:
         draw(results, given.chart)
 
