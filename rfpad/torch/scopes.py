@@ -13,11 +13,12 @@ SCOPES: ContextVar[tuple[Any, ...]] = ContextVar("rfpad.torch.scopes", default=(
 
 @contextlib.contextmanager
 def using(scopes: tuple[Any, ...]) -> Iterator[None]:
-    token = SCOPES.set(scopes)
-    try:
+    """Make these the open scopes, as when activation checkpointing repeats a call."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(SCOPES.reset, SCOPES.set(scopes))
+        for scope in scopes:
+            stack.enter_context(scope.covering_methods())
         yield
-    finally:
-        SCOPES.reset(token)
 
 
 def scope_of(model: nn.Module) -> Any:

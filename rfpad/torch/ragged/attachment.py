@@ -18,7 +18,7 @@ from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.running import nesting
 from rfpad.torch.ragged.running.whole_call import WholeCall
-from rfpad.torch.ragged.scope import checked_model
+from rfpad.torch.ragged.scope import checked_inside, checked_model
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.padding import Fill
 from rfpad_torch import internals
@@ -142,7 +142,8 @@ class Attachment:
         """Call the model, or a method of it, as a part of a model that is being followed."""
 
         def find(args: Any, kwargs: dict[str, Any]) -> NDArray[Any] | None:
-            return self._lengths(forward, args, kwargs)
+            n = self._lengths(forward, args, kwargs)
+            return n if n is None else checked_inside(n)
 
         return nesting.run_inside(self, forward, find, (args, kwargs), self.argument)
 

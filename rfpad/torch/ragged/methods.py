@@ -92,6 +92,12 @@ def call(scope: Scope, name: str, method: Method, args: Any, kwargs: dict[str, A
         return method(*args, **kwargs)
     if running:
         return scope.run_inside(method, *args, **kwargs)
+    if name == "forward":
+        _reach(lambda model: model is scope.model, scope.model)
+        raise LengthsError(
+            "forward ran outside a call of the model, so it would read the padding. Call model(x), "
+            "not model.forward(x)."
+        )
     if name == "generate" and generating.is_from_transformers(scope.model):
         with generating.checked(scope.model, scope.options, x, kwargs):
             return method(*args, **kwargs)
@@ -264,31 +270,34 @@ def _without_backward() -> Iterator[None]:
         _IS_IN_METHOD.reset(token)
 
 
-_PATCHES: dict[type, patches.Shared] = {}
+_PATCHES: dict[tuple[type, str], patches.Shared] = {}
 _PATCHES_LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
-def covered(kind: type) -> Iterator[None]:
+def covered(kind: type, *, with_forward: bool) -> Iterator[None]:
     """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
-
-    def replace(undo: contextlib.ExitStack) -> None:
-        undo.callback(_PATCHES.pop, kind)
-        for name in public_methods(kind):
-            if name in vars(kind):
-                undo.callback(setattr, kind, name, vars(kind)[name])
-            else:
-                undo.callback(delattr, kind, name)
-            setattr(kind, name, _covering(name, getattr(kind, name)))
-
+    groups = [public_methods(kind), ["forward"] if with_forward else []]
     stack = contextlib.ExitStack()
     with _PATCHES_LOCK:
-        stack.enter_context(_PATCHES.setdefault(kind, patches.Shared(replace))())
+        for names in filter(None, groups):
+            patch = patches.Shared(functools.partial(_replace, kind, names))
+            stack.enter_context(_PATCHES.setdefault((kind, names[0]), patch)())
     try:
         yield
     finally:
         with _PATCHES_LOCK:
             stack.close()
+
+
+def _replace(kind: type, names: list[str], undo: contextlib.ExitStack) -> None:
+    undo.callback(_PATCHES.pop, (kind, names[0]))
+    for name in names:
+        if name in vars(kind):
+            undo.callback(setattr, kind, name, vars(kind)[name])
+        else:
+            undo.callback(delattr, kind, name)
+        setattr(kind, name, _covering(name, getattr(kind, name)))
 
 
 def _covering(name: str, function: Any) -> Any:

@@ -16,6 +16,7 @@ from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function
+from rfpad.torch.ragged.mapping import batched
 from rfpad.torch.ragged.running import hooks, nesting, patches
 from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.values.batch import THREAD
@@ -51,6 +52,10 @@ class LengthsScope:
         model = self.model
         return hooks.call_with_hooks(model, args, kwargs, self._forward, _outside, Journal())
 
+    def covering_methods(self) -> contextlib.AbstractContextManager[None]:
+        # Only the call of a submodule shows that `forward` was called around the model's own call.
+        return methods.covered(type(self.model), with_forward=not list(self.model.children()))
+
     def lengths_for(self, call: methods.MethodCall) -> NDArray[Any] | None:
         self._start()
         return call.lengths_of_result() if call.is_on_result() else self.n
@@ -73,7 +78,7 @@ class LengthsScope:
         self._was_called, run, n = True, THREAD.run, self.n
         if run is not None and run is not self._opened_in:
             n = n[[run.row % len(n)] * run.copies]
-        return nesting.run_inside(self, forward, lambda *_: n, (args, kwargs))
+        return nesting.run_inside(self, forward, lambda *_: checked_inside(n), (args, kwargs))
 
     @functools.cached_property
     def _names(self) -> dict[nn.Module, str]:
@@ -166,13 +171,20 @@ def lengths(
     model = checked_model(model)
     options = checked_options(axes, side, fill, fallback, shared, per_row)
     scope = LengthsScope(model, nesting.read_lengths(n), options)
-    with patches.installed(), methods.covered(type(model)), using((*SCOPES.get(), scope)):
+    with patches.installed(), using((*SCOPES.get(), scope)):
         hooks.SCOPED_MODELS.append(model)
         try:
             yield scope
         finally:
             hooks.SCOPED_MODELS.remove(model)
     scope.check_was_called()
+
+
+def checked_inside(n: NDArray[Any]) -> NDArray[Any]:
+    """Lengths are for the rows of one call. The inputs of `batch_map` each have such a call."""
+    if THREAD.run is None and isinstance(THREAD.call, batched.Call):
+        THREAD.call.batch.diverge("it gives a model lengths of its own")
+    return n
 
 
 def checked_model(model: object) -> nn.Module:

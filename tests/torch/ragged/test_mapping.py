@@ -300,6 +300,39 @@ def test_a_change_that_another_thread_may_have_made_is_not_undone(monkeypatch):
     assert count() == 3
 
 
+@pytest.mark.parametrize(
+    "risky", [lambda x: x[0, 0, 5], lambda x: 1 / (x.shape[2] - 7), lambda x: {7: 1}[x.shape[2]]]
+)
+def test_an_error_that_the_function_handles_counts_for_its_own_input_only(risky):
+    def function(x):
+        try:
+            return risky(x)
+        except Exception:
+            return None
+
+    rows_of_convs(function, clips())
+
+
+def test_a_module_that_changes_its_argument_is_called_for_each_input():
+    note_mean = Function(lambda x, notes, net: notes.append(net(x).mean()), net=encoder())
+
+    def function(x):
+        note_mean(x, notes := [])
+        return f"{notes[0]:.3f}"
+
+    rows_of_convs(function, clips())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("outer", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+def test_a_result_has_a_gradient_if_it_has_one_in_the_loop(mode, outer):
+    function = mode()(encoder().forward)
+    with outer():
+        results, expected = batch_map(function, clips()), list(map(function, clips()))
+    assert_same(results, expected)
+    assert [y.requires_grad for y in results] == [y.requires_grad for y in expected]
+
+
 def test_a_function_that_prints_does_so_for_each_input_in_order(capsys):
     batch_map(lambda x: print(x.shape[2]), clips())
     assert capsys.readouterr().out.split() == list(map(str, N))

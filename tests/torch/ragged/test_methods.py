@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from rfpad.torch import attach, lengths, lengths_of
 from tests.support.batches import joined, padded
@@ -153,6 +154,22 @@ def test_a_block_leaves_the_class_and_its_other_instances_as_they_were():
         torch.testing.assert_close(child.embed(X), joined(Codec().embed, X, N))
         assert torch.equal(Codec().embed(X), expected)
     assert (dict(vars(Codec)), dict(vars(Child))) == before
+
+
+def test_forward_of_a_model_with_no_submodule_is_refused():
+    model = nn.Softmax(2)
+    with lengths(model, N), pytest.raises(ValueError, match=r"not model.forward\(x\)"):
+        model.forward(X)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_a_method_with_its_lengths_after_the_block(reentrant):
+    model, plain, x = Codec(), Codec(), X.clone().requires_grad_()
+    with lengths(model, N):
+        y = checkpoint(lambda x: model.predict(x), x, use_reentrant=reentrant)
+    y.square().sum().backward()
+    joined(plain.predict, X, N).square().sum().backward()
+    torch.testing.assert_close(model.encoder[0].weight.grad, plain.encoder[0].weight.grad)
 
 
 def test_a_method_that_was_looked_up_before_the_block_is_refused():

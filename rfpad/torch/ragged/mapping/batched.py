@@ -5,15 +5,12 @@ No axis of an input holds a batch, so the function sees the very shapes that it 
 
 import collections
 import contextlib
-import copy
 import math
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +18,9 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import Divergence, Restart
 from rfpad.torch.ragged.following import loop, strategy
 from rfpad.torch.ragged.following.dispatch import FollowingMode
-from rfpad.torch.ragged.mapping.state import RandomState, State, count_weights
+from rfpad.torch.ragged.mapping.draws import RandomState
+from rfpad.torch.ragged.mapping.results import Result
+from rfpad.torch.ragged.mapping.state import State, count_weights
 from rfpad.torch.ragged.rules import norms
 from rfpad.torch.ragged.running import hooks, patches
 from rfpad.torch.ragged.running.call import ModelCall
@@ -29,14 +28,12 @@ from rfpad.torch.ragged.running.thread import intercepting_modules, watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedValues
 from rfpad.torch.ragged.values.shapes import Ragged, ragged, sizes_of
-from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.storage import Apart, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
 _MOST_KEPT_BYTES = 256 << 20
 _TEXTS = (Tensor.__repr__, Tensor.__format__)
-_COPIED = (tuple, list, dict, set, frozenset, collections.deque, slice, range, np.generic)
 
 
 class OrderMattersError(Exception):
@@ -66,14 +63,14 @@ def run(
     state: State,
     devices: Iterable[torch.device],
 ) -> Outcome | None:
-    """The results of these calls, or `None` if a batch cannot give them."""
+    """The results of these calls, or `None` if a batch cannot give them. It leaves no trace."""
     draws = RandomState(devices)
-    call = _Call(len(calls), state, draws)
+    call = Call(len(calls), state, draws)
     try:
         with patches.installed():
-            results = call.follow(function, calls)
-            if results is None and call.answers:
-                results = _with_answers(function, calls, call.answers)
+            results, answers = call.follow(function, calls)
+            if answers:
+                results = _with_answers(function, calls, answers)
                 if state.has_changed() or draws.has_drawn():
                     raise OrderMattersError
     except BaseException:
@@ -137,6 +134,8 @@ class _Mode(FollowingMode):
         super().__init__()
         self._batch, self._draws = batch, draws
         self.largest_bytes = 0
+        self.has_stopped = False
+        """Whether the function has done what no batch can do as the loop does."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         batch = self._batch
@@ -144,7 +143,12 @@ class _Mode(FollowingMode):
             self.stop()
         if func in _TEXTS and type(args[0]) is Sequences:
             batch.diverge("it makes a text of a tensor")
-        result = super().__torch_function__(func, types, args, kwargs)
+        try:
+            result = super().__torch_function__(func, types, args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            batch.diverge("an op fails, and its caller may handle that for one input only")
         found = result if isinstance(result, tuple | list) else (result,)
         tensors = [value for value in found if isinstance(value, Tensor)]
         if tensors and self._draws.torch_has_drawn():
@@ -161,55 +165,51 @@ class _Mode(FollowingMode):
         return result
 
     def stop(self) -> Any:
-        self._batch.diverge(_NOT_AS_IN_LOOP, whole_model=True)
+        self.has_stopped = True
+        self._batch.diverge("it uses random numbers or a batch's statistics", whole_model=True)
 
 
-_NOT_AS_IN_LOOP = "it uses random numbers or the statistics of a batch"
+def _writes(arguments: State) -> list[int]:
+    return [tensor.aliases.writes for tensor in arguments.tensors if type(tensor) is Sequences]
 
 
 def _bytes_of(tensor: Sequences) -> int:
     return math.prod(sizes_of(tensor.extents)) * int(tensor.dtype.itemsize)
 
 
-class _Call(ModelCall):
+class Call(ModelCall):
     """Follows the function, and keeps the results of the modules that it calls."""
 
     def __init__(self, count: int, state: State, draws: RandomState) -> None:
         super().__init__(nn.Module(), SequenceBatch(count), may_fall_back=True)
         self._state, self._draws = state, draws
         self.mode = _Mode(self.batch, draws)
-        self._kept: list[tuple[nn.Module, _Result]] | None = []
+        self._kept: list[tuple[nn.Module, Result]] | None = []
         """`None` once a module has run whose result cannot stand in for its call."""
         self._kept_bytes = 0
-        self.answers: list[Answer] = []
-        """Set if the function has no batched result, although all its modules so far have one."""
 
     def follow(
         self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
-    ) -> list[Any] | None:
+    ) -> tuple[list[Any] | None, list[Answer]]:
+        """The function's results. Failing that, those of its modules, if all of them have one."""
         with self._running():
             given: dict[int, Sequence[Tensor]] = {}
-            arguments = trees.zip_leaves(lambda _, column: self._joined(column, given), calls)
+            with torch.enable_grad():  # the function may turn gradients on
+                arguments = trees.zip_leaves(lambda _, column: self._joined(column, given), calls)
             inputs, results = State(arguments, self._state), None
             try:
                 with watched_by(self.mode):
                     result = function(*arguments)
                 if self.batch.divergence is None:
-                    results = _Result(result, self._state).for_each(self.batch, given)
+                    results = Result(result, self.batch, self._state).for_each(given)
             except torch.OutOfMemoryError:
                 raise
             except (Exception, Divergence, Restart):
-                pass
-            divergence, self.batch.divergence = self.batch.divergence, None
-            if (
-                self._has_had_effects(inputs)
-                or getattr(divergence, "reason", "") == _NOT_AS_IN_LOOP
-            ):
+                pass  # A plain call raises the function's own error, if there is one.
+            if self._has_had_effects(inputs):
                 raise OrderMattersError
-            for module, kept in () if results is not None else self._kept or ():
-                if (own := kept.for_each(self.batch, {})) is not None:
-                    self.answers.append((module, own))
-            return results
+            kept = self._kept if results is None and self._kept else []
+            return results, [(module, own.for_each({}) or []) for module, own in kept]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -239,14 +239,19 @@ class _Call(ModelCall):
         value.aliases.born, given[id(value)] = 0, column
         return value
 
-    def _has_had_effects(self, inputs: State) -> bool:
+    def _written(self) -> set[int]:
+        """The memory of each plain tensor that has been written into."""
         undos = [change.undo for change in self.batch.journal.changes]
-        written = {loop.memory_of(undo.target) for undo in undos if isinstance(undo, SavedValues)}
+        saved = [undo.target for undo in undos if isinstance(undo, SavedValues)]
+        return {*self.batch.shadows, *map(loop.memory_of, saved)}
+
+    def _has_had_effects(self, inputs: State) -> bool:
         return (
-            any(tensor.aliases.writes for tensor in inputs.tensors if type(tensor) is Sequences)
+            self.mode.has_stopped
+            or any(_writes(inputs))
             or inputs.has_changed()
             or self._draws.has_drawn()
-            or self._state.has_memory_in(written)
+            or self._state.has_memory_in(self._written())
             or self._state.has_changed()
         )
 
@@ -256,17 +261,16 @@ class _Call(ModelCall):
         kept, self._kept = self._kept, None
         with watched_by(None):
             given = State((args, kwargs), self._state)
-        tensors = [tensor for tensor in given.tensors if type(tensor) is Sequences]
-        writes = [tensor.aliases.writes for tensor in tensors]
+            writes = _writes(given)
         result = self._with_hooks(module, args, kwargs)
         with watched_by(None):
-            own = _Result(result, self._state)
+            own = Result(result, self.batch, self._state)
             self._kept_bytes += sum(map(_bytes_of, own.followed)) * self.batch.count
-            aliases = {tensor.aliases for tensor in tensors}
-            is_apart = aliases.isdisjoint(tensor.aliases for tensor in own.followed)
-            is_apart &= writes == [tensor.aliases.writes for tensor in tensors]
-            if is_apart and not given.has_changed() and self._kept_bytes <= _MOST_KEPT_BYTES:
-                self._kept = [*kept, (module, own.frozen())] if own.is_known else None
+            has_effects = writes != _writes(given) or given.has_changed()
+            has_effects = has_effects or given.has_memory_in(self._written())
+            fits = self._kept_bytes <= _MOST_KEPT_BYTES
+            if fits and own.is_known and own.is_apart_from(given) and not has_effects:
+                self._kept = [*kept, (module, own.frozen())]
         return result
 
     def _with_hooks(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -289,58 +293,3 @@ class _Call(ModelCall):
             if self._draws.torch_has_drawn():
                 self.mode.stop()
         return result
-
-
-class _Result:
-    """What a function or a module has returned for the batch."""
-
-    def __init__(self, value: Any, state: State) -> None:
-        self._value, self._state = value, state
-        parts = State(value, state)
-        self._shared = {key: part for key, part in parts.objects.items() if key in state.objects}
-        self._own = [part for key, part in parts.objects.items() if key not in state.objects]
-        self.followed = [part for part in self._own if type(part) is Sequences]
-        self.is_known = parts.is_visible and all(map(_can_be_copied, self._own))
-        """Whether it has no part, such as a closure, that could hide a tensor of the batch."""
-
-    def frozen(self) -> "_Result":
-        """A copy that later writes do not reach."""
-        copies = {id(part): part.frozen() for part in self.followed}
-        copies |= {id(part): part for part in self._own if type(part) in SIZE_TYPES}
-        copies |= {id(part): part.clone() for part in self._own if type(part) is Tensor}
-        return _Result(copy.deepcopy(self._value, self._shared | copies), self._state)
-
-    def for_each(
-        self, batch: SequenceBatch, given: dict[int, Sequence[Tensor]]
-    ) -> list[Any] | None:
-        """Each input's own copy. `given` has the tensors that the followed inputs stand for."""
-        if not self.is_known or any(part in batch.escaped for part in self._own):
-            return None
-        columns: dict[int, Sequence[Any]] = {}
-        for part in self._own:
-            if type(part) in SIZE_TYPES:
-                columns[id(part)] = part.values
-            elif id(part) in given:
-                columns[id(part)] = given[id(part)]
-            elif isinstance(part, Tensor):
-                rows = part.rows() if type(part) is Sequences else [part] * batch.count
-                # A view would keep the whole batch alive, and be saved with it.
-                columns[id(part)] = [row.clone() for row in rows]
-        if id(self._value) in columns:
-            return list(columns[id(self._value)])
-        return [
-            copy.deepcopy(
-                self._value, self._shared | {key: own[row] for key, own in columns.items()}
-            )
-            for row in range(batch.count)
-        ]
-
-
-def _can_be_copied(part: Any) -> bool:
-    kind = type(part)
-    if kind in (Sequences, Tensor, *SIZE_TYPES) or issubclass(kind, (*_COPIED, type)):
-        return True
-    if kind is np.ndarray:
-        return not part.dtype.hasobject
-    is_code = callable(part) or kind is types.ModuleType
-    return not is_code and not issubclass(kind, Tensor) and kind.__new__ is object.__new__

@@ -17,8 +17,8 @@ from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.scopes import SCOPES
 
 _Result = TypeVar("_Result")
-Call = tuple[Any, ...]
-"""The arguments of one call of the loop."""
+Arguments = tuple[Any, ...]
+"""Those of one call of the loop."""
 
 _PLAIN_CALLS = 2
 """The first call measures the function and fills its caches. The second shows if it keeps state."""
@@ -70,7 +70,7 @@ def batch_map(
         return job.finish()
 
 
-def _calls(inputs: Sequence[Iterable[Any]]) -> list[Call]:
+def _calls(inputs: Sequence[Iterable[Any]]) -> list[Arguments]:
     if not inputs:
         raise TypeError("there is no input. Pass a list of tensors after the function.")
     for place, given in enumerate(inputs, 1):
@@ -100,7 +100,7 @@ class _Job:
     """One call of `batch_map`."""
 
     def __init__(
-        self, function: Callable[..., Any], calls: list[Call], show: Callable[[int], None]
+        self, function: Callable[..., Any], calls: list[Arguments], show: Callable[[int], None]
     ) -> None:
         self._function, self._calls, self._show = function, calls, show
         self._results: list[Any] = []

@@ -22,9 +22,9 @@ ACCELERATOR_TENSOR_BYTES = 256 << 20
 # Rough costs on one CPU core, in the units of `strategy`.
 START = 3e5
 """Calling one op from Python."""
-FOLLOW = 6e6
+FOLLOW = 1e7
 """Following one op on a batch."""
-UNNOTICED = 100 * FOLLOW
+UNNOTICED = 50 * FOLLOW
 """So little time that it is not worth a plain loop."""
 LEAST_GAIN = 0.25
 """The share of a call's time that a batch must promise to save."""

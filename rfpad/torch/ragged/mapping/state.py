@@ -5,6 +5,7 @@ import contextlib
 import dis
 import enum
 import functools
+import itertools
 import logging
 import operator
 import os
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 from rfpad.torch.ragged.following.loop import memory_of
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.tensor import Sequences
 
 VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 """The types of what cannot change, and has no parts."""
@@ -73,7 +75,7 @@ class State:
         if issubclass(kind, type):
             return self._of_class(value) if with_code else ()
         if kind is types.FunctionType:
-            self.is_visible &= not {"print", "open"}.intersection(_globals_named(value.__code__))
+            self.is_visible &= not _has_hidden_steps(value.__code__)
             return self._of_function(value)
         if kind in (types.MethodType, types.BuiltinMethodType):
             return value.__self__, getattr(value, "__func__", None)
@@ -143,7 +145,8 @@ class State:
 
     @functools.cached_property
     def _memory(self) -> set[int]:
-        return {memory_of(tensor) for tensor in self.tensors if not nn.parameter.is_lazy(tensor)}
+        plain = [tensor for tensor in self.tensors if type(tensor) is not Sequences]
+        return {memory_of(tensor) for tensor in plain if not nn.parameter.is_lazy(tensor)}
 
     def has_memory_in(self, memory: set[int]) -> bool:
         """Whether one of the tensors is in this memory."""
@@ -209,8 +212,31 @@ def _globals_named(code: types.CodeType) -> tuple[str, ...]:
     if _is_library(code.co_filename):
         return ()
     names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return tuple({*names, *(name for function in inner for name in _globals_named(function))})
+    return tuple(
+        {*names, *(name for function in _inner(code) for name in _globals_named(function))}
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_hidden_steps(code: types.CodeType) -> bool:
+    """Whether the user's function writes text, or could take one input's error for that of all."""
+    if _is_library(code.co_filename):
+        return False
+    steps = [step.opname for step in dis.get_instructions(code)]
+    catches = "CHECK_EXC_MATCH" in steps or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(
+        steps
+    )
+    writes = not {"print", "open"}.isdisjoint(_globals_named(code))
+    return (
+        catches
+        or writes
+        or "suppress" in code.co_names
+        or any(map(_has_hidden_steps, _inner(code)))
+    )
+
+
+def _inner(code: types.CodeType) -> list[types.CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -225,33 +251,3 @@ def _set_item(names: dict[str, Any], name: str, value: Any) -> None:
 
 def _refill_array(array: Any, values: Any, _: bytes) -> None:
     array[...] = values
-
-
-class RandomState:
-    """The state of the generators of Python, NumPy and torch."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-        self._first = self._latest = self._of_torch()
-
-    def _of_torch(self) -> list[Tensor]:
-        others = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
-        return [torch.get_rng_state(), *others]
-
-    def torch_has_drawn(self) -> bool:
-        """Whether torch has drawn a number since the last time that this was asked."""
-        before, self._latest = self._latest, self._of_torch()
-        return not all(map(torch.equal, before, self._latest))
-
-    def has_drawn(self) -> bool:
-        is_same = all(map(np.array_equal, self._numpy, np.random.get_state()))
-        return self.torch_has_drawn() or not is_same or random.getstate() != self._python
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._first[0])
-        for device, state in zip(self._devices, self._first[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
-        self._latest = self._first
