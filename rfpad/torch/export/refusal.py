@@ -1,9 +1,11 @@
 """Says why a model is refused, and where."""
 
+import functools
+import itertools
 import linecache
 import os
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -50,13 +52,19 @@ class Step(NamedTuple):
 
     file: str
     line: int
-    instruction: int
+    columns: tuple[int | None, ...]
     function: str
     module: int
     """The id of the module whose method this is, or 0."""
 
 
 Site = tuple[Step, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _columns(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    """Where a call stands in its line. Its offset will not do: Python moves it as code warms up."""
+    return next(itertools.islice(code.co_positions(), offset // 2, None), ())
 
 
 class Places:
@@ -74,7 +82,8 @@ class Places:
             owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
             owner = owner if owner in self._modules else 0
             if owner or not code.co_filename.startswith(_LIBRARIES):
-                steps.append(Step(code.co_filename, line, frame.f_lasti, code.co_name, owner))
+                columns = _columns(code, frame.f_lasti)
+                steps.append(Step(code.co_filename, line, columns, code.co_name, owner))
         return tuple(steps)
 
     def __call__(self, frames: Iterable[tuple[FrameType, int]]) -> str:

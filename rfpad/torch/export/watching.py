@@ -54,7 +54,8 @@ class Code:
     """The functions that have run in a model's traces."""
 
     def __init__(self) -> None:
-        self.globals: dict[CodeType, dict[str, Any]] = {}
+        self.ran: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
+        """The code and the globals of each function, by their ids."""
         self.opens_file = ""
         """The line at which the model has opened a file."""
         self._imports = 0
@@ -79,7 +80,8 @@ class Code:
         if event == "call":
             self._imports += frame.f_code.co_name == "<module>"
             if not self._imports:
-                self.globals[frame.f_code] = frame.f_globals
+                code, names = frame.f_code, frame.f_globals
+                self.ran[id(code), id(names)] = code, names
         elif event == "return" and self._imports:
             self._imports -= frame.f_code.co_name == "<module>"
         elif event == "c_call" and function is open and not self._imports:
@@ -99,7 +101,7 @@ class Watch:
         self, model: nn.Module, code: Code | None = None, held: Iterable[Tensor] = ()
     ) -> None:
         """`held` are the tensors that a graph holds itself. It looks others up at each call."""
-        self._ran = code.globals if code else {}
+        self._ran = code.ran if code else {}
         self._held = set(map(id, held))
         self._dicts: list[dict[Any, Any]] = []
         self._empty: list[Any] = []
@@ -119,9 +121,9 @@ class Watch:
         self._values, self._contents = self._read_values(), self._read_contents()
 
     def _globals(self) -> list[Any]:
-        own = {code: at for code, at in self._ran.items() if not _is_library(at.get("__name__"))}
-        self._names = {name for code in own for name in (*code.co_names, *code.co_consts)}
-        named = {(id(at), name): at for code, at in own.items() for name in code.co_names}
+        own = [(code, at) for code, at in self._ran.values() if not _is_library(at.get("__name__"))]
+        self._names = {name for code, _ in own for name in (*code.co_names, *code.co_consts)}
+        named = {(id(at), name): at for code, at in own for name in code.co_names}
         self._named += [(at, name) for (_, name), at in named.items()]
         found = [at.get(name) for at, name in self._named]
         return [*found, os.environ] if self._names & {"environ", "getenv"} else found
@@ -170,7 +172,8 @@ class Watch:
         return self._follow_data(value)
 
     def _follow_function(self, function: Any) -> list[Any]:
-        if function.__code__ not in self._ran or _is_library(function.__module__):
+        has_run = (id(function.__code__), id(function.__globals__)) in self._ran
+        if not has_run or _is_library(function.__globals__.get("__name__")):
             return []
         self._readers.append(lambda: (function.__code__, _identity(function.__defaults__)))
         return [

@@ -64,6 +64,14 @@ def test_a_draw_for_the_whole_batch_is_shared(draw):
     assert y.any()
 
 
+def test_a_shared_draw_stays_shared_while_python_optimizes_its_code():
+    for warm_ups in range(9):
+        draw = eval("lambda x: torch.rand(())")
+        for _ in range(warm_ups):
+            draw(None)
+        assert len(drawn(draw).unique()) == 1
+
+
 @pytest.mark.parametrize(
     "run",
     [
