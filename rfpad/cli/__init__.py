@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     if args.command not in ("audit", "snapshot") and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if argv is None and args.command == "check":  # the process is ours, and short
@@ -54,6 +54,15 @@ def _run(argv: Sequence[str] | None) -> int:
     else:
         return status
     return FAILURE
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] != ["migrate"] or "--run" not in words:
+        return _parser().parse_args(words)
+    end = words.index("--run") + 1  # argparse would stop at a "--" that is meant for the script
+    args = _parser().parse_args(words[:end])
+    args.run = words[end:]
+    return args
 
 
 class _Version(argparse.Action):
@@ -121,6 +130,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="VERSION",
         help="cross a version whose change cannot be pinned, once you have taken the step that "
         "migrate prints for it (repeat it, or separate versions with commas)",
+    )
+    migrate.add_argument(
+        "--prune", action="store_true", help="with --run, remove the pins that it did not need"
+    )
+    migrate.add_argument(
+        "--run",
+        nargs=argparse.REMAINDER,
+        help="audit this script, with all the arguments after it, and pin only what it needs",
     )
     audit = command("audit", "run a script and check each conv and pool call", has_verdict=True)
     audit.add_argument("--output", metavar="FILE", help="for the report (default: standard error)")

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 from behavior_versions import Behavior, Version, migration
 from behavior_versions.config import VERSION_KEY, Document, Entry, parse, read_text
@@ -15,6 +16,8 @@ from rfpad.upgrade.checker.targets import chosen_history
 from rfpad.upgrade.prover.coverage import unmodelled_versions
 from rfpad.upgrade.prover.pins import keeps_outputs, open_flags, pins_to_keep
 from rfpad.upgrade.readers import kind_of
+
+_COVERAGE = "The pins cover the layers that the file lists, and no others."
 
 
 def migrate(
@@ -51,22 +54,39 @@ def migrate(
         ...     migrate(path, new=3).pins
         {'pool_ignore_pad': False}
     """
+    file = read_file(path, new)
+    result = migration.migrate(file, new, accept, unneeded=unneeded, prune=prune)
+    return result.write() if write else result
+
+
+def read_file(path: str | os.PathLike[str], new: int | str | Behavior | None) -> "ProvedFile":
+    """Read a config's settings for the history that `new` names, or else for its own."""
     path = Path(path)
     if kind_of(path) in ("onnx", "mxnet"):
         raise Document(str(path)).error(
             "a model file has no place for a version or pins, so it cannot be migrated. Run "
             "`rfpad check` on it, and put the pins that it lists in the config that runs the model."
         )
-    file = _read(path, chosen_history(None, new), read_text(path))
-    result = migration.migrate(file, new, accept, unneeded=unneeded, prune=prune)
-    return result.write() if write else result
+    return _read(path, chosen_history(None, new), read_text(path))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _ProvedFile(ConfigFile):
+class ProvedFile(ConfigFile):
     """A config whose layers the prover can judge."""
 
     source: Source
+    needed_by_run: Mapping[str, Pin] = dataclasses.field(default_factory=dict)
+
+    def needing(self, pins: Mapping[str, Pin], open_flags: Collection[str]) -> Self:
+        """Add what a run showed: the pins that it needs, and the flags that may matter to it."""
+        source, flags = self.source, self.behavior.flags
+        ruled_out = [name for name in source.ruled_out if name not in open_flags]
+        return dataclasses.replace(
+            self,
+            source=source._replace(ruled_out=ruled_out),
+            needed_by_run={name: pins[name] for name in pins if not source.step_for(flags[name])},
+            notes=tuple(note for note in self.notes if note not in (_COVERAGE, *source.doubts)),
+        )
 
     def obstacles(self, new: Behavior) -> list[Obstacle]:
         old, source = self.behavior, self.source
@@ -79,7 +99,11 @@ class _ProvedFile(ConfigFile):
         return found
 
     def needed_pins(self, old: Behavior, new: Behavior) -> dict[str, Pin]:
-        return pins_to_keep(self.source, old, new)
+        pins, of_run = pins_to_keep(self.source, old, new), self.needed_by_run
+        for name in old.differing(new):
+            if name in of_run and not (name in pins and pins[name].proved):
+                pins[name] = of_run[name]._replace(value=old.flag_values[name])
+        return {name: pins[name] for name in old.flags if name in pins}
 
     def keeps_outputs(self, old: Behavior, new: Behavior) -> bool:
         return keeps_outputs(self.source, old, new)
@@ -108,7 +132,7 @@ class _ProvedFile(ConfigFile):
         return without_key(self.document.name, self.document.bom + self.document.text, name)
 
 
-def _read(path: Path, history: str, content: str) -> _ProvedFile:
+def _read(path: Path, history: str, content: str) -> ProvedFile:
     from rfpad.upgrade.readers import config, returnn  # `import rfpad` stays quick without them
 
     if kind_of(path) == "returnn":
@@ -123,11 +147,11 @@ def _read(path: Path, history: str, content: str) -> _ProvedFile:
     kept = (note for note in source.notes if note != config.old_version_note(source.behavior))
     notes = (*kept, *source.notes_on_other_histories())
     if source.layers and not source.doubts:
-        notes += ("The pins cover the layers that the file lists, and no others.",)
+        notes += (_COVERAGE,)
     elif not doubts:
         notes += source.doubts
     reread = functools.partial(_read, path, history)
-    return _ProvedFile(
+    return ProvedFile(
         document,
         source.behavior,
         source.pins,

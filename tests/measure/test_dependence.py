@@ -5,7 +5,6 @@ import pytest
 
 from rfpad.dependence import Cause, DependenceReport, LayerError
 from rfpad.measure.dependence.layouts import SequenceLocator, errors_by_row
-from rfpad.measure.rounding import rounding
 
 BATCH = np.random.default_rng(0).normal(size=(3, 2, 5, 4))
 ALONE = BATCH[1:2, :, :3, :2]
@@ -20,7 +19,7 @@ def compare(batched, alone, name="layer", shape=ALONE.shape, side="right"):
 
 def report():
     moved = BATCH.copy()
-    moved[1, 0, 2, 0] += 0.25 * np.abs(ALONE).max()
+    moved[1, :, 2] *= 1.25
     layers = compare(BATCH, ALONE, "stem"), compare(moved, ALONE, "pool")
     return DependenceReport(layers, Cause.PADDING, "it reads the padding.", "Convert it.")
 
@@ -49,7 +48,7 @@ def test_a_flattened_image_is_lined_up_whichever_sides_are_short(alone):
     assert compare(BATCH.reshape(3, -1), alone.reshape(1, -1), shape=alone.shape).error == 0
 
 
-def test_the_error_is_a_share_of_the_largest_value_at_each_position():
+def test_the_error_is_a_share_of_the_cells_size_at_each_position():
     assert report().first.by_position == pytest.approx((0, 0, 0.25))
 
 
@@ -80,11 +79,6 @@ def test_a_clean_report_names_no_module_and_lists_what_it_skipped():
     assert clean.module is None
     assert str(clean).startswith("No layer depends on this batch: 1 compared")
     assert str(clean).endswith("do not line up: loss")
-
-
-def test_coarser_floats_are_allowed_more_rounding():
-    allowed = [rounding(np.finfo(dtype).eps) for dtype in (np.float64, np.float32, np.float16)]
-    assert allowed == [1e-9, 1e-4, 2**-7]
 
 
 def test_the_plot_has_a_row_for_each_layer_and_shows_the_error_at_the_end():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import rfpad
+from behavior_versions.distance import typical_size
 from rfpad.torch import batch_dependence, convert, lengths
 from tests.support.batches import Function, padded, sequences
 
@@ -184,7 +185,7 @@ def test_the_error_is_that_of_the_sequence_that_moves_most():
     with torch.no_grad():
         alone = [model(each)[0] for each in sequences(X, N)]
         gaps = [
-            (y[:, : a.shape[1]] - a).abs().max() / a.abs().max()
+            ((y[:, : a.shape[1]] - a).abs() / a.abs().clamp(min=typical_size(a))).max()
             for y, a in zip(model(X), alone, strict=True)
         ]
     first = batch_dependence(model, X, N).first
@@ -202,6 +203,28 @@ def test_a_layer_that_amplifies_rounding_is_not_named_but_as_small_a_leak_is():
     assert batch_dependence(amplifier, X, N, tolerance=1e-4).module == ""
     assert batch_dependence(amplifier, X, N).module is None
     assert batch_dependence(leak, X, N).module == ""
+
+
+def test_a_huge_fill_does_not_hide_a_dependence_beside_it():
+    banned = torch.tensor([[False], [True]])
+    model = Function(lambda x: (x * (1.2 if len(x) > 1 else 1)).masked_fill(banned, -1e7))
+    report = batch_dependence(model, X, N)
+    assert (report.module, report.error) == ("", pytest.approx(0.2, rel=1e-4))
+
+
+@pytest.mark.parametrize(("is_fed", "blamed"), [(True, None), (False, "fine")])
+def test_a_bfloat16_layer_excuses_only_the_float32_layers_that_it_feeds(is_fed, blamed):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.coarse = Function(lambda x: x.bfloat16() * (1 + 2**-7 * (len(x) > 1)))
+            self.fine = Function(lambda x: x * (1.005 if len(x) > 1 else 1))
+
+        def forward(self, x):
+            rounded = self.coarse(x).float()
+            return rounded + 0 * self.fine(rounded if is_fed else x)
+
+    assert batch_dependence(Model(), X, N).module == blamed
 
 
 def test_layers_that_only_move_cells_do_not_differ():

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,10 @@ class CallLog:
         self,
         model: Any,
         on_call: Callable[[CallKey, FinishedCall], None],
-        input_of: CallKey | None = None,
+        inputs_of: Collection[CallKey] = (),
     ) -> None:
-        """With `input_of`, only that call is handed on, with its first input as its value."""
-        self._model, self._on_call, self._input_of = model, on_call, input_of
+        """With `inputs_of`, only those calls are handed on, with their inputs as their values."""
+        self._model, self._on_call, self._inputs_of = model, on_call, inputs_of
         self._thread = threading.get_ident()
         self.counts = collections.Counter[int]()
         """How often each module has returned, by its `id`."""
@@ -42,21 +42,21 @@ class CallLog:
     def enter(self, call: ModuleCall, inputs: Callable[[], Values]) -> None:
         if call.model is not self._model or threading.get_ident() != self._thread:
             return
-        is_wanted = self._key(call) == self._input_of
+        is_wanted = self._key(call) in self._inputs_of
         # Looking for masks means reading the inputs, which is needless in torch.
         given = _readable(inputs()) if is_wanted or call.framework.has_masks else []
         has_mask = any(each.mask is not None for each in given)
-        first = _copied(given[:1]) if is_wanted else []
-        call.state = FinishedCall(call.name, call.module, call.parent, has_mask, first)
+        kept = _copied(given) if is_wanted else []
+        call.state = FinishedCall(call.name, call.module, call.parent, has_mask, kept)
 
     def leave(self, call: ModuleCall, outputs: Callable[[], Values] | None) -> None:
         if call.state is None or outputs is None:
             return
         key = self._key(call)
         self.counts[id(call.module)] += 1
-        if self._input_of is None:
+        if not self._inputs_of:
             call.state.values = _copied(_readable(outputs()))
-        if self._input_of in (None, key):
+        if not self._inputs_of or key in self._inputs_of:
             self._on_call(key, call.state)
 
     def miss(self, reason: str) -> None:

@@ -1,25 +1,21 @@
 """Running a batch and then each of its sequences alone, and comparing every module."""
 
 import collections
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from behavior_versions import distance
 from behavior_versions.errors import printable
 from rfpad.measure.capture import Capture
 from rfpad.measure.dependence.batch import PaddedBatch
 from rfpad.measure.dependence.calls import CallKey, CallLog, FinishedCall
 from rfpad.measure.dependence.layouts import Fits, SequenceLocator, errors_by_row
 from rfpad.measure.dependence.report import Cause, DependenceReport, LayerError
-from rfpad.measure.rounding import epsilon, rounding
-
-_MOST_AMPLIFIED = 100
-"""How many times the usual rounding error a layer may be excused for."""
-_NOISE_MARGIN = 8
+from rfpad.measure.dependence.rounding import Errors, RoundingJudge, TensorError
 
 _Calls = dict[CallKey, FinishedCall]
-_Errors = dict[CallKey, list[LayerError]]
-"""For each call, the error of each of its results that could be compared."""
 
 
 class Culprit(NamedTuple):
@@ -71,24 +67,20 @@ def find_dependence(runner: ModelRunner, tolerance: float | None) -> DependenceR
 class _Driver:
     def __init__(self, runner: ModelRunner, tolerance: float | None) -> None:
         self._runner, self._batch, self._tolerance = runner, runner.batch, tolerance
-        self._coarsest = 0.0
-        """The machine epsilon of the coarsest float type in the batch's run."""
         self._unpaired: set[int] = set()
         """The modules whose calls cannot be paired, since a sequence alone has another number."""
 
     def report(self) -> DependenceReport:
         batched = self._record(None)
-        dtypes = {value.dtype for call in batched.values() for value in call.values}
-        self._coarsest = max(map(epsilon, dtypes), default=0.0)
-        layers = self._by_layer(batched, self._compare(batched, self._batch.rows))
-        if not layers:
+        if not (errors := self._compare(batched, self._batch.rows)):
             raise ValueError(
                 "no module's result in the batch lines up with its result alone. Check that n "
                 "belongs to the model's first input, and that the model returns a row for each "
                 "sequence."
             )
         if self._tolerance is None:
-            layers = self._excusing_amplified_rounding(layers)
+            errors = self._excusing_rounding(batched, errors)
+        layers = self._by_layer(batched, errors)
         # A part that rfpad runs per sequence is checked by the result of the module around it.
         unlisted = self._unpaired if self._runner.is_exact else set()
         missing = (c for k, c in batched.items() if k not in layers and k[0] not in unlisted)
@@ -96,46 +88,48 @@ class _Driver:
         first = _first_difference(layers)
         if first is None:
             return DependenceReport(tuple(layers.values()), skipped=skipped)
-        cause, reason, fix = self._advise(batched, first, layers[first].sequence)
+        cause, reason, fix = self._advise(batched, first, layers)
         return DependenceReport(tuple(layers.values()), cause, reason, fix, skipped)
 
-    @property
-    def _allowed(self) -> float:
-        return rounding(self._coarsest) if self._tolerance is None else self._tolerance
+    def _allowed(self, dtype: str) -> float:
+        return distance.tolerance(dtype) if self._tolerance is None else self._tolerance
 
-    def _by_layer(self, batched: _Calls, errors: _Errors) -> dict[CallKey, LayerError]:
+    def _by_layer(self, batched: _Calls, errors: Errors) -> dict[CallKey, LayerError]:
         layers = {key: _worst(errors[key]) for key in batched if key in errors}
         if layers and not list(layers.values())[-1].differs:
             for key in layers:  # The model's result agrees, so it does not use what differs.
                 if self._runner.has_optional_results(batched[key].module):
-                    layers[key] = errors[key][0]
+                    layers[key] = errors[key][0].layer
         return layers
 
-    def _excusing_amplified_rounding(
-        self, layers: dict[CallKey, LayerError]
-    ) -> dict[CallKey, LayerError]:
-        """Some layers amplify rounding errors, as attention with huge scores does.
+    def _excusing_rounding(self, batched: _Calls, errors: Errors) -> Errors:
+        """Run the model again only for the evidence that could excuse the first difference."""
+        judge, last_bit = RoundingJudge(batched), distance.epsilon(self._runner.input_dtype)
 
-        So a small difference counts only if changing the input's last bit has much less effect.
-        """
-        first, most = _first_difference(layers), _MOST_AMPLIFIED * self._allowed
-        last_bit = epsilon(self._runner.input_dtype)
-        if first is None or layers[first].error > most or not last_bit:
-            return layers
-        row = layers[first].sequence
-        noise = self._between(self._record(row), self._record(row, 1 + last_bit))
-        allowed = {
-            key: min(most, _NOISE_MARGIN * _worst(each).error) for key, each in noise.items()
-        }
-        return {
-            key: layer._replace(differs=layer.differs and layer.error > allowed.get(key, 0))
-            for key, layer in layers.items()
-        }
+        def excusable_difference() -> LayerError | None:
+            layers = self._by_layer(batched, judge.judged(errors))
+            first = _first_difference(layers)
+            return layers[first] if first and layers[first].error <= judge.most else None
 
-    def _advise(self, batched: _Calls, first: CallKey, row: int) -> Advice:
+        if excusable_difference() and (keys := set(judge.fed_by_unknown_types(errors))):
+            inputs = self._record(None, inputs_of=keys)
+            judge.inputs = self._compare(inputs, self._batch.rows, inputs_of=keys)
+        # Some layers amplify rounding errors, as attention with huge scores does.
+        if last_bit and (layer := excusable_difference()):
+            row = layer.sequence
+            judge.noise = self._between(self._record(row), self._record(row, 1 + last_bit))
+        return judge.judged(errors)
+
+    def _advise(self, batched: _Calls, first: CallKey, layers: dict[CallKey, LayerError]) -> Advice:
         call, earlier = batched[first], list(batched.values())[: list(batched).index(first) + 1]
-        inputs = self._compare(self._record(None, input_of=first), [row], input_of=first)
-        caller = call.caller if _differs(inputs, first) else None
+        row, given = layers[first].sequence, self._record(None, inputs_of=[first])
+        for finished in given.values():
+            del finished.values[1:]  # Further arguments, such as lengths, are meant to differ.
+        inputs = self._compare(given, [row], inputs_of=[first]).get(first, [])
+        before = itertools.takewhile(lambda layer: not layer.differs, layers.values())
+        rounded = max((layer.error for layer in before), default=0.0)
+        is_moved = any(layer.differs and layer.error > 2 * rounded for layer, _ in inputs)
+        caller = call.caller if is_moved else None
         if _differs(self._between(self._record(row), self._record(row, warm=True)), first):
             advice = Advice(
                 Cause.OTHER,
@@ -150,23 +144,23 @@ class _Driver:
         return advice._replace(reason=f"{where}: {advice.reason}")
 
     def _compare(
-        self, batched: _Calls, rows: list[int], input_of: CallKey | None = None
-    ) -> _Errors:
+        self, batched: _Calls, rows: list[int], inputs_of: Collection[CallKey] = ()
+    ) -> Errors:
         """Compare the batch's calls with those of each of these rows alone."""
         fits: dict[CallKey, dict[int, dict[int, Fits]]] = collections.defaultdict(dict)
         for row in rows:
-            for key, results in self._fits_of_row(batched, row, input_of).items():
+            for key, results in self._fits_of_row(batched, row, inputs_of).items():
                 for index, own in enumerate(results):
                     if own:
                         fits[key].setdefault(index, {})[row] = own
         return {
-            key: [self._error(batched[key], by_row) for _, by_row in sorted(results.items())]
+            key: [self._error(batched[key], *result) for result in sorted(results.items())]
             for key, results in fits.items()
             if key[0] not in self._unpaired
         }
 
     def _fits_of_row(
-        self, batched: _Calls, row: int, input_of: CallKey | None
+        self, batched: _Calls, row: int, inputs_of: Collection[CallKey]
     ) -> dict[CallKey, list[Fits]]:
         """Run a row alone. Its results are compared as they come, and are not kept."""
         batch, found = self._batch, {}
@@ -176,32 +170,34 @@ class _Driver:
             if key in batched:
                 found[key] = list(self._fits(locator, batched[key], call))
 
-        alone = self._run(row, on_call, input_of=input_of).counts
+        alone = self._run(row, on_call, inputs_of=inputs_of).counts
         together = collections.Counter(module for module, _ in batched)
-        if input_of is None:
+        if not inputs_of:
             self._unpaired.update(each for each in together if together[each] != alone[each])
         return found
 
-    def _between(self, first: _Calls, second: _Calls) -> _Errors:
+    def _between(self, first: _Calls, second: _Calls) -> Errors:
         """Compare two runs of the same sequence alone."""
         locator, errors = SequenceLocator(0, [1], [1]), {}
         for key in first.keys() & second.keys():
-            if found := [each for each in self._fits(locator, first[key], second[key]) if each]:
-                errors[key] = [self._error(first[key], {0: each}) for each in found]
+            found = enumerate(self._fits(locator, first[key], second[key]))
+            errors[key] = [
+                self._error(first[key], index, {0: fits}) for index, fits in found if fits
+            ]
         return errors
 
     def _fits(
         self, locator: SequenceLocator, batched: FinishedCall, alone: FinishedCall
     ) -> Iterator[Fits]:
         for together, single in zip(batched.values, alone.values, strict=False):
-            yield locator.fits(together.array, single.array, self._allowed)
+            yield locator.fits(together.array, single.array, self._allowed(single.dtype))
 
-    def _error(self, call: FinishedCall, fits: dict[int, Fits]) -> LayerError:
+    def _error(self, call: FinishedCall, index: int, fits: dict[int, Fits]) -> TensorError:
         row, errors = max(errors_by_row(fits).items(), key=lambda item: item[1].max())
         error, kind = float(errors.max()), type(call.module).__name__
-        return LayerError(
-            call.name, kind, error, row, tuple(errors.tolist()), error > self._allowed
-        )
+        dtype, by_position = call.values[index].dtype, tuple(errors.tolist())
+        differs = error > self._allowed(dtype)
+        return TensorError(LayerError(call.name, kind, error, row, by_position, differs), dtype)
 
     def _record(self, row: int | None, scale: float = 1.0, **options: Any) -> _Calls:
         calls: _Calls = {}
@@ -214,12 +210,12 @@ class _Driver:
         on_call: Callable[[CallKey, FinishedCall], None],
         scale: float = 1.0,
         *,
-        input_of: CallKey | None = None,
+        inputs_of: Collection[CallKey] = (),
         warm: bool = False,
     ) -> CallLog:
         """Run from the state that the model was given in, or with `warm` from that after a run."""
         runner = self._runner
-        log = CallLog(runner.model, on_call, input_of)
+        log = CallLog(runner.model, on_call, inputs_of)
         try:
             with runner.state_kept():
                 if warm:
@@ -234,12 +230,12 @@ class _Driver:
         return log
 
 
-def _worst(errors: list[LayerError]) -> LayerError:
-    return max(errors, key=lambda each: each.error)
+def _worst(results: list[TensorError]) -> LayerError:
+    return max((layer for layer, _ in results), key=lambda layer: (layer.differs, layer.error))
 
 
-def _differs(errors: _Errors, key: CallKey) -> bool:
-    return any(each.differs for each in errors.get(key, ()))
+def _differs(errors: Errors, key: CallKey) -> bool:
+    return any(layer.differs for layer, _ in errors.get(key, ()))
 
 
 def _first_difference(layers: dict[CallKey, LayerError]) -> CallKey | None:

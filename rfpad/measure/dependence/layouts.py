@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from behavior_versions.distance import cell_errors, typical_size
 from rfpad.measure.dependence.batch import Side
 from rfpad.measure.frameworks.base import Array
 
@@ -56,6 +57,7 @@ class SequenceLocator:
         if alone.ndim == batched.ndim - 1:  # `squeeze()` takes a batch axis of size 1 away.
             alone = alone[None]
         fits: Fits = {}
+        typical = typical_size(alone) or 1.0  # Zeros have no size of their own.
         shapes = list(zip(batched.shape, alone.shape, strict=False))
         for batch_axis in self._batch_axes(batched, alone):
             ragged = (
@@ -64,7 +66,7 @@ class SequenceLocator:
             position_axis = next(ragged, None)
             is_plain = batch_axis is not None and shapes[batch_axis] == self._row[:2]
             for cells in self._candidates(batched, shapes, batch_axis):
-                errors = _errors(cells, alone, position_axis)
+                errors = _errors(cells, alone, position_axis, typical)
                 if batch_axis not in fits or errors.max() < fits[batch_axis].errors.max():
                     fits[batch_axis] = Fit(errors, is_plain)
                 if errors.max() <= tolerance:
@@ -158,17 +160,9 @@ def errors_by_row(fits: dict[int, Fits]) -> dict[int, Array]:
     }
 
 
-def _errors(batched: Array, alone: Array, axis: int | None) -> Array:
-    """The largest difference at each position of an axis, as a share of the largest value alone."""
+def _errors(batched: Array, alone: Array, axis: int | None, typical: float) -> Array:
+    """The largest of the cells' errors at each position of an axis."""
     if not alone.size:
         return np.zeros(1)
-    dtype = np.result_type(batched, alone, np.float32)
-    with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.abs(np.subtract(batched, alone, dtype=dtype))
-    values = np.abs(alone.astype(dtype, copy=False))
-    if not np.isfinite(gap.max()):
-        same = (batched == alone) | (np.isnan(batched) & np.isnan(alone))
-        gap = np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
-        values = np.where(np.isfinite(values), values, 0)
-    others = tuple(each for each in range(gap.ndim) if each != axis)
-    return np.array(gap.max(axis=others) / (float(values.max()) or 1.0), float, ndmin=1)
+    others = tuple(other for other in range(alone.ndim) if other != axis)
+    return np.array(cell_errors(alone, batched, typical).max(axis=others), float, ndmin=1)

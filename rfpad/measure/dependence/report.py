@@ -41,7 +41,8 @@ class LayerError(NamedTuple):
     Attributes:
         module: The layer's name in its model. The model itself is `""`.
         kind: The layer's class.
-        error: The largest difference on a real cell, as a share of the largest value alone.
+        error: The largest difference on a real cell, as a share of that cell's size alone, or of
+            the result's typical size if that is larger.
         sequence: The row of that sequence in the batch.
         by_position: The error at each real position of the first ragged axis. It has one value if
             the result has no such axis.

@@ -11,6 +11,7 @@ import pytest
 
 import rfpad
 from tests.support import returnn_programs
+from tests.support.cli import rfpad_cli
 from tests.support.returnn_frontend import returnn_at
 from tests.support.shared import ROOT, shared
 
@@ -120,7 +121,10 @@ def test_the_pins_of_audit_and_of_migrate_keep_a_training_run_with_a_worker():
     assert met == {23, 24, 28, 29, 31, 34, 37}
     assert rfpad.migrate("train.config", write=True).new.version == 38
     assert weights_after_training() == expected
-    write_training(38, workers=1, **report["pins"])
+    write_training(workers=1)
+    run = ["--write", "--run", "rnn.py", "train.config"]
+    done = rfpad_cli("migrate", "train.config", "--format", "json", *run)
+    assert done.json["pins"] == report["pins"]
     assert weights_after_training() == expected
     write_training(38, workers=1)
     assert weights_after_training() != expected
