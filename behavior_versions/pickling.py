@@ -5,9 +5,11 @@ whether torch is imported before or after them. It never imports torch.
 """
 
 import sys
+import weakref
 from typing import Any
 
-_waiting: list[object] = []
+# A class keeps its module's globals alive, and Python would then finalize those too late.
+_waiting: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def restore(registry: Any, text: str) -> Any:
@@ -19,7 +21,7 @@ def allow_in_checkpoints(registry: type) -> None:
     """Let `torch.load` restore the behaviors of a registry."""
     if "<locals>" in registry.__qualname__:  # pickle cannot name such a class
         return
-    _waiting.extend((restore, registry))
+    _waiting.update((restore, registry))
     _tell_torch()
     if _waiting and _ImportListener not in sys.meta_path:
         sys.meta_path.insert(0, _ImportListener)
@@ -29,7 +31,7 @@ def _tell_torch() -> None:
     # Only the module's own names count, because documentation builds put a mock in torch's place.
     names = getattr(sys.modules.get("torch.serialization"), "__dict__", {})
     if "add_safe_globals" in names:
-        names["add_safe_globals"](_waiting.copy())
+        names["add_safe_globals"](list(_waiting))
         _waiting.clear()
 
 

@@ -121,8 +121,8 @@ def _main_behavior(
     if by_calls:
         return by_calls[0]
     # Among several toolkits, prefer one that has the target version, then one that it affects.
-    ranked = sorted(by_reads, key=lambda each: _rank(findings, each, reads), reverse=True)
-    return ranked[0] if ranked else with_own_pins(findings.chosen[0])
+    candidates = by_reads or [with_own_pins(behavior) for behavior in findings.chosen[::-1]]
+    return max(candidates, key=lambda active: _rank(findings, active, reads))
 
 
 def _rank(findings: Findings, active: ActiveBehavior, reads: list[FlagRead]) -> tuple[bool, bool]:

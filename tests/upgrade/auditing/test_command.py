@@ -160,7 +160,7 @@ def test_bad_usage_is_refused_before_the_script_runs(options, cause):
 )
 def test_a_run_that_is_cut_short_fails_and_what_was_seen_is_reported(ending):
     assert run(*AUDIT, *TO_FILE, script(f"pool()\n{ending}")).returncode == 2
-    assert written()["pins"] == {"pool_ignore_pad": False}
+    assert [layer["verdict"] for layer in written()["layers"]] == ["changes"]
 
 
 def test_objects_are_finalized_as_under_python():

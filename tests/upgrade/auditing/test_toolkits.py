@@ -132,6 +132,32 @@ def test_an_installed_toolkit_is_first_imported_by_the_script(audit, tmp_path, m
     assert "installed has versions 1 to 99" in error
 
 
+def test_a_run_that_reads_nothing_is_reported_for_the_toolkit_that_it_set_up(audit):
+    status, report = audit("pass")
+    assert (status, report["from"], report["pins"]) == (3, "mytk:1", BOTH)
+
+
+PLUG_IN = """\
+from rfpad import histories
+from rfpad.histories.default import RfpadBehavior
+
+class PlugIn(histories.Behavior, history="plug", versions=[1, 2]):
+    ignore_pad: bool = histories.flag(since=2, off="Zeros.", on="Ignored.", why="It is right.")
+    def plan(self, layer):
+        return RfpadBehavior.at(3 if self.ignore_pad else 2).plan(layer)
+"""
+
+
+@pytest.mark.parametrize(("definition", "status"), [("from plug import PlugIn\n", 1), (PLUG_IN, 3)])
+def test_a_plan_is_proved_if_it_can_be_imported_and_else_pinned(
+    audit, tmp_path, definition, status
+):
+    (tmp_path / "plug.py").write_text(PLUG_IN)
+    call = "rfpad.max_pool(numpy.ones((1, 1, 2)), 2, padding=1, behavior=PlugIn.at(1))"
+    found, report = audit(f"import numpy, rfpad\n{definition}{call}")
+    assert (found, report["pins"]) == (status, {"ignore_pad": False})
+
+
 def test_a_history_that_the_script_does_not_define_is_an_error(audit):
     status, error = audit("norm()", "--to", "yourtk:3")
     assert status == 2
