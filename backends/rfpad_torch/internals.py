@@ -269,7 +269,7 @@ REPLICATE = "_replicate_for_data_parallel"
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """Return the module that `torch.compile` has wrapped in this one, or None."""
-    return module._modules.get("_orig_mod")
+    return own_children(module).get("_orig_mod")
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from rfpad.torch import distributed
 from rfpad.torch.binding.kept import Kept
 from rfpad.torch.binding.module import is_model, keep, kept_by, parts, show_record
 from rfpad.torch.checkpoints import BehaviorMismatchError
+from rfpad_torch import internals
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,7 +70,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """Find the model in a wrapper, so that the record is in the checkpoints of both."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
+    compiled = internals.compiled_original(model)
     return model if compiled is None else _unwrapped(compiled)
 
 

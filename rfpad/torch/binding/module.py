@@ -20,6 +20,7 @@ from rfpad.core import advice
 from rfpad.torch import checkpoints
 from rfpad.torch.binding.kept import KEY_PREFIX, Kept, parse, supported
 from rfpad.torch.binding.methods import scoped_members
+from rfpad_torch import internals
 
 _CALLING_OTHERS = (
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict),
@@ -216,7 +217,7 @@ def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> 
         return _bound_class(swap(kind._unbound_class)) if is_bound else swap(kind)
 
     kind: Any = type(module)
-    if "_modules" not in vars(module) or not parametrize.is_parametrized(module):
+    if not internals.own_children(module) or not parametrize.is_parametrized(module):
         return swap_unbound(kind)
     # torch keeps parametrized weights in a class of their own, which deep copies share.
     namespace = {name: value for name, value in vars(kind).items() if name != "_plain_lookup"}

@@ -21,7 +21,7 @@ from rfpad_torch import internals
 
 M = TypeVar("M", bound=nn.Module)
 
-_COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding", "__call__")
+_COMPUTING_METHODS = ("forward", *internals.CONV_METHODS, "__call__")
 
 
 class LeaveAloneError(Exception):

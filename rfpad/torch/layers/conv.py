@@ -12,6 +12,7 @@ import rfpad_torch
 from rfpad.core.settings import BehaviorLike
 from rfpad.torch.layers.base import Recipe, VersionedLayer, prepare
 from rfpad.torch.layers.native import NativeCall
+from rfpad_torch import internals
 
 Sizes = int | tuple[int, ...] | list[int]
 
@@ -34,7 +35,7 @@ class WeightedLayer(VersionedLayer):
 
     def _weights(self) -> tuple[Any, Tensor | None]:
         """Return the weight and the bias. Skipping torch's slow lookup speeds up small calls."""
-        registered, own = self._parameters, self.__dict__
+        registered, own = internals.own_parameters(self), self.__dict__
         stored = "weight" in registered and "bias" in registered
         if stored and self._plain_lookup and "weight" not in own and "bias" not in own:
             return registered["weight"], registered["bias"]

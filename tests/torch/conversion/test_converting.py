@@ -162,7 +162,14 @@ def test_a_lazy_layer_stays_lazy_until_its_first_call():
     assert (type(conv), conv.behavior.version) == (rt.Conv1d, 4)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer_is_left_alone():
+    model = nn.Sequential(torch.jit.script(nn.Conv1d(1, 1, 3)))
+    with pytest.warns(rfpad.BehaviorWarning, match=r"0 \(Recursive.+compiled to TorchScript"):
+        rt.convert(model)
+
+
 def test_what_is_left_alone_is_named():
     patched = nn.MaxPool1d(2)
     patched.forward = lambda x: x
@@ -171,7 +178,6 @@ def test_what_is_left_alone_is_named():
             "causal": Causal(1, 1, 3),
             "standardized": Standardized(1, 1, 3),
             "patched": patched,
-            "scripted": torch.jit.script(nn.Conv1d(1, 1, 3)),
             "plain": nn.Conv1d(1, 1, 3),
         }
     )
@@ -181,7 +187,6 @@ def test_what_is_left_alone_is_named():
         "  causal (Causal): it has its own forward",
         "  standardized (Standardized): it has its own _conv_forward",
         "  patched (MaxPool1d): it has its own forward",
-        "  scripted (RecursiveScriptModule): it is compiled to TorchScript",
     ]
     assert [name for name, each in model.items() if hasattr(each, "behavior")] == ["plain"]
 

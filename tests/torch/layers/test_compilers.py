@@ -389,6 +389,7 @@ def test_onnxruntime_gives_the_same_results_at_other_sizes(version, ragged):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_traces_a_model_and_refuses_to_script_it():
     model = FrontEnd(5)
     traced = torch.jit.trace(model, batch(*SHAPES[0]))
