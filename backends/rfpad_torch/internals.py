@@ -461,6 +461,9 @@ OpOverloadPacket = _find("_ops:OpOverloadPacket", LENGTHS)
 leaves = _find("utils._pytree:tree_leaves", LENGTHS)
 is_fake = _find("_subclasses.fake_tensor:is_fake", LENGTHS)
 """Whether a tensor is one of those without data that a compiler traces with."""
+pack_padded = _find(":_pack_padded_sequence", LENGTHS)
+pad_packed = _find(":_pad_packed_sequence", LENGTHS)
+
 PRIVATE_OPS = {
     "threshold": "F._threshold",
     "base": "T._base",

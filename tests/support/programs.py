@@ -1,14 +1,16 @@
 """Writes random programs out of all of torch's functions. Each line works for a sequence alone."""
 
 import math
+import random as python_random
 import re
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from rfpad.torch.ragged.following.registry import RULES
-from tests.support.alone import tensors_in
+from tests.support.alone import Argument, tensors_in
 
 _SPACES = {
     "torch": torch,
@@ -58,11 +60,12 @@ _GRAMMAR = {
     "int($L); $L * $L // 5; round($L * 0.7); $X.numel() % 5; len($X); ($X > 0).sum().item() % 4",
     "B": "True; False",
     "P": "torch.float64; torch.float32; torch.int64; torch.int32; torch.bool; torch.uint8",
-    "M": "$Y > 0; $Y > 0; $X < 0.5; $Y == $Y.amax($D, True)",
+    "M": "$Y > 0; $Y > 0; $X < 0.5; $Y == $Y.amax($D, True); is_padding",
     "J": "$Y.argsort($D); ($Y > 0).long(); $Y.argmax($D, True); torch.arange($S); "
     "torch.tensor([1, 0, 1]); torch.tensor([-1, 0]); torch.tensor($I)",
     "W": "w[0, 0]; w[0]; w; w[0, 0, 0]; w[:1, :, :1]; w.flatten()[:$L]",
-    "O": "$X; $X; $Y; $Y.flip($D); $Y.mT; $Y.sum($D, True); $Y.sum(); $Y.cos(); $W; $M; $J",
+    "O": "$X; $X; $Y; $Y.flip($D); $Y.mT; $Y.sum($D, True); $Y.sum(); $Y.cos(); $W; $M; $J; $H",
+    "H": "is_padding; n; gain; gain; mean; mean; noise",
     "C": ":; :; :; $I; $I:; :$I; $I:$I; ::2; 1::$K; None; ...; $J; [0, -1]",
     "E": "$C; $C, $C; :, $C, $C; ..., $C; ..., $C, $C; $M; :, ($M)[0]",
     "A": "$O; $O; $D; $D; $I; $R; $B; ($D, $D); ($I, $I); [$K]",
@@ -90,12 +93,30 @@ _GRAMMAR = {
     "torch.einsum('...ct,...cs->...ts', $Y, $O); torch.einsum('bct,bdt->dbc', $Y, $O); "
     "$Y.masked_fill($M, -math.inf).softmax($D); F.cross_entropy($Y, $Y.argmin(1), $N); "
     "F.embedding(($M).long(), w[0])",
+    "T": "is_padding; ~is_padding; is_padding[..., ::2]; $Y.masked_fill(is_padding, $R); $Y $Q $H; "
+    "torch.where(~is_padding, $Y, -7.0).mT; $Y * (1 - is_padding.double()); $H $Q $Y; "
+    "$Y.masked_fill_(is_padding, -3); $Y.sum(-1) / n[:, None]; torch.arange($L) >= n[:, None]; "
+    "$Y.new_zeros(len($Y), $K); torch.ones($Y.size(0), $S); torch.ones(1, $S); $Y.squeeze()",
     "Q": "+; -; *; *; /; //; %; **; &; |; >; @",
     "U": "'reflect'; 'replicate'; 'circular'",
     "V": "'nearest'; 'nearest-exact'; 'linear'; 'bilinear'; 'bicubic'; 'area'",
 }
 _CHOICES = {letter: text.split("; ") for letter, text in _GRAMMAR.items()}
 _MOST_CELLS = 3000
+
+# Each gives a number for each row of `x`. The stock model shows whether the rows share it.
+DRAWS = [
+    *(f"torch.rand({rows})" for rows in ("len(x)", "x.size(0)", "1", "()")),
+    *(f"torch.randint(1 << 40, ({rows},))" for rows in ("len(x)", "x.shape[0]", "1")),
+    *(f"torch.empty({rows}, 1).normal_()[:, 0]" for rows in ("len(x)", "x.shape[0]", "1")),
+    *(f"torch.tensor(np.random.rand({rows}))" for rows in ("len(x)", "x.shape[0]", "1")),
+    *(f"torch.randn({rows}, x.shape[-1])[:, 0]" for rows in ("len(x)", "x.shape[0]")),
+    "torch.rand(x.shape[-1])[0]",
+    "torch.rand_like(x.double()).flatten(1)[:, 0]",
+    "torch.stack([torch.rand(()) for _ in x])",
+    "torch.tensor([random.random() for _ in range(x.size(0))])",
+    "random.random()",
+]
 
 
 class Program(NamedTuple):
@@ -105,9 +126,24 @@ class Program(NamedTuple):
     rows: list[torch.Tensor]
     axes: list[int]
     weight: torch.Tensor
+    arguments: dict[str, Argument]
+    """The further arguments that the lines may name."""
+    draw: str = ""
 
-    def __call__(self, x):
+    @property
+    def used_arguments(self):
+        text = " ".join(self.lines)
+        return {name: a for name, a in self.arguments.items() if re.search(rf"\b{name}\b", text)}
+
+    def drawing(self, x, **arguments):
+        """Run the lines, which may branch, and return a random number for each row."""
+        self(x.clone(), **arguments)
+        drawn = eval(self.draw, {"x": x, "torch": torch, "np": np, "random": python_random})
+        return x.flatten(1)[:, 0].isnan().double() + drawn
+
+    def __call__(self, x, **arguments):
         names = {"v": [x], "w": self.weight, "math": math, "torch": torch, **_SPACES}
+        names |= {name: value.clone() for name, value in arguments.items()}
         for line in self.lines:
             if re.match(r"v\[\d+\](\S*\[.*\])? \S{0,2}= ", line):
                 exec(line, names)
@@ -117,7 +153,7 @@ class Program(NamedTuple):
 
     def __repr__(self):
         shapes = [list(row.shape) for row in self.rows]
-        return "\n".join([f"{self.rows[0].dtype} {shapes}", *self.lines])
+        return "\n".join([f"{self.rows[0].dtype} {shapes}", *self.lines, self.draw])
 
 
 def _spelt(template, random, count):
@@ -137,9 +173,10 @@ def _spelt(template, random, count):
 def _results_alone(program, is_finite=True):
     """How many tensors the program makes, or 0 unless all sequences give results of one kind."""
     state, kinds = torch.get_rng_state(), set()
-    for row in program.rows:
+    for place, row in enumerate(program.rows):
+        own = {name: argument.rows[place] for name, argument in program.used_arguments.items()}
         try:
-            results = program(row.clone().requires_grad_(row.is_floating_point()).clone())
+            results = program(row.clone().requires_grad_(row.is_floating_point()).clone(), **own)
             results = [y.view_as(y) if y.requires_grad else y for y in results]  # may be stale
         except Exception:
             return 0
@@ -159,7 +196,7 @@ def _inputs(random, noise, is_finite):
     dtype = random.choice([torch.float64] * 6 + [torch.int64, torch.bool])
     is_even, has_infinity = random.random() < 0.15, not is_finite
     rows, shape, rank = [], None, 2 + len(axes) + (random.random() < 0.15)
-    for _ in range(random.choice([2, 3, 3])):
+    for _ in range(random.choice([2, 3, 3, 4])):
         if shape is None or not is_even:
             shape = [1, *(random.randint(1, 7) if a in axes else 3 for a in range(1, rank))]
         row = 2 * torch.randn(shape, generator=noise, dtype=torch.float64)
@@ -171,15 +208,37 @@ def _inputs(random, noise, is_finite):
     return rows, axes
 
 
-def random_program(random, length=4, is_finite=True):
+def _arguments(rows, axes, noise):
+    """With three rows, the shape of `mean` looks like that of an argument for each row."""
+
+    def normal(*shape):
+        return torch.randn(shape, generator=noise, dtype=torch.float64)
+
+    rank = rows[0].dim()
+    outlines = [[size if a in axes else 1 for a, size in enumerate(row.shape)] for row in rows]
+    channels = next(axis for axis in range(1, rank) if axis not in axes)
+    mean = normal(3, *[1] * (rank - channels - 1))
+    return {
+        "is_padding": Argument([torch.zeros(shape, dtype=torch.bool) for shape in outlines], True),
+        "noise": Argument([normal(*row.shape) for row in rows], 0.0),
+        "n": Argument([torch.tensor([row.shape[axes[0]]]) for row in rows]),
+        "gain": Argument([normal(*[1] * rank) for _ in rows]),
+        "mean": Argument([mean] * len(rows), is_shared=True),
+    }
+
+
+def random_program(random, length=4, is_finite=True, has_arguments=True):
     """A program of up to this many lines, with the sequences that it works for."""
     noise = torch.Generator().manual_seed(random.randrange(1 << 30))
-    weight = torch.randn(3, 3, 3, generator=noise, dtype=torch.float64, requires_grad=True)
-    program, count = Program([], *_inputs(random, noise, is_finite), weight), 1
+    weight = torch.nn.Parameter(torch.randn(3, 3, 3, generator=noise, dtype=torch.float64))
+    rows, axes = _inputs(random, noise, is_finite)
+    arguments = _arguments(rows, axes, noise) if has_arguments else {}
+    draw = random.choice(DRAWS) if random.random() < 0.2 else ""
+    program, count = Program([], rows, axes, weight, arguments, draw), 1
     for _ in range(length):
         template = random.choice(
             [
-                random.choice(_CHOICES["Z"]),
+                random.choice(_CHOICES[random.choice("ZZZT")]),
                 *(f"{random.choice(f)}($G)" for f in (FUNCTIONS, WITH_RULES)),
             ]
         )
@@ -188,4 +247,6 @@ def random_program(random, length=4, is_finite=True):
             if made := _results_alone(longer, is_finite):
                 program, count = longer, made
                 break
+        if "fft" in template:
+            break  # its rounding would decide what a later comparison with 0 gives
     return program

@@ -32,7 +32,7 @@ def differences(batched, alone, tolerance, side="right", lengths=None):
         error, axis = min(_errors(y, rows, side), key=lambda pair: pair[0])
         if error > tolerance:
             faults.append(f"{path} is off by {error:.2g}")
-        elif lengths is not None and not _are_lengths(lengths.get(path), y, rows, axis):
+        elif lengths is not None and not are_lengths(lengths.get(path), y, rows, axis):
             shapes = [tuple(row.shape) for row in rows]
             faults.append(f"{path} has the lengths {lengths.get(path)}, but alone is {shapes}")
     return faults
@@ -63,7 +63,7 @@ def _error(y, expected):
     return error.nan_to_num(float("inf"), float("inf")).item()
 
 
-def _are_lengths(claimed, y, rows, batch_axis):
+def are_lengths(claimed, y, rows, batch_axis):
     """Whether the claimed lengths are, in order, the sizes of axes that include all padded ones."""
     columns = [] if claimed is None else claimed.reshape(len(rows), -1).T.tolist()
     sizes = [[row.shape[a] for row in rows] for a in range(y.dim()) if a != batch_axis]

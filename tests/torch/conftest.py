@@ -1,5 +1,32 @@
 import pytest
 
+from rfpad.torch.ragged.following import dispatch
+from rfpad.torch.ragged.following import strategy as choice
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _a_faulty_rule_fails():
+    """For users such a rule only costs time, because the op then runs once per sequence."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            dispatch,
+            "report_faulty_rule",
+            lambda name, error: pytest.fail(f"the rule for {name}() raised {error!r}"),
+        )
+        yield
+
+
+@pytest.fixture(params=["batched", "skipping"], scope="module")
+def strategy(request):
+    """Runs small inputs as on an accelerator, and as large ones run on a CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "batched":
+            patch.setattr(choice, "may_skip_padding", lambda batch, x: False)
+        else:
+            for name in ("CALL", "COPY", "LARGE_ROW"):
+                patch.setattr(choice, name, 0)
+        yield request.param
+
 
 @pytest.fixture
 def wav2vec2():

@@ -137,7 +137,8 @@ FRONT, REAL = X.flip(2), (torch.arange(8) < torch.tensor(N)[:, None]).flip(1)
 
 
 @pytest.mark.parametrize(
-    ("n", "options"), [(N, {"side": "left"}), (REAL, {}), (N, {"attention_mask": REAL.long()})]
+    ("n", "options"),
+    [(N, {"side": "left"}), (REAL, {}), (REAL.long(), {}), (N, {"attention_mask": REAL.long()})],
 )
 def test_padding_in_front_is_found_and_its_fix_works(n, options):
     model = Causal()
@@ -151,11 +152,11 @@ def test_padding_in_front_is_found_and_its_fix_works(n, options):
     [
         (N, {}, 'seems to be padded in front. Pass side="left"'),
         (N, {"side": "front"}, 'Use "right", or "left"'),
-        (REAL, {"side": "right"}, "padding is not on the right"),
+        (REAL, {"side": "right"}, 'has its padding in front. Pass side="left"'),
         (N, {"side": "right", "attention_mask": REAL}, "attention_mask marks cells as real"),
-        (REAL.roll(1, 1), {}, "padding is not at one end"),
+        (REAL.roll(1, 1), {}, "has holes"),
         (REAL[:, 1:], {}, "does not fit"),
-        ([5, 9, 3], {}, "does not fit"),
+        ([5, 9, 3], {}, "more than the size"),
         ([5, 8], {}, "n is for 2 sequences"),
         ([0.5, 1, 1], {}, "whole numbers"),
         ([0, 0, 0], {}, "every sequence in n is empty"),
@@ -348,3 +349,8 @@ def test_a_batch_norm_in_training_is_named_inside_lengths_too():
         report = batch_dependence(model, X, N)
         assert (report.module, report.fix) == ("2", "Call model.eval().")
         assert batch_dependence(model.eval(), X, N).module is None
+
+
+def test_a_mean_for_three_channels_is_not_split_among_three_rows():
+    model, mean = Function(lambda x, mean: x - mean), torch.tensor([[1.0], [2.0], [3.0]])
+    assert batch_dependence(model, padded((3, 3, 8), N), N, mean).module is None

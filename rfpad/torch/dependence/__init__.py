@@ -10,6 +10,7 @@ from rfpad.measure.dependence import DependenceReport
 from rfpad.measure.dependence.batch import Side, check_side
 from rfpad.measure.dependence.driver import check_tolerance, find_dependence
 from rfpad.torch.dependence.runner import TorchRunner, evaluation
+from rfpad.torch.ragged.boundary.options import Names, checked_options
 
 __all__ = ["batch_dependence"]
 
@@ -23,6 +24,8 @@ def batch_dependence(
     axes: int | Sequence[int] | None = None,
     side: Side | None = None,
     tolerance: float | None = None,
+    shared: Names = (),
+    per_row: Names = (),
     **kwargs: Any,
 ) -> DependenceReport:
     """Find the first module whose result for a sequence depends on the rest of the batch.
@@ -34,13 +37,15 @@ def batch_dependence(
     Args:
         model: Any torch module, converted or not.
         x: The model's first input, a padded batch.
-        n: The lengths, `[batch]` or `[batch, k]`, or a boolean mask that is true on real cells.
-        *args: Further arguments of the model. Tensors, such as a mask, are cropped along with `x`.
+        n: The lengths, `[batch]` or `[batch, k]`, or a mask that is true or 1 on real cells.
+        *args: Further arguments of the model. They are split and cropped as `lengths` does it.
         axes: The axes of `x` that the lengths belong to. By default, the first spatial ones.
         side: `"left"` if the padding is in front. By default it follows from a mask or from the
             enclosing `lengths`, and is otherwise `"right"`.
         tolerance: The relative error that counts as rounding. By default it is 1e-4 in float32,
             and more for a layer that is measured to amplify rounding errors.
+        shared: As in `lengths`.
+        per_row: As in `lengths`.
         **kwargs: Keyword arguments of the model, which are cropped like `args`.
 
     Returns:
@@ -63,8 +68,9 @@ def batch_dependence(
         raise TypeError(f"x is a {type(x).__name__}. Pass the model's first input, a tensor.")
     check_tolerance(tolerance)
     check_side(side)
+    options = checked_options(axes, shared=shared, per_row=per_row)
     with evaluation(model):
-        return find_dependence(TorchRunner(model, x, n, args, kwargs, axes, side), tolerance)
+        return find_dependence(TorchRunner(model, x, n, args, kwargs, options, side), tolerance)
 
 
 def _check_model(model: object) -> None:

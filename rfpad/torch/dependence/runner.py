@@ -1,11 +1,11 @@
 """Running a torch model on a batch or on one of its sequences, and leaving it as it was."""
 
 import contextlib
-import dataclasses
 import inspect
 import random
+import types
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from rfpad.measure.dependence.batch import PaddedBatch, Side, with_side
 from rfpad.measure.dependence.driver import Advice, Culprit
 from rfpad.torch.dependence import advice
-from rfpad.torch.dependence.arguments import (
-    Axes,
-    crop_argument,
-    map_tensors,
-    possible_batches,
-    read_lengths,
-)
 from rfpad.torch.layers import kinds
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.boundary import given_lengths
+from rfpad.torch.ragged.boundary.options import Options
+from rfpad.torch.ragged.boundary.splitting import Splitter
+from rfpad.torch.ragged.running import patches
+from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.scopes import SCOPES, scope_of, using
+
+_NAMES = ("shared", "per_row")
 
 
 class TorchRunner:
@@ -37,7 +38,7 @@ class TorchRunner:
         n: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        axes: Axes,
+        options: Options,
         side: Side | None,
     ) -> None:
         self.model, self._x, self._args, self._kwargs = model, x, args, kwargs
@@ -47,19 +48,37 @@ class TorchRunner:
         self._is_scoped = scope is not None
         self.is_exact = bool(SCOPES.get())
         if scope is not None:
-            axes = scope.axes if axes is None else axes
-            side = side or cast(Side, scope.side)
-        lengths, side, sizes = read_lengths(n, side)
-        options = possible_batches(tuple(x.shape), lengths, axes, sizes)
-        batch = self._choose(options, side or "right")
-        self._names_axes = axes is not None or _filled(options) != [batch] != options
-        self.batch: PaddedBatch = with_side(batch, side, _as_array(x), self._named_tensors())
+            axes = scope.axes if options.axes is None else options.axes
+            shared, per_row = (getattr(options, k) or getattr(scope.options, k) for k in _NAMES)
+            options, side = Options(axes, shared=shared, per_row=per_row), side or scope.side
+        self._names_axes, self._options = options.axes is not None, options
+        with patches.installed(), using(()), self.state_kept():
+            self.batch, self._splitter = self._take_apart(plain, given_lengths.read(n), side)
+
+    def _take_apart(
+        self, model: nn.Module, n: Any, side: Side | None
+    ) -> tuple[PaddedBatch, Splitter]:
+        """Read the lengths and the arguments as `lengths` does, once the side is settled."""
+        arguments, shape = ((self._x, *self._args), self._kwargs), tuple(self._x.shape)
+
+        def reader(side: Side | None, axes: given_lengths.Axes) -> WholeCall:
+            options = self._options._replace(axes=axes, side=side or "right")
+            return WholeCall([types.SimpleNamespace(model=model)], model.forward, options)
+
+        side = side or given_lengths.side_of(n, shape, self._options.axes)
+        ragged = reader(side, self._options.axes).find_axes(n, *arguments).ragged
+        batch = PaddedBatch(shape, ragged.lengths, ragged.axes)
+        batch = with_side(batch, side, _as_array(self._x), self._named_tensors())
+        call = reader(batch.side, ragged.axes)
+        splitter = call.find_axes(ragged.lengths, *arguments)
+        call.read_arguments(splitter)
+        return batch, splitter
 
     def run(self, row: int | None, scale: float = 1.0) -> None:
         if row is None:
             self._call((self._x, *self._args), self._kwargs)
         else:
-            self._run_alone(self.batch, row, scale)
+            self._run_alone(row, scale)
 
     @contextlib.contextmanager
     def state_kept(self) -> Iterator[None]:
@@ -70,7 +89,7 @@ class TorchRunner:
         kind = next((device.type for device in devices), "cuda")
         try:
             for module, own in buffers.items():
-                module._buffers.update(map_tensors(own, Tensor.clone))
+                module._buffers.update(_cloned(own))
             with torch.random.fork_rng([device.index for device in devices], device_type=kind):
                 yield
         finally:
@@ -86,53 +105,21 @@ class TorchRunner:
         axes = self.batch.axes
         options = f", axes={axes[0] if len(axes) == 1 else axes}" if self._names_axes else ""
         options += ', side="left"' if self.batch.side == "left" else ""
+        named = {keyword: getattr(self._options, keyword) for keyword in _NAMES}
+        options += "".join(
+            f", {keyword}={list(names)}" for keyword, names in named.items() if names
+        )
         scope = None if self._is_scoped else f"rfpad.torch.lengths(model, n{options})"
         return advice.advise(self.model, culprit.module, scope)
 
-    def _run_alone(self, batch: PaddedBatch, row: int, scale: float = 1.0) -> None:
-        x = self._x[batch.index(row)]
-        x = x if scale == 1 else x * scale
-
-        def own(value: Any) -> Any:
-            return x if value is self._x else crop_argument(value, batch, row)
-
-        kwargs = {name: own(value) for name, value in self._kwargs.items()}
+    def _run_alone(self, row: int, scale: float) -> None:
+        (x, *args), kwargs = self._splitter.alone(row)
         with using(()):
-            self._call((x, *map(own, self._args)), kwargs)
+            self._call((x if scale == 1 else x * scale, *args), kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        args, kwargs = map_tensors((args, kwargs), Tensor.clone)  # The model may work in place.
+        args, kwargs = _cloned((args, kwargs))  # The model may work in place.
         self.model(*args, **kwargs)
-
-    def _choose(self, options: list[PaddedBatch], side: Side) -> PaddedBatch:
-        """`[batch, channels, time]` and `[batch, time, features]` look alike until a layer runs."""
-        if len(options) > 1:
-            working = [
-                each for each in options if self._works(dataclasses.replace(each, side=side))
-            ]
-            options = working or _filled(options)[:1] or options[:1]
-        filled = _filled(options)
-        has_padding = not filled or (options[0].lengths != options[0].lengths[0]).any()
-        if len(filled or options) > 1 and self._x.dim() == 3 and has_padding:
-            first = next(each for each in self.model.modules() if not any(each.children()))
-            if not isinstance(first, kinds.WINDOWS + kinds.NORMS):  # These have time last.
-                raise ValueError(
-                    f"n may belong to axis 1 or axis 2 of the input, of shape "
-                    f"{list(self._x.shape)}. Say which, with axes=1 or axes=2."
-                )
-        return (filled or options)[0]
-
-    def _works(self, batch: PaddedBatch) -> bool:
-        """Whether the model takes a cropped sequence. It refuses one with cropped channels."""
-        short = [row for row in batch.rows if batch.lengths[row].tolist() != batch.sizes]
-        if not short:
-            return True
-        try:
-            with self.state_kept():
-                self._run_alone(batch, max(short, key=lambda row: batch.lengths[row].min()))
-        except Exception:
-            return False
-        return True
 
     def _named_tensors(self) -> dict[str, Any]:
         names = list(inspect.signature(self.model.forward).parameters)[1:]
@@ -140,9 +127,8 @@ class TorchRunner:
         return {name: _as_array(each) for name, each in given.items() if isinstance(each, Tensor)}
 
 
-def _filled(options: list[PaddedBatch]) -> list[PaddedBatch]:
-    """The choices of axes that the longest sequence fills."""
-    return [each for each in options if each.lengths.max(0).tolist() == each.sizes]
+def _cloned(value: Any) -> Any:
+    return trees.map_leaves(lambda part: part.clone() if isinstance(part, Tensor) else part, value)
 
 
 def _as_array(tensor: Tensor) -> Any:

@@ -4,6 +4,8 @@ from typing import NoReturn
 
 import torch
 
+from rfpad.torch.ragged import places
+
 
 class LengthsError(ValueError):
     """A call that cannot give each sequence its result alone. No fallback is tried after it."""
@@ -11,6 +13,11 @@ class LengthsError(ValueError):
 
 class UnjoinableError(LengthsError):
     """The model returns something that has no known value for the whole batch."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+        """The message without its advice."""
 
 
 class NoBatchedFormError(Exception):
@@ -26,7 +33,7 @@ class Divergence(BaseException):
 
     def __init__(self, reason: str, *, whole_model: bool = False) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.line = reason, places.current_line()
         self.whole_model = whole_model
         """Whether no smaller part than the whole model can be trusted to run per sequence."""
 

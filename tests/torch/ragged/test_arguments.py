@@ -149,7 +149,7 @@ def test_a_first_state_has_its_batch_on_the_second_axis():
 def test_a_list_that_may_be_an_option_or_one_for_each_sequence_raises():
     model = Function(lambda x, powers: sum(x**each for each in powers).mean(2))
     with lengths(model, N):
-        with pytest.raises(ValueError, match="If all sequences share it, pass a tuple"):
+        with pytest.raises(ValueError, match="If all sequences share it, pass shared="):
             model(X, [1, 2, 3])
         y = model(X, (1, 2, 3))
     torch.testing.assert_close(y, joined(lambda x: model(x, (1, 2, 3)), X, N))

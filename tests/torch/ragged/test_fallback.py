@@ -142,7 +142,7 @@ def test_an_abandoned_attempt_leaves_no_trace():
 
     model = Function(lambda x, part: part(x) + x, part=Part())
     with lengths(model, N) as scope:
-        y = model(X)
+        y = model(X.clone())
     cells, stock = 2 * torch.cat(sequences(X, N), 2), nn.BatchNorm1d(2).double()
     pieces = zip(stock(cells).split(N, 2), cells.split(N, 2), N, strict=True)
     torch.testing.assert_close(sequences(y, N), [a * n + b for a, b, n in pieces])
@@ -237,7 +237,7 @@ def test_a_list_with_an_item_for_each_sequence_is_joined(size):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x, float(x.sum())),
+        lambda x: (x, round(float(x.sum()), 2)),
         lambda x: torch.tensor(x.numpy().sum()),
         lambda x: "a" * x.shape[2],
     ],
@@ -254,9 +254,9 @@ def test_values_never_flow_from_one_sequence_to_another():
         torch.testing.assert_close(model(X), joined(Function(model.function), X, N))
 
 
-def test_a_buffer_that_the_sequences_update_differently_gets_their_mean_and_a_warning():
+def test_a_buffer_that_the_sequences_update_differently_is_refused_and_left_as_it_was():
     model = Function(lambda x: model.total.add_(size_of(x)).mul(0) + x)
     model.register_buffer("total", torch.zeros(()))
-    with lengths(model, [2, 8, 5]), pytest.warns(UserWarning, match="The buffer gets their mean"):
+    with lengths(model, [2, 8, 5]), pytest.raises(ValueError, match="has no value for the batch"):
         model(X)
-    assert model.total == 5
+    assert model.total == 0

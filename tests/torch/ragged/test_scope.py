@@ -132,10 +132,10 @@ def test_the_first_input_may_be_a_keyword_among_others():
 def test_a_second_input_is_cropped_only_by_a_scope_of_its_own(first):
     model = Function(lambda x, other, a, b: a(first(x)) + b(other), a=encoder(), b=encoder())
     other = padded(X.shape, [8, 2, 4])
-    with lengths(model, N):
+    with lengths(model, N, per_row="argument 1"):
         whole = model(X, other)
-        with lengths(model.b, [8, 2, 4]):
-            y = model(X, other)
+    with lengths(model, N), lengths(model.b, [8, 2, 4]):
+        y = model(X, other)
     torch.testing.assert_close(whole, alone(model.a) + model.b(other))
     torch.testing.assert_close(y, alone(model.a) + alone(model.b, other, [8, 2, 4]))
 

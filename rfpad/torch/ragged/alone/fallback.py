@@ -1,6 +1,7 @@
 """Runs a module once for each sequence."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.alone.habits import habits_of
 from rfpad.torch.ragged.alone.joining import Joiner
 from rfpad.torch.ragged.alone.lockstep import run_in_lockstep
 from rfpad.torch.ragged.alone.sequence_run import SequenceRun
+from rfpad.torch.ragged.alone.shared_draws import Draws, Tape
 from rfpad.torch.ragged.alone.trials import Trials
 from rfpad.torch.ragged.errors import LengthsError, is_final
 from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -29,6 +33,16 @@ class SequenceError(Exception):
 
 class _NeedsLockstep(BaseException):
     """A run has reached a batch norm in training that no module showed."""
+
+
+class _NeedsSurvey(BaseException):
+    """A run has reached a random draw that may be meant for the whole batch."""
+
+    def __init__(self, run: SequenceRun) -> None:
+        self.run = run
+
+
+_MOST_SURVEYS = 3
 
 
 def mutable_parts(value: Any) -> list[Any]:
@@ -78,7 +92,13 @@ def run_alone(
         run.enter(module)
         return run
 
-    runs = {run.row: run for run in _run_all(batch, module, new_run, work) if run.row in results}
+    run_all = functools.partial(_run_all, batch, module, work=work)
+    if batch.is_one_call and batch.count > 1:
+        first = min(set(range(batch.count)) - empty)
+        every = _as_one_call(batch, module, new_run, run_all, (function, *arguments), first)
+    else:
+        every = run_all(new_run)
+    runs = {run.row: run for run in every if run.row in results}
     if batch.divergence is not None:
         raise batch.divergence
     trials = Trials(module, runs, inputs, new_run, (function, *arguments))
@@ -87,6 +107,51 @@ def run_alone(
         return joiner.join({row: results[row] for row in runs})
     except trees.StructureError as error:
         batch.diverge(f"the results of {type(module).__name__} cannot be joined: {error}")
+
+
+def _as_one_call(
+    batch: SequenceBatch,
+    module: nn.Module,
+    new_run: Callable[..., SequenceRun],
+    run_all: Callable[[Callable[[int], SequenceRun]], list[SequenceRun]],
+    call: tuple[Any, ...],
+    first: int,
+) -> list[SequenceRun]:
+    """Run all sequences, with the same numbers where the stock model draws once for them."""
+    habits, mark = habits_of(module, batch.purpose), len(batch.journal.changes)
+    tape: Tape = {}
+    surveys = 0
+
+    def survey(row: int, draws: Tape) -> None:
+        habits.survey(lambda copies: (new_run(row, copies=copies), call), draws)
+
+    def sharing_run(row: int) -> SequenceRun:
+        run = new_run(row)
+
+        def is_shared(site: Site) -> bool:
+            if site not in habits.draws_once and surveys < _MOST_SURVEYS:
+                raise _NeedsSurvey(run)
+            return habits.draws_once.get(site, False)
+
+        run.draws = Draws(tape, is_shared)
+        return run
+
+    if module.training and not habits.is_surveyed:
+        survey(first, {})
+    while True:
+        if module.training:
+            habits.refuse_fork(batch.place())
+        try:
+            runs = run_all(sharing_run)
+        except _NeedsSurvey as need:
+            batch.journal.undo_since(mark)
+            survey(need.run.row, need.run.draws.own)
+            surveys += 1
+            continue
+        if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1
+            sites = {site for run in runs for site in run.draws.amounts}
+            batch.unsure_draws |= {site: not habits.draws_once.get(site) for site in sites}
+        return runs
 
 
 def _run_all(

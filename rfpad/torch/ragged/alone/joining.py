@@ -1,7 +1,6 @@
 """Joins what the sequences' runs have returned, and what they have changed."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged, ragged_axes
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences
+from rfpad_torch import internals
 
 
 class Joiner:
@@ -54,10 +54,11 @@ class Joiner:
                 return _joined_arrays(leaves)
             return type(leaves[0])(item for each in leaves for item in each)
 
+        if not self._is_root or self._batch.is_one_call:
+            self._write_back()
         result = trees.zip_leaves(join, list(results.values()), lists)
         self._join_state()
         if not self._is_root:
-            self._write_back()
             self._batch.size_was_read |= any(
                 type(each) is list and len(each) == 1 for _, each in trees.walk(result)
             )
@@ -75,6 +76,8 @@ class Joiner:
         if is_count and self._trials.doubles(path, rows[self._tried]):
             counts = [rows.get(row, 0 * first) for row in range(self._batch.count)]
             return make_size(self._batch, counts, None, (sum(counts),) * (len(counts) + 1))
+        if self._batch.count > 1 and (loss := self._number_from_tensor(path, rows)) is not None:
+            return loss
         is_weight = isinstance(first, nn.Parameter | nn.Module)
         if all(each is first for each in leaves):
             if len(leaves) > 1 or is_weight or not isinstance(first, Tensor) or KEPT in path:
@@ -90,6 +93,22 @@ class Joiner:
         if key not in self._joined:
             self._joined[key] = self._tensor(path, rows)
         return self._joined[key]
+
+    def _number_from_tensor(self, path: trees.Path, rows: dict[int, Any]) -> Any:
+        """A number such as `float(loss)` has the value of its tensor for the whole batch."""
+        sources = {row: run.numbers.get(id(rows[row])) for row, run in self._runs.items()}
+        if not self._batch.is_one_call or None in sources.values():
+            return None
+        run, found = self._trials.doubled
+        tensors = {row: source[1] for row, source in sources.items() if source}
+        if (doubled := run.numbers.get(id(found.get(path)))) is None:
+            return None
+        try:
+            whole = self._combine(tensors, lambda: doubled[1]).item()
+        except (combining.CannotCombineError, RuntimeError):
+            return None
+        values = [rows.get(row, 0.0) for row in range(self._batch.count)]
+        return make_size(self._batch, values, None, (whole,) * (len(values) + 1))
 
     def _tensor(self, path: trees.Path, rows: dict[int, Tensor]) -> Any:
         first = rows[self._tried]
@@ -107,6 +126,8 @@ class Joiner:
                 ragged([each] * len(rows)) if axis in found and isinstance(each, int) else each
                 for axis, each in enumerate(value.extents)
             )
+        self._batch.has_answered_unpadded |= not self._trials.is_filled
+        value.role = self._runs[self._tried].role_of(first)
         if self._place_batch(path, value, rows):
             return first
         for row, run in self._runs.items():
@@ -122,11 +143,12 @@ class Joiner:
         """Set the batch axis, or how to combine the sequences. Return whether it is a constant."""
         ones = [axis for axis, extent in enumerate(value.extents) if extent == 1]
         given = [each.batch_axis for each in self._inputs if each.batch_axis is not None]
-        if len(ones) == 1 < len(value.extents) and BatchAxis(ones[0]) in given and KEPT not in path:
-            value.batch_axis = BatchAxis(ones[0])
-            return False
         first = rows[self._tried]
         grown, is_unmoved = self._trials.grown_axes(path, first)
+        is_usual = len(ones) == 1 < len(value.extents) and BatchAxis(ones[0]) in given
+        if is_usual and grown in (None, ones) and KEPT not in path:
+            value.batch_axis = BatchAxis(ones[0])
+            return False
         is_dense = not ragged_axes(value.extents)
         # A score that compares the sequences may be the same for each of them alone.
         is_small = first.numel() == 1 and KEPT not in path
@@ -138,16 +160,20 @@ class Joiner:
         elif grown is None and given and value.extents and KEPT not in path:
             value.batch_axis = BatchAxis(ones[0]) if ones else STACKED
         if is_dense and (is_small or len(grown or ()) > 1 or value.batch_axis is None):
-            value.combine = functools.cache(functools.partial(self._combine, path, rows))
+            value.combine = functools.cache(
+                lambda: self._combine(rows, lambda: self._trials.doubled[1].get(path))
+            )
+            if is_usual and KEPT not in path:  # it counts only if the rows cannot be combined
+                value.batch_axis = value.batch_axis or BatchAxis(ones[0])
         elif KEPT not in path and value.batch_axis in (None, STACKED):
             self._batch.size_was_read = True  # it may be the one item of a loop over the batch
         return False
 
-    def _combine(self, path: trees.Path, rows: dict[int, Tensor]) -> Any:
-        run, found = self._trials.doubled
+    def _combine(self, rows: dict[int, Tensor], doubled: Callable[[], Any]) -> Any:
+        run = self._trials.doubled[0]
         own = [self._runs[row].formulas.of(each) for row, each in rows.items()]
         rebuilder = Rebuilder(self._batch, list(rows), self._tried)
-        result = rebuilder.rebuild(own, run.formulas.of(found.get(path)))
+        result = rebuilder.rebuild(own, run.formulas.of(doubled()))
         return combining.combined(result) if type(result) is Sequences else result
 
     def _join_state(self) -> None:
@@ -182,19 +208,19 @@ class Joiner:
             return
         stacked = torch.stack(values)
         if not _is_statistic_of_instance_norm(self._module, target):
-            warnings.warn(
-                f"{type(self._module).__name__} runs once per sequence, and each sequence writes "
-                "other values into one of its buffers. The buffer gets their mean or, if it holds "
-                "integers, their maximum. Update it outside lengths if that is not what it needs.",
-                stacklevel=1,
+            if not any(loop.memory_of(b) == loop.memory_of(target) for b in self._module.buffers()):
+                raise trees.StructureError("each sequence writes other values into a shared tensor")
+            raise LengthsError(
+                f"{self._batch.place()} has to run once per sequence, and each sequence writes "
+                "other values into one of its buffers, so the buffer has no value for the batch. "
+                "Call eval() on that module if it then leaves the buffer alone, or update the "
+                "buffer from the model's results, outside the model."
             )
         target.data.copy_(stacked.mean(0) if target.is_floating_point() else stacked.amax(0))
         if not self._is_root:
             # Statistics may be averaged, but no sequence may read what another has written.
             memory = loop.memory_of(target)
             buffers = [each for each in self._module.buffers() if loop.memory_of(each) == memory]
-            if not buffers:
-                raise trees.StructureError("each sequence writes other values into a shared tensor")
             for each in buffers:
                 self._batch.escaped[each] = self._refusal
 
@@ -221,5 +247,5 @@ def _joined_arrays(arrays: Sequence[Any]) -> Any:
 
 def _is_statistic_of_instance_norm(module: nn.Module, tensor: Tensor) -> bool:
     """In a batch, these get the mean of the sequences' updates too."""
-    norms = [e for e in module.modules() if isinstance(e, nn.modules.instancenorm._InstanceNorm)]
+    norms = [e for e in module.modules() if isinstance(e, internals.InstanceNorm)]
     return any(tensor is each for norm in norms for each in norm.buffers())

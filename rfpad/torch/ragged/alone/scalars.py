@@ -21,6 +21,7 @@ from rfpad.torch.ragged.values.journal import TensorMap
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 _SUMS = {func for _, func in functions("add T.__add__ T.__radd__")}
 _DEEPEST = 24
@@ -74,7 +75,7 @@ class Formulas:
                     arguments[0][0].is_overwritten = True
         for each in targets:
             known.pop(each)
-            known.pop(each if each._base is None else each._base)
+            known.pop(internals.base_of(each))
         if formula is None:
             return
         for place, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:

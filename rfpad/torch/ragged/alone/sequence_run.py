@@ -12,21 +12,33 @@ from torch.overrides import TorchFunctionMode
 from rfpad import engine
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.scalars import Formulas
-from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.alone.shared_draws import Draws
+from rfpad.torch.ragged.following import draws, loop, writes
 from rfpad.torch.ragged.following.dispatch import QUERIES, plain
-from rfpad.torch.ragged.rules import norms, windows
+from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.rules import norms, recurrent, windows
 from rfpad.torch.ragged.running import hooks
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.journal import Journal, SavedItems, SavedValues, containers_of
+from rfpad.torch.ragged.values.journal import (
+    Journal,
+    SavedItems,
+    SavedValues,
+    TensorMap,
+    containers_of,
+)
+from rfpad.torch.ragged.values.roles import Role, role_after
 from rfpad.torch.ragged.values.shapes import STACKED, ragged_axes
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import scope_of
+from rfpad_torch import internals
 
 _NOTICED = {windows.rfpad_op, torch.batch_norm_stats, *norms.BATCH_NORMS, *norms.INSTANCE_NORMS}
 
 Meet = Callable[["SequenceRun", Tensor, norms.NormArguments], Tensor]
+Observer = Callable[[Any, Any, list[Tensor]], Any]
+"""Gets each torch function before it runs, with its arguments and the tensors among them."""
 
 
 class SequenceRun(TorchFunctionMode):
@@ -42,6 +54,18 @@ class SequenceRun(TorchFunctionMode):
         super().__init__()
         self.batch, self.row, self.stretch = batch, row, stretch
         self.copies, self.is_trial = max(copies, 1), copies > 0
+        self.is_silent = self.is_trial
+        """Whether the user's hooks stay off."""
+        self.is_steady = False
+        """Whether dropout is off, so that trials can be compared."""
+        self.is_stock = False
+        """Whether this trial is the stock model's call, in which scopes do nothing."""
+        self.has_failed_op = False
+        self.observe: Observer | None = None
+        self.draws = Draws()
+        self.roles: TensorMap[Role] = TensorMap()
+        self.numbers: dict[int, tuple[float, Tensor]] = {}
+        """By its id, each Python float that the run has taken from a tensor, and that tensor."""
         self.meet: Meet | None = None
         """Computes a batch norm in training, together with the other sequences."""
         self.before_change: Callable[[], None] = lambda: None
@@ -91,23 +115,33 @@ class SequenceRun(TorchFunctionMode):
                     parts = [own] * self.copies
                     own = torch.stack(parts) if where == STACKED else torch.cat(parts, where.axis)
                 self.inputs[id(value)] = value, own.clone(memory_format=torch.contiguous_format)
+                self.roles[self.inputs[id(value)][1]] = value.role
         return self.inputs[id(value)][1]
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not hooks.has_hooks(module):
             return self._forward(module, args, kwargs)
-        invoke = None if self.is_trial else hooks.directly
+        invoke = None if self.is_silent else hooks.directly
         return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, self.journal)
 
     def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         scope = scope_of(module)
         self.enter(module)
         try:
+            if self.batch.is_one_call:
+                args, kwargs = recurrent.with_split_state(module, args, kwargs, self._own_state)
             if scope is None or scope in self.scopes:
                 return module.forward(*args, **kwargs)
             return scope.run_inside(module.forward, *args, **kwargs)
         finally:
             self.stack.pop()
+
+    def _own_state(self, state: Tensor, axis: int, rows: int) -> Tensor:
+        is_whole = (rows == 1 or self.is_trial) and state.shape[axis] == self.batch.count != rows
+        return torch.cat([state.narrow(axis, self.row, 1)] * rows, axis) if is_whole else state
+
+    def role_of(self, tensor: Tensor) -> Role:
+        return self.roles.get(tensor) or (Role.MASK if tensor.dtype is torch.bool else Role.PLAIN)
 
     def enter(self, module: nn.Module) -> None:
         self.stack.append(module)
@@ -131,7 +165,7 @@ class SequenceRun(TorchFunctionMode):
         given = [id(own) for _, own in self.inputs.values() if loop.memory_of(own) == memory]
         self.written.update(given)
         if not given and memory not in self.before:
-            self.before[memory] = SavedValues(tensor if tensor._base is None else tensor._base)
+            self.before[memory] = SavedValues(internals.base_of(tensor))
 
     def suspend(self) -> None:
         """Put the model back as this sequence found it."""
@@ -149,10 +183,15 @@ class SequenceRun(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         kwargs, escaped = kwargs or {}, self.batch.escaped
+        if self.observe is not None:
+            self.observe(func, args, trees.tensors_in((args, kwargs)))
         if func in QUERIES and args and type(args[0]) is Tensor and args[0] not in escaped:
             if func is Tensor.numpy:
                 self._before_write(args[0])  # NumPy may write into the same memory
-            return func(*args, **kwargs)
+            answer = func(*args, **kwargs)
+            if type(answer) is float:
+                self.numbers[id(answer)] = answer, args[0]
+            return answer
         tensors: list[Any] = []
         symbols: list[Any] = []
         trees.collect_arguments((*args, *kwargs.values()) if kwargs else args, tensors, symbols)
@@ -164,13 +203,33 @@ class SequenceRun(TorchFunctionMode):
         targets = writes.targets_of(func, args, kwargs)
         for each in targets:
             self._before_write(each)
-        result = self._noticed(func, args, kwargs) if func in _NOTICED else func(*args, **kwargs)
+        try:
+            result = self._compute(func, args, kwargs)
+        except Exception:
+            self.has_failed_op = True
+            raise
         shared = [loop.memory_of(each) for each in tensors if not self.has_made(each)]
         for each in result if isinstance(result, tuple | list) else (result,):
             if isinstance(each, Tensor) and not (shared and loop.memory_of(each) in shared):
                 self.made[id(each)] = weakref.ref(each)
         self.formulas.record(result, func, (args, kwargs), tensors, targets)
+        if self.batch.is_one_call and not self.is_trial:
+            operands = [(tensor, self.role_of(tensor)) for tensor in tensors]
+            for made in targets or (result if isinstance(result, tuple) else (result,)):
+                if isinstance(made, Tensor):
+                    self.roles[made] = role_after(name_of(func), args, operands, made)
         return result
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _NOTICED:
+            return self._noticed(func, args, kwargs)
+        if self.is_steady:
+            args, kwargs = draws.without_dropout(func, args, kwargs)
+        is_on_weight = draws.is_dropout(func) and bool(args) and isinstance(args[0], nn.Parameter)
+        if draws.is_draw(func) or is_on_weight:
+            source = draws.generator_of(kwargs)
+            return self.draws.make(source, lambda: func(*args, **kwargs), args)
+        return func(*args, **kwargs)
 
     def _noticed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.batch_norm_stats:
@@ -185,4 +244,8 @@ class SequenceRun(TorchFunctionMode):
             return self.meet(self, args[0] if args else kwargs["input"], given)
         for each in given.statistics if given.training else ():
             self._before_write(each)
+        if self.is_trial and given.training and func in norms.BATCH_NORMS and args:
+            x = args[0]
+            if x.dim() > 1 and x.numel() == x.shape[1]:  # torch refuses one cell for each channel
+                return func(torch.cat([x, x]), *args[1:], **kwargs)[:1]
         return func(*args, **kwargs)

@@ -13,9 +13,15 @@ from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.following import draws, loop
 from rfpad.torch.ragged.values.journal import SavedItems
-from rfpad.torch.ragged.values.shapes import cell_counts, ragged_axes
+from rfpad.torch.ragged.values.shapes import (
+    cell_counts,
+    has_values,
+    ragged_axes,
+    shape_alone,
+    sizes_of,
+)
 from rfpad.torch.ragged.values.tensor import Sequences
 
 KEPT = object()
@@ -36,12 +42,32 @@ class TrialError(Exception):
     """The model has failed in a trial."""
 
 
-def trial(run: SequenceRun, function: Callable[..., Any], *args: Any) -> Any:
+def trial(
+    run: SequenceRun,
+    function: Callable[..., Any],
+    *args: Any,
+    generators: Sequence[draws.Generator] = (),
+) -> Any:
+    """The result of a run that leaves these random generators as they were: by default, all."""
     try:
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.no_grad(), draws.kept(*generators):
             return run.call(function, *args)
     except Exception as error:
         raise TrialError from error
+
+
+def is_close(one: Tensor, other: Any) -> bool:
+    """Whether two results of trials differ by rounding at most."""
+    if not isinstance(other, Tensor) or one.shape != other.shape:
+        return False
+    if not has_values(one) or not one.numel() or one.layout != torch.strided:
+        return True
+    one, other = one.detach(), other.detach().to(one)
+    if not one.is_floating_point() and not one.is_complex():
+        return one.equal(other)
+    tolerance = {8: 1e-9, 4: 1e-4}.get(one.real.itemsize, 2e-2)
+    typical = float(one.abs().float().nan_to_num(0, 0, 0).median())
+    return one.allclose(other, tolerance, tolerance * typical, equal_nan=True)
 
 
 class Trials:
@@ -59,8 +85,13 @@ class Trials:
         call: tuple[Any, ...],
     ) -> None:
         self._new_run, self._call, self._findings = new_run, call, findings_about(module)
-        self._kind = module.training, *((x.batch_axis, *ragged_axes(x.extents)) for x in inputs)
-        count = next(iter(runs.values())).batch.count
+        self.is_filled = any(
+            all(shape_alone(x.extents, row) == sizes_of(x.extents) for x in inputs) for row in runs
+        )
+        """Whether a sequence fills the padded batch."""
+        batch = next(iter(runs.values())).batch
+        layouts = [(x.batch_axis, *ragged_axes(x.extents)) for x in inputs]
+        self._kind, count = (module.training, batch.purpose, *layouts), batch.count
         cells = np.sum([[0] * count, *(cell_counts(x.extents, count) for x in inputs)], 0)
         empty = loop.empty_rows(inputs, count)
         self.shortest = min(runs, key=lambda row: math.inf if row in empty else cells[row])

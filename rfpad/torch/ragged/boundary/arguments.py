@@ -1,20 +1,24 @@
 """Finds the model's input, and the other arguments that may hold something for each sequence."""
 
+import difflib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.errors import LengthsError
 
 
 class Leaf(NamedTuple):
     name: str
     value: Any
+    argument: str = ""
+    """The argument that holds it. `name` is its key if that is a dict."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,26 +45,63 @@ class Arguments:
     """
 
     def __init__(
-        self, forward: Callable[..., Any], args: Any, kwargs: Any, count: int, source: str
+        self,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        count: int,
+        source: str = "",
+        options: Options = Options(),  # noqa: B008 (it is a tuple)
     ) -> None:
         self.args, self.kwargs, self.count, self.source = args, kwargs, count, source
+        self._options, self.method = options, getattr(forward, "__name__", "forward")
         self.leaves: list[Leaf] = []
-        for name, value in by_name(forward, args, kwargs).items():
+        self.named = by_name(forward, args, kwargs)
+        for name, value in self.named.items():
             _refuse_cache(name, value)
-            self._collect(name, value, ())
+            self._collect(name, name, value, ())
         tensors = [each for each in self.leaves if isinstance(each.value, Tensor)]
         if not tensors:
             raise LengthsError("the model was called with no tensor for n to belong to. Pass one.")
         inputs = [each for each in tensors if not each.name.endswith(("mask", source or "mask"))]
+        inputs = [leaf for leaf in inputs if not self.is_shared(leaf)]
         self.input: Tensor = (inputs or tensors)[0].value
 
-    def _collect(self, name: str, value: Any, parents: tuple[int, ...]) -> None:
+    def is_shared(self, leaf: Leaf) -> bool:
+        """Whether the user has said so. A key in a dict wins over the dict's own name."""
+        shared, per_row = self._options.shared, self._options.per_row
+        return leaf.name in shared or (leaf.argument in shared and leaf.name not in per_row)
+
+    def is_per_row(self, leaf: Leaf) -> bool:
+        return not self.is_shared(leaf) and bool(
+            {leaf.name, leaf.argument} & {*self._options.per_row}
+        )
+
+    def check_names(self, model: nn.Module) -> None:
+        """A name in `shared` or `per_row` may be absent from this call, but not from the model."""
+        known = {*self.named, *(leaf.name for leaf in self.leaves)}
+        for name in {*self._options.shared, *self._options.per_row} - known:
+            methods = [
+                m for kind in type(model).__mro__ for m in vars(kind).values() if callable(m)
+            ]
+            if any(name in _parameter_names(method) for method in methods):
+                continue
+            is_open = any(isinstance(value, Mapping) for value in self.named.values())
+            is_open |= inspect.getfullargspec(type(model).forward).varkw is not None
+            if not is_open or difflib.get_close_matches(name, known, cutoff=0.85):
+                raise LengthsError(
+                    f"{type(model).__name__} has no argument {name!r}. In shared and per_row, "
+                    f"name some of these: {', '.join(self.named)}."
+                )
+
+    def _collect(self, argument: str, name: str, value: Any, parents: tuple[int, ...]) -> None:
         if isinstance(value, Tensor | np.ndarray) or self._has_item_for_each(value):
             if not any(each.value is value for each in self.leaves):
-                self.leaves.append(Leaf(name, value))
+                self.leaves.append(Leaf(name, value, argument))
         elif (parts := trees.branch(value)) is not None and id(value) not in parents:
             for key, child in zip(parts.keys, parts.children, strict=True):
-                self._collect(key if isinstance(key, str) else name, child, (*parents, id(value)))
+                own = key if isinstance(key, str) else name
+                self._collect(argument, own, child, (*parents, id(value)))
 
     def _has_item_for_each(self, value: Any) -> bool:
         if type(value) not in (list, tuple) or len(value) != self.count:
@@ -82,8 +123,6 @@ def _refuse_cache(name: str, value: Any) -> None:
     is_cache = any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
     if value is not None and (is_cache or name in ("past_key_values", "cache_params")):
         raise LengthsError(
-            f"{name} is a cache, and rfpad cannot tell which of its cells are padding. For "
-            "generate, attach the encoder and not the whole model, as in "
-            'rfpad.torch.attach(model.get_encoder(), "attention_mask"). A model with no '
-            "encoder works with use_cache=False."
+            f"{name} is a cache, and rfpad cannot tell which of its cells are padding. Call "
+            "the model with use_cache=False and no cache."
         )

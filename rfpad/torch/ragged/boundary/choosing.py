@@ -1,26 +1,25 @@
-"""Where shapes allow several ways to take the arguments apart, the model itself decides."""
+"""Where shapes leave open which axes are ragged, the model itself decides."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.trials import TrialError, findings_about
+from rfpad.torch.ragged.alone.trials import findings_about
+from rfpad.torch.ragged.boundary.arguments import Leaf
+from rfpad.torch.ragged.boundary.rows import agrees
+from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Reading, Splitter
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.shapes import has_values
-
-Attempt = Callable[[tuple[Any, dict[str, Any]]], Any]
-"""Runs the model on one sequence's arguments in a trial."""
 
 _MOST_TRIALS = 64
 
 
 def choose_axes(
-    options: list[Splitter], misreads: Callable[[Splitter], bool | None], attempt: Attempt
+    options: list[Splitter], misreads: Callable[[Splitter], bool | None], sampler: Sampler
 ) -> Splitter:
     """`misreads` says whether the first layer would get a ragged axis as its features."""
     if len(options) > 1 and any(each.has_padding for each in options):
@@ -29,7 +28,7 @@ def choose_axes(
         verdicts = [misreads(each) for each in options]
         options = [each for each, bad in zip(options, verdicts, strict=True) if not bad] or options
         if len(options) > 1 and None in verdicts and any(each.has_padding for each in options):
-            options = [each for each in options if _runs(each, attempt)] or options
+            options = [each for each in options if _runs(each, sampler)] or options
     filled = [each for each in options if each.ragged.lengths.max(0).tolist() == each.sizes]
     shape = list(options[0].arguments.input.shape)
     is_even = any(not each.has_padding for each in options)
@@ -55,16 +54,12 @@ def _with_bad_padding(options: list[Splitter]) -> list[Splitter]:
     return list(filter(marks_padding, options))
 
 
-def _runs(splitter: Splitter, attempt: Attempt) -> bool:
-    row, lengths = _telling_sequence(splitter)
-    try:
-        attempt(splitter.alone(row, lengths=lengths))
-    except TrialError:
-        return False
-    return True
+def _runs(splitter: Splitter, sampler: Sampler) -> bool:
+    row, lengths = telling_sequence(splitter)
+    return sampler.outcome(splitter.alone(row, lengths=lengths)) is not None
 
 
-def _telling_sequence(splitter: Splitter) -> tuple[int, list[int]]:
+def telling_sequence(splitter: Splitter) -> tuple[int, list[int]]:
     """A short sequence with padding on each axis. A length of 1 would broadcast."""
     rows = splitter.ragged.lengths.tolist()
 
@@ -76,71 +71,56 @@ def _telling_sequence(splitter: Splitter) -> tuple[int, list[int]]:
     return row, [max(n, min(2, size)) for n, size in zip(rows[row], splitter.sizes, strict=True)]
 
 
-def choose_readings(model: nn.Module, splitter: Splitter, attempt: Attempt) -> None:
+def choose_crops(splitter: Splitter, sampler: Sampler) -> None:
     """Crop no more than the model needs. What shows the padding is cropped if it can be."""
-    options, leaves = splitter.options, splitter.arguments.leaves
-    if not any(_is_open(each, is_square=splitter.count in splitter.sizes) for each in options):
+    if all(len(readings) == 1 for readings in splitter.options):
         return
-    key = "readings", *((leaf.name, *each) for leaf, each in zip(leaves, options, strict=True))
-    findings = findings_about(model)
-    found = findings.get(key) or _search(splitter, attempt)
+    declared = map(splitter.arguments.is_per_row, splitter.arguments.leaves)
+    key = "crops", splitter.outline(), *map(tuple, splitter.options), *declared
+    findings = findings_about(sampler.model)
+    found = findings.get(key) or _search(splitter, sampler)
     if found is not None:  # or else the call itself will show what is wrong
         splitter.chosen = findings[key] = list(found)
 
 
-def _is_open(readings: list[Reading], *, is_square: bool) -> bool:
-    """Whether there is a real doubt. Rows are rows, with no trial."""
-    first, *others = readings
-    if first.batch_axis == 0 and not is_square:
-        return any(each.batch_axis is not None or not each.cost for each in others)
-    return bool(others)
-
-
-def _search(splitter: Splitter, attempt: Attempt) -> Sequence[Reading] | None:
-    row, lengths = _telling_sequence(splitter)
+def _search(splitter: Splitter, sampler: Sampler) -> Sequence[Reading] | None:
+    row, lengths = telling_sequence(splitter)
     every = itertools.islice(itertools.product(*splitter.options), 1 << 14)
     best, expected = None, None
-    for readings in sorted(every, key=lambda each: sum(e.cost for e in each))[:_MOST_TRIALS]:
-        if best is not None and not _is_rival(readings, best):
+    for readings in sorted(every, key=lambda found: sum(r.cost for r in found))[:_MOST_TRIALS]:
+        rival = None if best is None else _rival_leaf(splitter, readings, best)
+        if best is not None and rival is None:
             continue
-        try:
-            result = attempt(splitter.alone(row, readings, lengths))
-        except TrialError:
+        if (outcome := sampler.outcome(splitter.alone(row, readings, lengths))) is None:
             continue
-        if best is None:
-            best, expected = readings, result
-        elif _disagrees(result, expected):
-            pairs = zip(splitter.arguments.leaves, readings, best, strict=True)
-            raise _doubt(*next(leaf for leaf, one, other in pairs if one != other))
+        if rival is None:
+            best, expected = readings, outcome
+        elif not agrees(outcome, expected):
+            raise _doubt(rival)
     return best
 
 
-def _is_rival(readings: Sequence[Reading], best: Sequence[Reading]) -> bool:
-    """Whether another reading is as likely, as for `[time, time]` in a batch of that size."""
-    changed = [(one, other) for one, other in zip(readings, best, strict=True) if one != other]
+def _rival_leaf(
+    splitter: Splitter, readings: Sequence[Reading], best: Sequence[Reading]
+) -> Leaf | None:
+    """The one leaf that these readings crop otherwise than the best, if that is as likely."""
+    triples = zip(splitter.arguments.leaves, readings, best, strict=True)
+    changed = [(leaf, one, other) for leaf, one, other in triples if one != other]
     if len(changed) != 1:
-        return False
-    one, other = changed[0]
-    return one.cost == other.cost or (len(one.crops) > 1 and other.batch_axis in dict(one.crops))
+        return None
+    leaf, one, other = changed[0]
+    # Features with noise in their padding look like features that are just that long.
+    is_features = isinstance(leaf.value, Tensor) and leaf.value.is_floating_point()
+    is_unmarked = is_features and other.batch_axis is not None and not other.crops
+    is_open = is_unmarked and not splitter.arguments.is_per_row(leaf)
+    is_alike = [column for _, column in one.crops] == list(range(len(splitter.sizes)))
+    return leaf if one.cost == other.cost or (is_open and is_alike) else None
 
 
-def _disagrees(result: Any, expected: Any) -> bool:
-    found, wanted = trees.tensors_in(result), trees.tensors_in(expected)
-    pairs = list(zip(found, wanted, strict=False))
-    if any(b.shape[:1] == (1,) and a.shape[:1] != (1,) for a, b in pairs):
-        return False  # it has only broadcast the one sequence
-    return len(found) != len(wanted) or not all(
-        a.shape == b.shape and a.isclose(b, equal_nan=True).all() for a, b in pairs
-    )
-
-
-def _doubt(name: str, value: Any) -> LengthsError:
-    if isinstance(value, list):
-        return LengthsError(
-            f"{name} is a list with as many items as there are sequences, so it may hold one for "
-            "each. If it does, pass a tensor. If all sequences share it, pass a tuple."
-        )
+def _doubt(leaf: Leaf) -> LengthsError:
     return LengthsError(
-        f"{name} has the shape {list(value.shape)}, so rfpad cannot tell which of its axes hold "
-        "the batch and the padding. Pad the batch to a size that none of its other axes has."
+        f"{leaf.name} has the shape {list(leaf.value.shape)}, so it may be padded like the input, "
+        "and the model's result depends on whether and where rfpad crops it. If it is padded, "
+        f'put zeros in its padding. If it is not, pass per_row=("{leaf.name}",) to rfpad. Or pad '
+        "the batch to a size that none of its other axes has."
     )

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -91,6 +91,21 @@ def choices(
             "axes. Name its axes with axes=, or pass a mask as booleans."
         )
     return as_lengths
+
+
+def side_of(
+    given: NDArray[Any], input_shape: Sequence[int], axes: Axes
+) -> Literal["left", "right"] | None:
+    """The side of the padding, if `n` is a mask that shows it."""
+
+    def fits(*, left: bool) -> bool:
+        try:
+            return bool(choices(given, input_shape, axes, left=left))
+        except LengthsError:
+            return False
+
+    right, left = fits(left=False), fits(left=True)
+    return None if right == left else "left" if left else "right"
 
 
 def on_known_axes(n: Any, input_shape: Sequence[int], axes: Sequence[int]) -> NDArray[np.int64]:

@@ -14,8 +14,9 @@ from rfpad.torch.ragged.following.dispatch import recovered
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, refill
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill, Layout, fits, to_user
-from rfpad.torch.ragged.values.shapes import STACKED, ragged_axes
+from rfpad.torch.ragged.values.shapes import STACKED, has_values, ragged, ragged_axes, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.storage import Apart, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 
 
@@ -144,12 +145,26 @@ def _tensor(value: Sequences, fill: Fill | None) -> Tensor:
         tensor = combining.combined(value)
         layout = Layout(value.extents, value.batch_axis, batch.count, batch.left, is_packed=True)
     elif tensor is None:
-        tensor, layout = to_user(value, fill)
-        tensor = tensor.contiguous()
+        tensor, layout = to_user(_shared_if_equal(value), fill)
+        tensor, layout = tensor.contiguous(), layout._replace(role=value.role)
     else:
         layout = Layout(tuple(tensor.shape), None, batch.count, batch.left)
     LAYOUTS[tensor] = layout
     return tensor
+
+
+def _shared_if_equal(value: Sequences) -> Sequences:
+    """A tensor without a batch axis is one tensor if each sequence has the first cells of it."""
+    if value.batch_axis is not None or len(value.padded(may_share=True)) == 1:
+        return value
+    rows, sizes = value.rows(), sizes_of(value.extents)
+    longest = max(rows, key=torch.numel)
+    if not has_values(longest) or any(row.requires_grad for row in rows) or not value.extents:
+        return value
+    if not all(row.equal(longest[tuple(map(slice, row.shape))]) for row in rows):
+        return value
+    held = Padded(Apart([longest]).padded(tuple(ragged([0], size) for size in sizes), 1))
+    return Sequences.make(value.batch, held, value.extents, None)
 
 
 def _number(size: Any) -> Any:
@@ -165,7 +180,8 @@ def _number(size: Any) -> Any:
 def _unjoinable(what: str, why: str) -> LengthsError:
     return UnjoinableError(
         f"the model returns {what} that has no known value for the whole batch: {why}. Return a "
-        "tensor with a row for each sequence, and combine the rows outside the model."
+        "tensor with a row for each sequence, and combine the rows outside the model.",
+        f"it returns {what} that has no known value for the whole batch, since {why}",
     )
 
 

@@ -1,5 +1,6 @@
 """Sends each torch function to its rule, or to the loop over sequences."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.errors import LengthsError, is_final
-from rfpad.torch.ragged.following import combining, loop, statistics, writes
+from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, is_final
+from rfpad.torch.ragged.following import combining, draws, loop, statistics, writes
 from rfpad.torch.ragged.following.op import Op, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, row_of
 from rfpad.torch.ragged.values.padding import to_user
+from rfpad.torch.ragged.values.roles import Role, role_after
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences, View
 from rfpad_torch import internals
@@ -78,15 +80,16 @@ def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
         return writes.run_in_place(batch, func, args, kwargs, targets)
     if batch.has_gradients and is_in_custom_function():
         batch.diverge("it calls a custom autograd Function")
-    return _run_followed(Op(batch, func, args, kwargs, tensors, sizes))
+    op = Op(batch, func, args, kwargs, tensors, sizes)
+    if batch.is_one_call:
+        return _run_as_stock(op)
+    return _run_followed(op)
 
 
 Sequences.dispatch = dispatch
 
 
-def is_in_custom_function() -> bool:
-    """torch turns forward gradients off inside a custom Function, whose backward is hidden."""
-    return not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+is_in_custom_function = internals.is_in_custom_function
 
 
 def recovered(batch: SequenceBatch, value: Any) -> Any:
@@ -126,13 +129,43 @@ def _run_plain(
     for each in targets:
         batch.journal.save_tensor(each)
     result = func(*args, **kwargs)
+    if batch.size_was_read and draws.is_draw(func):
+        draws.note_draw(for_each_row=False)
     if is_new and type(result) is Tensor:
         batch.journal.made[result] = batch.journal.clock
     return result
 
 
+def _run_as_stock(op: Op) -> Any:
+    """Also keep track of what makes the call look like the stock model's."""
+    batch, func, args = op.batch, op.func, op.args
+    if draws.is_draw(func) or draws.is_dropout(func):
+        has_rows = any(value.batch_axis is not None for value in op.followed)
+        if not has_rows and all(size.together is None for size in op.sizes):
+            op.draws_once = not batch.size_was_read
+            if not draws.is_dropout(func):
+                draws.note_draw(for_each_row=True)
+    operands = [(tensor, _role_of(tensor)) for tensor in op.tensors]
+    result = _run_followed(op)
+    for value in (result,) if type(result) is Sequences else _results(op, result):
+        if not any(value is tensor for tensor, _ in operands):
+            value.role = role_after(op.name or name_of(func), args, operands, value)
+    return result
+
+
+def _role_of(tensor: Tensor) -> Role:
+    if type(tensor) is Sequences:
+        return tensor.role
+    return Role.MASK if tensor.dtype is torch.bool else Role.PLAIN
+
+
+def report_faulty_rule(name: str, error: Exception) -> None:
+    """A rule has raised on arguments that torch accepts. That only costs time; tests fail on it."""
+    logging.getLogger("rfpad").debug("the rule for %s() raised %r", name, error)
+
+
 def _run_followed(op: Op) -> Any:
-    rule = RULES.get(op.func)
+    rule, fault = RULES.get(op.func), None
     if rule is not None:
         op.name = rule.name
         try:
@@ -141,6 +174,7 @@ def _run_followed(op: Op) -> Any:
             if is_final(error):
                 raise
             # The loop is the definition. If the call itself is wrong, it raises torch's error.
+            fault = None if isinstance(error, NoBatchedFormError) else error
         else:
             if not rule.is_composite:
                 _record(op, rule, result)
@@ -150,6 +184,8 @@ def _run_followed(op: Op) -> Any:
     name = name_of(op.func)
     loop.refuse_across_processes(name)
     result = loop.run_per_sequence(op)
+    if fault is not None and not loop.empty_rows(op.followed, op.count):
+        report_faulty_rule(name, fault)
     op.batch.report(f"{name}() has no batched form for these arguments")
     combining.record(op, _results(op, result), is_cellwise=False)
     return result

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import combining
+from rfpad.torch.ragged.following import combining, draws
 from rfpad.torch.ragged.following.op import Op
 from rfpad.torch.ragged.following.registry import name_of
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -29,6 +30,8 @@ from rfpad.torch.ragged.values.tensor import Aliases, Sequences
 from rfpad_torch import internals
 
 _doubled_axes: dict[Any, list[list[int]] | None] = {}
+_UNCHECKED = ("lstm", "gru", "rnn_tanh", "rnn_relu", "pack_padded_sequence", "pad_packed_sequence")
+"""Kernels that write out of bounds if their arguments do not fit each other."""
 
 
 def run_per_sequence(op: Op) -> Any:
@@ -36,7 +39,11 @@ def run_per_sequence(op: Op) -> Any:
     run = op.row_runner(contiguous=True)
     empty = empty_rows(op.followed, op.count)
     results: dict[int, Any] = {}
+    source = draws.generator_of(op.kwargs)
+    state = source.get_state() if op.draws_once else None
     for row in range(op.count):
+        if op.draws_once:
+            source.set_state(state)
         with contextlib.suppress(*([Exception] if row in empty else [])):
             results[row] = run(row)
     first = next(iter(results))
@@ -77,6 +84,8 @@ def join_plain(batch: SequenceBatch, rows: dict[int, Any]) -> Any:
         with contextlib.suppress(ValueError):  # arrays have no truth value
             if all(each is values[0] or each == values[0] for each in values):
                 return values[0]
+    if kinds == {np.ndarray} and all(np.array_equal(array, values[0]) for array in values):
+        return values[0]
     if kinds in ({int}, {float}):
         return make_size(batch, [rows.get(row, 0 * values[0]) for row in range(batch.count)])
     raise trees.StructureError(f"a {type(values[0]).__name__} differs between the sequences")
@@ -126,8 +135,10 @@ def _extent(
 
 def _trial(op: Op, change: Any) -> list[torch.Size] | None:
     """The shapes of the op's results on other arguments, or `None` if it fails on them."""
+    if name_of(op.func).strip("_") in _UNCHECKED:
+        return None
     try:
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.no_grad(), draws.kept(draws.generator_of(op.kwargs)):
             args, kwargs = op.mapped(change)
             result = op.func(*args, **kwargs)
     except Exception:
@@ -198,6 +209,7 @@ def grown_axes(one: Sequence[int], two: Sequence[int]) -> list[int]:
 def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> None:
     known = [each.batch_axis for each in op.followed if each.batch_axis is not None]
     is_dense = all(map(combining.has_whole, op.followed))
+    op.batch.has_guessed_layout = True
     op.mixes_rows = is_dense  # nothing is known of the op, so a loss must run it on the batch
     if grown is not None and len(grown) == 1:
         value.batch_axis = BatchAxis(grown[0])
@@ -220,7 +232,7 @@ def memory_of(tensor: Tensor) -> int:
     """A number that tensors share if they share memory."""
     try:
         return internals.storage_id(tensor)
-    except (NotImplementedError, RuntimeError):
+    except (NotImplementedError, RuntimeError, ValueError):  # the last for a lazy weight
         return id(tensor)
 
 

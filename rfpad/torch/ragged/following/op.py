@@ -38,6 +38,8 @@ class Op:
     """Whether a size among its arguments is a number to compute with, and not a shape."""
     keeps_scale = False
     """Whether it only sums or averages cells, on the way to a loss."""
+    draws_once = False
+    """Whether it draws random numbers that all sequences share."""
     combine: Callable[[], Any] | None = None
     """Computes the result over the real cells of the whole batch, if the rule knows how."""
 

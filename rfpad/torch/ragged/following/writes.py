@@ -19,6 +19,7 @@ from rfpad.torch.ragged.following.op import follow
 from rfpad.torch.ragged.following.registry import name_of
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
+from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, resized, same_lengths, sizes_of
 from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -152,6 +153,8 @@ def _added(target: Sequences, other: Any) -> bool:
     )
     if kinds[0] != kinds[1] or target.combine is not None or own[0].shape != given[0].shape:
         return False
+    if other.role is Role.MASK:
+        return False
     for tensor, residual in zip(own, given, strict=True):
         tensor.add_(residual)
     return True
@@ -163,7 +166,7 @@ def _adopt(batch: SequenceBatch, tensor: Tensor) -> None:
     is_own = (
         batch.journal.made.pop(tensor) is not None
         and type(tensor) is Tensor
-        and tensor._base is None
+        and internals.base_of(tensor) is tensor
     )
     if not is_own or internals.shares_storage(tensor):
         batch.diverge(reason)
@@ -203,7 +206,7 @@ def write(target: Sequences, value: Sequences) -> None:
     for (each, new), held in zip(updates, stored, strict=True):
         each.held, each.writes_seen, each._sizes = held, aliases.writes, None
         each.batch_axis = new.batch_axis or each.batch_axis
-        each.combine, each.is_cellwise = new.combine, new.is_cellwise
+        each.combine, each.is_cellwise, each.role = new.combine, new.is_cellwise, value.role
 
 
 def _storage_for(target: Sequences, value: Sequences) -> Storage:

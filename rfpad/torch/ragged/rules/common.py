@@ -33,6 +33,7 @@ from rfpad.torch.ragged.values.shapes import (
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.storage import Packed, Padded, split_for_packing
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 
 def extents_of(tensor: Tensor) -> Shape:
@@ -45,6 +46,8 @@ def extent_from(size: Any) -> Extent:
         return size if type(size) is int and size >= 0 else decline()
     if type(size.values[0]) is not int or min(size.values) < 0:
         decline()
+    if size.is_ragged and size.padded is not None and size.padded < max(size.values):
+        size.batch.has_answered_unpadded = True  # such as -length % 4
     return ragged(size.values, size.padded or 0) if size.is_ragged else int(size.values[0])
 
 
@@ -87,7 +90,8 @@ def broadcast(
     operands = list(operands)
     rank = max(len(extents_of(each)) for each in operands)
     followed = [each for each in operands if type(each) is Sequences]
-    where = shared_batch_axis(op, [moved(x.batch_axis, rank - len(x.extents)) for x in followed])
+    widest = sorted(followed, key=lambda x: -len(x.extents))
+    where = shared_batch_axis(op, [moved(x.batch_axis, rank - len(x.extents)) for x in widest])
     if where is not None and where != STACKED and op.count > 1:
         axis = where.axis - rank
         if axis not in ignored and all(x.extents[axis:][:1] == (1,) for x in followed):
@@ -108,7 +112,7 @@ def broadcast(
 
 def by_rows(op: Op, tensor: Tensor, axis: int) -> Tensor:
     """A plain tensor with a row for each sequence, as a model may keep one, is split by row."""
-    if type(tensor) is Sequences or isinstance(tensor, nn.Parameter):
+    if type(tensor) is Sequences or isinstance(internals.base_of(tensor), nn.Parameter):
         return tensor
     if not -tensor.dim() <= axis < tensor.dim() or tensor.shape[axis] != op.count:
         return tensor

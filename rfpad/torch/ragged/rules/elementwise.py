@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.following import writes
 from rfpad.torch.ragged.following.op import REQUIRED, Op, constant, decline, follow, needs_gradient
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
@@ -22,6 +23,7 @@ from rfpad.torch.ragged.values.shapes import Shape, has_padding, real_cells, siz
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.storage import Packed, Padded, split_for_packing
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 _COMPARISONS = """
     eq ne lt le gt ge less less_equal greater greater_equal not_equal T.__eq__ T.__ne__ T.__lt__
@@ -38,11 +40,12 @@ _QUOTIENTS = """
 _OTHER_ARITHMETIC = """
     T.__rdiv__ T.__rtruediv__ T.__rfloordiv__ T.__rmod__ pow T.__pow__ T.__rpow__ where
 """
-_BOUNDED = """
+_BOUNDED = f"""
     neg negative T.__neg__ abs absolute T.__abs__ sign sgn signbit floor ceil round trunc fix frac
     sin cos tanh atan arctan erf erfc sigmoid special.expit special.erf square relu F.relu6
     F.leaky_relu F.elu F.selu F.celu F.gelu F.silu F.mish F.hardswish F.hardsigmoid F.hardtanh
-    F.hardshrink F.softshrink F.tanhshrink F.softplus F.softsign F.logsigmoid F._threshold
+    F.hardshrink F.softshrink F.tanhshrink F.softplus F.softsign F.logsigmoid
+    {internals.PRIVATE_OPS["threshold"]}
     isnan isinf isfinite isposinf isneginf isclose nan_to_num logical_and logical_or logical_xor
     logical_not bitwise_and bitwise_or bitwise_xor bitwise_not T.__and__ T.__or__ T.__xor__
     T.__rand__ T.__ror__ T.__rxor__ T.__invert__ T.__lshift__ T.__rshift__ heaviside
@@ -53,6 +56,10 @@ _UNBOUNDED = """
     lerp addcmul addcdiv masked_fill torch.complex torch.polar torch.fill deg2rad rad2deg
 """
 _STAYS_FINITE = {each.split(".")[-1] for each in f"{_COMPARISONS} {_SUMS} {_BOUNDED}".split()}
+_TAKES_NUMBERS = {"fill", "relu", "round", "nan_to_num", "logit"} | {
+    name.removeprefix("F.") for name in _BOUNDED.split() if name.startswith("F.")
+}
+"""A tensor among their further arguments stands for a number or a switch."""
 _DIVIDES = {each.split(".")[-1] for each in _QUOTIENTS.split()}
 _PROMOTES = {
     each.split(".")[-1]
@@ -70,6 +77,10 @@ def elementwise(op: Op) -> Any:
     op.is_arithmetic, op.mixes_rows = True, any(each.together is not None for each in op.sizes)
     if not op.tensors:
         return follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
+    if op.args and type(op.args[0]) in (int, float) and not all(s.is_uniform for s in op.sizes):
+        decline()
+    if op.name in _TAKES_NUMBERS and any(value is not op.x for value in op.followed):
+        decline()
     if len(op.tensors) == 1:
         operands, shape = op.tensors, extents_of(op.tensors[0])
         where = op.followed[0].batch_axis if op.followed else None
@@ -135,10 +146,16 @@ def _on_padded(op: Op, operands: list[Tensor], shape: Shape, varies: bool) -> Te
         return tensor
 
     args, kwargs = op.mapped(padded)
+    if varies and op.name in ("clamp", "clip"):  # torch takes two numbers or two tensors
+        args, kwargs = trees.map_arguments(functools.partial(_as_tensor, args[0]), (args, kwargs))
     y = op.func(*args, **kwargs)
     y = y.to(common) if is_widened else y
     y = y if y.dim() > len(shape) else y[None]
     return y if real is None else cleaned(op, y, shape)
+
+
+def _as_tensor(like: Tensor, value: Any) -> Any:
+    return like.new_tensor(value) if type(value) in (int, float) else value
 
 
 def _has_scalars(op: Op) -> bool:
@@ -228,7 +245,7 @@ def like(op: Op) -> Any:
 
     def compute() -> Tensor:
         is_random = op.name.startswith(("rand", "bern"))
-        padded = x.padded(may_share=not is_random)
+        padded = x.padded(may_share=not is_random or op.draws_once)
         return op.run_on(filled(padded, x.extents, 0) if op.name == "bernoulli" else padded)  # type: ignore[no-any-return]
 
     return op.give(x.extents, x.batch_axis, compute)
@@ -242,7 +259,7 @@ def dropout(op: Op) -> Any:
         return x
     if op.name in ("dropout", "alpha_dropout"):
         if type(x.current()) is Padded:
-            return op.wrap(op.run_on(x.padded()), x.extents, x.batch_axis)
+            return op.wrap(op.run_on(x.padded(may_share=op.draws_once)), x.extents, x.batch_axis)
         return _mapped(op, x, op.run_on)
     if op.name[-1] == "d" and len(x.extents) != int(op.name[-2]) + 2:
         decline()
@@ -256,9 +273,11 @@ def dropout(op: Op) -> Any:
 @rule("prelu", composite=True)
 def prelu(op: Op) -> Any:
     x, (weight,) = op.x, op.parse(weight=REQUIRED)
+    op.require_constant(weight)
     if weight.numel() > 1:
         features(op, x, 1)
     slope = weight.reshape(-1, *[1] * (len(x.extents) - 2)) if weight.numel() > 1 else weight[0]
+    x = x.to(torch.prelu(x.held.tensor.new_zeros(1), weight.flatten()[:1]).dtype)  # for autocast
     return torch.where(x > 0, x, x * slope.to(x.dtype))
 
 

@@ -39,7 +39,7 @@ def filled_tensor(op: Op) -> Any:
         shared = func(*first, shape, *value, **kwargs)
         op.batch.journal.made[shared] = op.batch.journal.clock
         return shared
-    rows = op.count if op.name.startswith("rand") else 1
+    rows = op.count if op.name.startswith("rand") and not op.draws_once else 1
     padded = func(*first, [rows, *sizes_of(shape)], *value, **kwargs)
     return op.wrap(padded, shape, batch_axis_among(wanted))
 

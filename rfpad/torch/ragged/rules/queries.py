@@ -13,6 +13,7 @@ from rfpad.torch.ragged.following.registry import functions
 from rfpad.torch.ragged.values.shapes import cell_counts
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 Query = Callable[..., Any]
 
@@ -38,9 +39,10 @@ _OF_STORAGE = """
     T.is_sparse T.is_quantized T.is_mkldnn T.is_leaf T.grad_fn T.itemsize T.element_size
     T.get_device T.is_contiguous T.is_inference is_floating_point is_complex is_signed
 """
-_OF_MEMORY = """
+_OF_MEMORY = f"""
     T.numpy T.__array__ T.__dlpack__ T.data_ptr T.stride T.storage_offset T.untyped_storage
-    T.storage T._base as_strided T.register_hook T.retain_grad T.backward T.grad T.__reduce_ex__
+    T.storage as_strided T.register_hook T.retain_grad T.backward T.grad T.__reduce_ex__
+    {internals.PRIVATE_OPS["base"]}
 """
 QUERIES.update({func: _ask_storage(func) for _, func in functions(_OF_STORAGE)})
 QUERIES.update({func: _diverge(name) for name, func in functions(_OF_MEMORY)})

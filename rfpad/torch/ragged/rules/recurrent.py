@@ -1,26 +1,37 @@
 """Recurrent layers run to each sequence's own end, in both directions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from rfpad.torch.ragged.following.op import Op, decline
-from rfpad.torch.ragged.following.registry import rule
-from rfpad.torch.ragged.rules.common import by_rows, features, filled
+from rfpad.torch.ragged.following.op import Op, decline, follow, number
+from rfpad.torch.ragged.following.registry import RULES, Rule, rule
+from rfpad.torch.ragged.rules.common import by_rows, extent_from, features, filled
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
     has_padding,
     lengths_along,
+    ragged,
+    resized,
+    same_lengths,
     size_of,
 )
+from rfpad.torch.ragged.values.sizes import derive, make_size
+from rfpad.torch.ragged.values.storage import Padded
+from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 
 @rule("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
 def recurrent(op: Op) -> Any:
     x = op.x
+    if len(op.args) > 1 and len(x.extents) == 2 and not op.kwargs:
+        return _on_packed_input(op)
     if len(x.extents) != 3 or op.kwargs:
-        decline()  # the model has packed its input itself
+        decline()
     _, first, weights, *options, batch_first = op.args
     op.require_constant(weights)
     features(op, x, -1)
@@ -29,7 +40,7 @@ def recurrent(op: Op) -> Any:
     given = [
         by_rows(op, each, 1) if rows == 1 else each for each in (first if is_lstm else [first])
     ]
-    if any(op.lift(each).extents[1] != rows for each in given):
+    if not all(same_lengths(op.lift(state).extents[1], rows) for state in given):
         decline()
     states = [op.lift(each).padded().transpose(0, 1).flatten(1, 2) for each in given]
     padded = x.padded() if batch_first else x.padded().transpose(1, 2)
@@ -59,3 +70,87 @@ def recurrent(op: Op) -> Any:
     ]
     y = y if batch_first else y.transpose(1, 2)
     return op.wrap(y, (*x.extents[:2], y.shape[-1]), x.batch_axis), *results
+
+
+def _one_sequence_each(op: Op, batch_sizes: Any) -> None:
+    """Decline unless each `PackedSequence` holds one sequence, whose frames are then its data."""
+    if type(batch_sizes) is not Sequences or (batch_sizes.packed() != 1).any():
+        decline()
+
+
+def _on_packed_input(op: Op) -> Any:
+    data, batch_sizes, *rest = op.args
+    _one_sequence_each(op, batch_sizes)
+    frames = op.wrap(data.padded()[:, :, None], (data.extents[0], 1, data.extents[1]), BatchAxis(1))
+    frames.batch_axis = data.batch_axis and BatchAxis(1)
+    y, *last = follow(op.func, frames, *rest, False)
+    return op.wrap(y.padded()[:, :, 0], (y.extents[0], y.extents[2]), data.batch_axis), *last
+
+
+def _pack(op: Op) -> Any:
+    x, (lengths, batch_first) = op.x, op.args[1:]
+    lengths = op.lift(by_rows(op, lengths, 0))
+    if len(x.extents) < 2 or x.extents[0 if batch_first else 1] != 1 or lengths.extents != (1,):
+        decline()
+    time = x.extents[1 if batch_first else 0]
+    counts = lengths.padded().flatten().tolist()
+    if not all(
+        0 < n <= most for n, most in zip(counts, lengths_along(time, op.count), strict=True)
+    ):
+        decline()
+    extent, where = ragged(counts), x.batch_axis and BatchAxis(0)
+    padded = resized(x.padded().squeeze(1 if batch_first else 2), 0, extent.size)
+    ones = torch.ones(1, extent.size, dtype=torch.int64, device="cpu")
+    return op.wrap(padded, (extent, *x.extents[2:]), where), op.wrap(ones, (extent,), None)
+
+
+def _unpack(op: Op) -> Any:
+    data, (batch_sizes, batch_first, value, total) = op.x, op.args[1:]
+    _one_sequence_each(op, batch_sizes)
+    time, rest = data.extents[0], data.extents[1:]
+    counts = make_size(op.batch, lengths_along(time, op.count), size_of(time))
+    extent = extent_from(derive(max, counts, number(total)))
+    if type(number(total)) is int:
+        extent = size_of(extent)
+    padded = filled(data.padded(), data.extents, value, [0])
+    gaps = [0, 0] * len(rest) + [0, size_of(extent) - size_of(time)]
+    padded = torch.constant_pad_nd(padded, gaps, value).unsqueeze(1 if batch_first else 2)
+    shape = (1, extent, *rest) if batch_first else (extent, 1, *rest)
+    where = data.batch_axis and BatchAxis(0 if batch_first else 1)
+    lengths = Padded(torch.tensor(counts.values, device="cpu")[:, None])
+    return op.wrap(padded, shape, where), op.wrap(lengths, (1,), data.batch_axis and BatchAxis(0))
+
+
+RULES[internals.pack_padded] = Rule(_pack, "pack_padded_sequence", "never", False, False)
+RULES[internals.pad_packed] = Rule(_unpack, "pad_packed_sequence", "never", False, False)
+
+
+def with_split_state(
+    module: nn.Module,
+    args: Any,
+    kwargs: dict[str, Any],
+    split: Callable[[Tensor, int, int], Tensor],
+) -> tuple[Any, dict[str, Any]]:
+    """The arguments of a recurrent layer, whose state may hold the whole batch.
+
+    A model keeps such a state between calls. `split` gets each of its tensors, with the batch axis
+    and the number of rows in the layer's input.
+    """
+    if not isinstance(module, nn.RNNBase | nn.RNNCellBase) or not args:
+        return args, kwargs
+    x, is_cell = args[0], isinstance(module, nn.RNNCellBase)
+    if isinstance(x, rnn.PackedSequence):
+        rows = x.batch_sizes[0]
+    elif isinstance(x, Tensor) and x.dim() == 3 - is_cell:
+        rows = x.shape[0 if is_cell or module.batch_first else 1]
+    else:
+        return args, kwargs
+
+    def own(state: Any) -> Any:
+        if type(state) in (tuple, list):
+            return type(state)(map(own, state))
+        is_whole = type(state) is Tensor and state.dim() == 3 - is_cell
+        is_whole = is_whole and state.shape[1 - is_cell] > 1
+        return split(state, 1 - is_cell, int(rows)) if is_whole else state
+
+    return (x, *map(own, args[1:])), {name: own(value) for name, value in kwargs.items()}

@@ -37,6 +37,7 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.storage import Padded
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 _NEUTRAL = {"sum": 0, "nansum": 0, "prod": 1, "any": 0, "all": 1, "count_nonzero": 0}
 _HIGHEST_WINS = ("max", "amax", "argmax", "logsumexp")
@@ -267,7 +268,7 @@ def glu(op: Op) -> Any:
     return op.give(shape, x.batch_axis, compute)
 
 
-@rule("T._is_all_true T._is_any_true torch._is_all_true torch._is_any_true", composite=True)
+@rule(internals.PRIVATE_OPS["checks"], composite=True)
 def checked_truth(op: Op) -> Any:
     return op.x.all() if "all" in op.name else op.x.any()
 

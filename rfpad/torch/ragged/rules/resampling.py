@@ -185,7 +185,7 @@ def _taps(x: Sequences, axis: int, extent: Extent, options: Any) -> tuple[Any, A
         if old and new:
             impulses = torch.eye(old, dtype=dtype, device="cpu")
             matrix[:old, row, :new] = _on_one_axis(impulses, axis, len(x.extents) - 2, new, options)
-    cells = np.argsort(matrix == 0, 0, kind="stable")[: max((matrix != 0).sum(0).max(), 1)]
+    cells = np.argsort(matrix == 0, 0, kind="stable")[: max((matrix != 0).sum(0).max(initial=0), 1)]
     weights = np.take_along_axis(matrix, cells, 0)
     return np.where(weights == 0, cells[:1], cells), weights
 

@@ -92,6 +92,9 @@ def squeeze(op: Op) -> Any:
     if {True, False} in is_one.values():
         decline()
     gone = [axis for axis in named if True in is_one[axis]]
+    if dim is None and op.count > 1 and holds_batch(x, gone):
+        op.batch.has_squeezed_rows = True
+        gone = [axis for axis in gone if not (op.batch.keeps_rows and holds_batch(x, [axis]))]
     shape = tuple(each for axis, each in enumerate(x.extents) if axis not in gone)
     return _reshaped(op, x, shape, without(x.batch_axis, gone))
 
@@ -134,7 +137,11 @@ def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Any:
         shape[free[0]] = _remaining(x.extents, shape, total, known)
     if len(free) > 1 or cell_counts(shape, op.count) != total:
         decline()
-    return _reshaped_to(op, x, tuple(shape), batch_axis_among(wanted))
+    spelt = batch_axis_among(wanted)
+    # In `view(1, -1)`, a stock batch goes into the -1, unless the 1 comes from `len(x)`.
+    where = _batch_axis_after(x, tuple(shape))
+    op.batch.has_guessed_layout |= bool(free and where and not spelt and where.axis != free[0])
+    return _reshaped_to(op, x, tuple(shape), spelt)
 
 
 def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Extent:

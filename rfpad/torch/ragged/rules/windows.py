@@ -135,6 +135,7 @@ def torch_op(op: Op) -> Any:
     op.require_constant(*given.values())
     weight, bias = given.pop("weight", None), given.pop("bias", None)
     is_unusual = given.pop("return_indices", None) or given.pop("divisor_override", None)
+    is_unusual = is_unusual or not (x.dtype.is_floating_point or "max" in op.name)
     if is_unusual or len(x.extents) not in (rank + 1, rank + 2):
         decline()
     layer = _described(kind, rank, weight, given)

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts, run_alone
 from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
-from rfpad.torch.ragged.running import hooks, showing
+from rfpad.torch.ragged.rules import recurrent
+from rfpad.torch.ragged.running import hooks, showing, type_tests
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, containers_of
+from rfpad.torch.ragged.values.padding import split
 from rfpad.torch.ragged.values.shapes import has_padding
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import scope_of
 
 _ATOMS = frozenset({Sequences, Tensor, type(None), bool, int, float, str})
+_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 class ModelCall:
@@ -33,10 +36,26 @@ class ModelCall:
         """The scopes whose modules are running."""
         self.one_by_one: dict[str, str] = {}
         self.is_rehearsal = False
-        """Whether the call only runs up to the first layer, to see what that layer gets."""
+        """Whether the call only shows what the model would do. It fires no hooks."""
+        self.ran_alone: dict[nn.Module, str] = {}
+        """The modules that ran once per sequence, with the reasons."""
+        self.planned: dict[nn.Module, str] = {}
+        """The modules that go straight to that, because a rehearsal has shown that they must."""
+        self.risks_hooks = False
+        """Whether the sequences could disagree in a module after hooks inside it have fired."""
+        self.has_repeated_hooks = False
+        self.line = ""
+        """The line of the model that made the most recent module run once per sequence."""
+        self._hooks, self._hooks_before = 0, [0]
+        """How many modules with hooks have been called: so far, and before each running module."""
         self.before_change: Callable[[], None] = lambda: None
         """Called before the model sets an attribute, which other threads could see."""
         batch.report, batch.place = self.report, self.place
+        batch.is_training = lambda: batch.is_one_call and self.stack[-1].training
+        batch.on_question = self._note_question
+
+    def _note_question(self) -> None:
+        self.risks_hooks |= self._hooks > self._hooks_before[-1]
 
     @functools.cached_property
     def _names(self) -> dict[nn.Module, str]:
@@ -52,8 +71,8 @@ class ModelCall:
         """Note that the running module, or an op in it, runs once per sequence."""
         if not self.may_fall_back:
             raise LengthsError(
-                f"{self.place()} would have to run once per sequence, because {reason}. Allow "
-                "that with fallback=True."
+                f"{self.place()} would have to run once per sequence, because {reason}"
+                f"{places.at(self.line or places.current_line())}. Allow that with fallback=True."
             )
         name = self._running_name()
         if name not in self.one_by_one:
@@ -70,6 +89,7 @@ class ModelCall:
         if not hooks.has_hooks(module):
             return self._forward(module, args, kwargs)
         batch = self.batch
+        self._hooks += 1
         invoke = None if self.is_rehearsal else functools.partial(showing.invoke, batch)
         return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, batch.journal)
 
@@ -83,7 +103,10 @@ class ModelCall:
         mark, outer, size_was_read = len(journal.changes), journal.started, batch.size_was_read
         journal.started = journal.clock = journal.clock + 1
         self.stack.append(module)
+        self._hooks_before.append(self._hooks)
         try:
+            if batch.is_one_call:
+                args, kwargs = recurrent.with_split_state(module, args, kwargs, self._split_state)
             self.save_module(module, is_changing=False)
             for each in (*args, *kwargs.values()):
                 for part in () if type(each) in _ATOMS else mutable_parts(each):
@@ -92,13 +115,30 @@ class ModelCall:
             if reason is None:
                 return result
             with watched_by(None):
+                self.refuse_shards(module, reason)
                 journal.undo_since(mark)
                 batch.size_was_read = size_was_read
                 return self._alone_inside(module, forward, (args, kwargs), reason)
         finally:
             self.stack.pop()
+            self._hooks_before.pop()
             journal.started = outer
             journal.forget_since(mark)
+
+    def _split_state(self, state: Tensor, axis: int, rows: int) -> Tensor:
+        if rows != 1 or state.shape[axis] != self.batch.count:
+            return state
+        with watched_by(None):
+            return split(self.batch, state, {}, axis, left=False)
+
+    def refuse_shards(self, module: nn.Module, reason: str) -> None:
+        """A sharded module gathers its weights in step with the other ranks, once for each call."""
+        if any(is_sharded(part) for part in module.modules() if part is not module):
+            raise LengthsError(
+                f"{self.place()} would have to run once per sequence, because {reason}"
+                f"{places.at(self.line)}. It cannot, since modules inside it are sharded. Shard "
+                "only that module as a whole, or use DistributedDataParallel."
+            )
 
     def attempt(
         self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -109,6 +149,10 @@ class ModelCall:
             raise batch.divergence  # the caller's code has swallowed it
         if isinstance(module, torch.jit.ScriptModule):
             return None, "it is TorchScript, which rfpad cannot see into"
+        if module in self.planned:
+            return None, self.planned[module]
+        if type_tests.tests_exact_types(module, forward):
+            return None, "its Python code tests for the exact type of a number"
         result, failure = None, None
         try:
             result = forward(*args, **kwargs)
@@ -117,13 +161,14 @@ class ModelCall:
         except Exception as error:
             if is_final(error):
                 raise
+            self.line = places.line_of_error(error)
             text = str(error).partition("\n")[0][:200]
             failure = f"it cannot be followed on the batch ({type(error).__name__}: {text})"
         if batch.divergence is None:
             return result, failure
         if batch.divergence.whole_model and len(self.stack) > 1:
             raise batch.divergence
-        reason, batch.divergence = batch.divergence.reason, None
+        reason, self.line, batch.divergence = batch.divergence.reason, batch.divergence.line, None
         return None, reason
 
     def _alone_inside(
@@ -141,15 +186,23 @@ class ModelCall:
     ) -> Any:
         if len(self.stack) > 1 and (self.batch.before_layer or self.batch.shadows):
             self.batch.diverge(reason, whole_model=True)
+        self.refuse_shards(module, reason)
         self.report(reason)
+        self.ran_alone[module] = reason
+        self.has_repeated_hooks |= self._hooks > self._hooks_before[-1]
         inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
         is_padded = any(has_padding(each.extents) for each in inputs)
         why, scopes = f"{self.place()} does, since {reason}", list(self.scopes)
 
         def prepare(run: SequenceRun) -> None:
             run.before_change = self.before_change
-            run.scopes = list(scopes)
+            run.scopes, run.is_silent = list(scopes), run.is_trial or self.is_rehearsal
             run.why_alone = why if is_padded and not run.is_trial else None
 
         is_root = len(self.stack) == 1
         return run_alone(self.batch, module, forward, arguments, prepare, is_root=is_root)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether it is under `fully_shard` or `FullyShardedDataParallel`."""
+    return any(kind.__name__ in _SHARDED for kind in type(module).__mro__)

@@ -33,6 +33,8 @@ def run_inside(
     scope: Any, forward: Callable[..., Any], find: FindLengths, arguments: Any, source: str = ""
 ) -> Any:
     running = THREAD.run or THREAD.call
+    if THREAD.run is not None and THREAD.run.is_stock:
+        return forward(*arguments[0], **arguments[1])
     running.scopes.append(scope)
     try:
         whole = WholeCall(list(running.scopes), forward, scope.options, source)
@@ -67,7 +69,7 @@ def _followed(whole: WholeCall, find: FindLengths, arguments: Any) -> Any:
         return arguments
     if set(known) - set(wanted):
         batch.diverge("it gives a submodule lengths for other axes")
-    return splitter.followed(batch)
+    return splitter.arguments.replaced(splitter.followed(batch))
 
 
 def _cropped(whole: WholeCall, n: NDArray[Any] | None, arguments: Any) -> Any:
@@ -78,4 +80,4 @@ def _cropped(whole: WholeCall, n: NDArray[Any] | None, arguments: Any) -> Any:
             "a submodule with lengths of its own got several sequences, in a part of the model "
             "that runs once per sequence. Call that submodule on its own."
         )
-    return whole.take_apart(n, *arguments).alone(slice(0, len(n)))
+    return whole.take_apart(n, *arguments).alone(range(len(n)))

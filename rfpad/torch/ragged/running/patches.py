@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from rfpad import engine
+from rfpad.torch.ragged.following import draws
 from rfpad.torch.ragged.rules.windows import rfpad_op
 from rfpad.torch.ragged.running import checkpointing, hooks
 from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
@@ -63,6 +64,8 @@ def installed(undo: contextlib.ExitStack) -> None:
     for name in _CHANGERS.split():
         replace(nn.Module, name, _changing)
     for owner, name, wrap in checkpointing.replacements(installed):
+        replace(owner, name, wrap)
+    for owner, name, wrap in draws.replacements():
         replace(owner, name, wrap)
     undo.enter_context(nn.modules.module.register_module_forward_pre_hook(hooks.guard))
     engine.interceptors.append(rfpad_op)

@@ -1,8 +1,9 @@
 """A call from the user's padded arguments to the user's padded results."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -11,12 +12,13 @@ from torch import nn
 from rfpad import engine
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.fallback import SequenceError
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.alone.trials import TrialError, findings_about, trial
-from rfpad.torch.ragged.boundary import choosing, given_lengths, outputs
+from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts
+from rfpad.torch.ragged.alone.trials import findings_about
+from rfpad.torch.ragged.boundary import checking, choosing, given_lengths, outputs, results, rows
 from rfpad.torch.ragged.boundary.arguments import Arguments
 from rfpad.torch.ragged.boundary.options import Options as Options
+from rfpad.torch.ragged.boundary.results import Results
+from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import PerSequence, Splitter
 from rfpad.torch.ragged.errors import (
     Divergence,
@@ -25,11 +27,11 @@ from rfpad.torch.ragged.errors import (
     UnjoinableError,
     refuse_to_compile,
 )
-from rfpad.torch.ragged.following import statistics
+from rfpad.torch.ragged.following import draws, statistics
 from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.rules.windows import depends_on_padding
-from rfpad.torch.ragged.running import patches
-from rfpad.torch.ragged.running.call import ModelCall
+from rfpad.torch.ragged.running import failures, hooks, patches
+from rfpad.torch.ragged.running.call import ModelCall, is_sharded
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -37,11 +39,32 @@ from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad_torch import internals
 
 
+class _Way(NamedTuple):
+    """How to run a call. The first three are explained in `SequenceBatch`."""
+
+    keeps_padding: bool = False
+    keeps_rows: bool = False
+    answers_for_batch: bool = False
+    is_rehearsal: bool = False
+    planned: Mapping[nn.Module, str] = {}
+
+
 class _FirstLayer(BaseException):
-    """Ends a rehearsal."""
+    """Ends a rehearsal at the first layer."""
 
     def __init__(self, misreads: bool) -> None:
         self.misreads = misreads
+
+
+class _Rehearsed(BaseException):
+    """Ends a rehearsal of the whole call, which undoes all that it did."""
+
+    def __init__(self, way: _Way, risks_hooks: bool) -> None:
+        self.way, self.risks_hooks = way, risks_hooks
+
+
+class _NeedsRows(BaseException):
+    """The model has failed after `squeeze()` dropped the batch axis."""
 
 
 class WholeCall:
@@ -52,7 +75,7 @@ class WholeCall:
     ) -> None:
         self._scopes, self._forward, self._options, self._source = scopes, forward, options, source
         self._model: nn.Module = scopes[-1].model
-        self._before_change: Callable[[], None] = lambda: None
+        self._sampler, self._findings = Sampler(scopes, forward), findings_about(self._model)
         self._left = options.side == "left"
 
     def run(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
@@ -60,60 +83,55 @@ class WholeCall:
         if internals.is_jit_tracing():
             refuse_to_compile()
 
-        def run(turn: Turn) -> tuple[Any, dict[str, str]]:
-            self._before_change = turn.take
-            return self._run_any_way(self.take_apart(n, args, kwargs), turn)
+        def run(turn: Turn) -> tuple[Results, Splitter]:
+            self._sampler.before_change = turn.take
+            splitter = self.take_apart(n, args, kwargs)
+            found = self._run_any_way(splitter, turn, self._best_way(splitter, turn))
+            has_fill = self._options.fill is not None
+            found = results.with_stock_padding(found, splitter, self._sampler, has_fill=has_fill)
+            return found, splitter
 
         with patches.installed(), patches.without_compiler():
-            (result, edits), one_by_one = take_turns(self._model, run)
-        for key, added in edits.items():
-            given = args[key] if isinstance(key, int) else kwargs[key]
-            (given.update if isinstance(given, dict) else given.extend)(added)
-        return result, one_by_one
-
-    def _run_any_way(self, splitter: Splitter, turn: Turn) -> tuple[Any, dict[str, str]]:
-        keeps_padding = self._has_old_layers()
-        try:
-            try:
-                return self._run(splitter, turn, keeps_padding)
-            except Restart:
-                keeps_padding = True
-                return self._run(splitter, turn, keeps_padding)
-        except UnjoinableError:
-            # A loss may take counts into Python, as in float(correct) / float(total). If the model
-            # returns nothing else, those can be the counts of the whole batch.
-            with contextlib.suppress(Divergence, UnjoinableError):
-                return self._run(splitter, turn, keeps_padding, answers_for_batch=True)
-            raise
+            found, splitter = take_turns(self._model, run)
+        return results.delivered(found, splitter), found.one_by_one
 
     def take_apart(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> Splitter:
         """Decide which axes of which arguments hold the batch and the padding."""
-        arguments = Arguments(self._forward, args, kwargs, len(n), self._source)
-        shape, axes = arguments.input.shape, self._options.axes
-        choices = given_lengths.choices(n, shape, axes, left=self._left)
-        splitters = [Splitter(arguments, each, left=self._left) for each in choices]
-        splitter = choosing.choose_axes(splitters, self._rehearse, self._try)
+        splitter = self.find_axes(n, args, kwargs)
         splitter.check_masks()
-        choosing.choose_readings(self._model, splitter, self._try)
+        self.read_arguments(splitter)
         return splitter
 
-    def _try(self, arguments: tuple[Any, dict[str, Any]]) -> Any:
-        run = SequenceRun(SequenceBatch(1), 0, copies=1)
-        run.scopes, run.before_change = list(self._scopes), self._before_change
-        run.enter(self._model)
-        return trial(run, lambda: self._with_edits(*arguments[0], **arguments[1]))
+    def find_axes(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> Splitter:
+        """Decide which axes of the input the lengths belong to."""
+        arguments = Arguments(self._forward, args, kwargs, len(n), self._source, self._options)
+        arguments.check_names(self._model)
+        self._sampler.count = len(n)
+        if self._source.endswith("mask") and n.ndim > 1 and n.max() <= 1:
+            n = n != 0
+        shape, axes = arguments.input.shape, self._options.axes
+        choices = given_lengths.choices(n, shape, axes, left=self._left)
+        splitters = [Splitter(arguments, ragged, left=self._left) for ragged in choices]
+        return choosing.choose_axes(splitters, self._misreads, self._sampler)
 
-    def _rehearse(self, splitter: Splitter) -> bool | None:
+    def read_arguments(self, splitter: Splitter) -> None:
+        """Decide how the other arguments are split and cropped."""
+        with torch.no_grad():
+            rows.choose_batch_axes(splitter, self._sampler)
+            rows.choose_relative_lengths(splitter, self._sampler)
+            choosing.choose_crops(splitter, self._sampler)
+
+    def _misreads(self, splitter: Splitter) -> bool | None:
         """Whether the first layer takes a ragged axis for its features, if one is reached."""
 
         def stop(misreads: bool) -> None:
             raise _FirstLayer(misreads)
 
         try:
-            with self._new_call(splitter) as call, torch.no_grad(), torch.random.fork_rng([]):
-                call.is_rehearsal = call.may_fall_back = True
-                call.batch.before_layer = stop
-                self._follow(call, *splitter.followed(call.batch))
+            with self._new_call(splitter, _Way(is_rehearsal=True)) as call, draws.kept():
+                call.may_fall_back, call.batch.before_layer = True, stop
+                with torch.no_grad():
+                    self._follow(call, splitter.arguments.replaced(splitter.followed(call.batch)))
                 call.batch.journal.undo_since(0)
         except _FirstLayer as layer:
             return layer.misreads
@@ -121,11 +139,59 @@ class WholeCall:
             pass
         return None
 
+    def _best_way(self, splitter: Splitter, turn: Turn) -> _Way:
+        """A hook cannot be undone, so a rehearsal without hooks finds the parts that fall back."""
+        way = _Way(self._has_old_layers(), ("keeps rows", splitter.outline()) in self._findings)
+        if not self._findings.get("risks hooks", True) or splitter.count == 1:
+            return way
+        parts = list(self._model.modules())
+        if not any(map(hooks.has_hooks, parts[1:])) or any(map(is_sharded, parts)):
+            return way
+        try:
+            with draws.kept(), warnings.catch_warnings(action="ignore"):
+                self._run_any_way(splitter, turn, way._replace(is_rehearsal=True))
+        except _Rehearsed as rehearsed:
+            way, self._findings["risks hooks"] = rehearsed.way, rehearsed.risks_hooks
+        except Exception:  # the model may need its hooks, and the real call will show the rest
+            self._findings["risks hooks"] = False
+        return way
+
+    def _has_old_layers(self) -> bool:
+        """A guess that saves a restart. Each call with padding corrects it."""
+        if "old layers" not in self._findings:
+            self._findings["old layers"] = any(
+                depends_on_padding(engine.cached_plan(layer.behavior, layer._recipe.layer))
+                for layer in self._model.modules()
+                if isinstance(layer, VersionedLayer) and hasattr(layer, "_recipe")
+            )
+        return bool(self._findings["old layers"])
+
+    def _run_any_way(self, splitter: Splitter, turn: Turn, way: _Way) -> Results:
+        try:
+            return self._run(splitter, turn, way)
+        except Restart:
+            if way.keeps_padding:
+                raise
+            return self._run_any_way(splitter, turn, way._replace(keeps_padding=True))
+        except _NeedsRows:
+            found = self._run_any_way(splitter, turn, way._replace(keeps_rows=True))
+            self._findings["keeps rows", splitter.outline()] = True
+            return found
+        except UnjoinableError:
+            # A loss may take counts into Python, as in float(correct) / float(total). If the model
+            # returns nothing else, those can be the counts of the whole batch.
+            with contextlib.suppress(Divergence, UnjoinableError):
+                return self._run(splitter, turn, way._replace(answers_for_batch=True))
+            raise
+
     @contextlib.contextmanager
-    def _new_call(self, splitter: Splitter, keeps_padding: bool = False) -> Iterator[ModelCall]:
-        batch = SequenceBatch(splitter.count, left=self._left, keeps_padding=keeps_padding)
+    def _new_call(self, splitter: Splitter, way: _Way) -> Iterator[ModelCall]:
+        batch = SequenceBatch(splitter.count, left=self._left, keeps_padding=way.keeps_padding)
+        batch.is_one_call, batch.purpose = True, splitter.outline()
+        batch.keeps_rows, batch.answers_for_batch = way.keeps_rows, way.answers_for_batch
         call = ModelCall(self._model, batch, may_fall_back=self._options.fallback)
-        call.scopes, call.before_change = list(self._scopes), self._before_change
+        call.scopes, call.before_change = list(self._scopes), self._sampler.before_change
+        call.is_rehearsal, call.planned = way.is_rehearsal, dict(way.planned)
         # Forward gradients are off in a reentrant checkpoint, which is no part of the model.
         outside = internals.set_forward_grad_enabled(not torch.is_inference_mode_enabled())
         with outside, watched_by(None, call=call, batch=batch, row=None, run=None):
@@ -141,94 +207,80 @@ class WholeCall:
                 batch.escaped.clear()
                 batch.journal.changes.clear()
 
-    def _follow(self, call: ModelCall, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
-        for _, each in trees.walk((args, kwargs)):
-            if type(each) is PerSequence:
-                return None, f"its argument {each.name} has a Python object for each sequence"
+    def _follow(self, call: ModelCall, arguments: Any) -> tuple[Any, str | None]:
+        for _, part in trees.walk(arguments):
+            if type(part) is PerSequence:
+                return None, f"its argument {part.name} has a Python object for each sequence"
         call.save_module(self._model, is_changing=False)
+        for container in mutable_parts((*arguments[0], *arguments[1].values())):
+            call.batch.journal.add(SavedItems(container))
         with watched_by(FollowingMode()):
-            return call.attempt(self._model, self._with_edits, args, kwargs)
+            return call.attempt(self._model, self._sampler.forward, *arguments)
 
-    def _with_edits(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[Any, Any]]:
-        """The model's result, and what it has added to the lists and dicts that it was given."""
-        named: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        saved = {k: SavedItems(v.copy()) for k, v in named.items() if type(v) in (list, dict)}
-        named |= {key: each.target for key, each in saved.items()}
-        result = self._forward(*map(named.get, range(len(args))), **{k: named[k] for k in kwargs})
-        edits: dict[Any, Any] = {}
-        for key, each in saved.items():
-            if each.has_changed() and isinstance(each.items, dict):
-                edits[key] = {k: v for k, v in each.target.items() if v is not each.items.get(k)}
-            elif each.has_changed():
-                edits[key] = each.target[len(each.items) :]
-        return result, edits
-
-    def _has_old_layers(self) -> bool:
-        """A guess that saves a restart. Each call with padding corrects it."""
-        findings = findings_about(self._model)
-        if "old layers" not in findings:
-            findings["old layers"] = any(
-                depends_on_padding(engine.cached_plan(each.behavior, each._recipe.layer))
-                for each in self._model.modules()
-                if isinstance(each, VersionedLayer) and hasattr(each, "_recipe")
-            )
-        return bool(findings["old layers"])
-
-    def _run(
-        self, splitter: Splitter, turn: Turn, keeps_padding: bool, answers_for_batch: bool = False
-    ) -> tuple[Any, dict[str, str]]:
-        with self._new_call(splitter, keeps_padding) as call:
+    def _run(self, splitter: Splitter, turn: Turn, way: _Way) -> Results:
+        with self._new_call(splitter, way) as call:
             batch = call.batch
-            batch.answers_for_batch = answers_for_batch
-            arguments = splitter.followed(batch)
-            result, reason = self._follow(call, *arguments)
+            values = splitter.followed(batch)
+            outcome, reason = self._follow(call, splitter.arguments.replaced(values))
             if reason is None:
                 try:
-                    result = self._for_user(batch, result, ran_alone=False)
+                    outcome = checking.checked(batch, splitter, self._sampler, outcome)
+                    found = self._for_user(call, splitter, outcome, values, ran_alone=False)
                     statistics.settle(batch)
                 except Divergence as divergence:
                     reason, batch.divergence = divergence.reason, None
             turn.check()
-            if reason is not None and answers_for_batch:
+            if reason is not None and way.answers_for_batch:
                 raise Divergence(reason)
             if reason is not None:
+                call.refuse_shards(self._model, reason)
                 batch.journal.undo_since(0)
                 batch.escaped.clear()
-                result = self._alone(call, splitter, arguments, reason)
+                found = self._alone(call, splitter, values, reason)
             turn.check()
-            outputs.settle_attributes(batch, int(splitter.ragged.lengths.prod(1).argmax()))
+            if way.is_rehearsal:
+                planned = way._replace(is_rehearsal=False, planned=call.ran_alone)
+                raise _Rehearsed(planned, call.risks_hooks or call.has_repeated_hooks)
+            outputs.settle_attributes(batch, splitter.longest)
             if splitter.has_padding:
-                findings_about(self._model)["old layers"] = batch.ran_old_layer
-            return result, call.one_by_one
+                self._findings["old layers"] = batch.ran_old_layer
+            if call.has_repeated_hooks:
+                self._findings["risks hooks"] = True
+                warnings.warn(_REPEATED_HOOKS, stacklevel=1)
+            return found
 
-    def _for_user(self, batch: SequenceBatch, result: Any, *, ran_alone: bool) -> Any:
+    def _for_user(
+        self, call: ModelCall, splitter: Splitter, outcome: Any, values: Any, *, ran_alone: bool
+    ) -> Results:
         fill = self._options.fill
-        fill = None if batch.ran_old_layer and not fill else fill or 0
-        return outputs.for_user(batch, result, fill, ran_alone=ran_alone)
+        if fill is None and not call.batch.ran_old_layer:
+            fill = 0
+        outcome = checking.in_stock_form(call.batch, splitter, self._sampler, outcome)
+        outcome = outputs.for_user(call.batch, outcome, fill, ran_alone=ran_alone)
+        return Results(outcome, results.written_leaves(splitter, values), call.one_by_one)
 
-    def _alone(self, call: ModelCall, splitter: Splitter, arguments: Any, reason: str) -> Any:
+    def _alone(self, call: ModelCall, splitter: Splitter, values: Any, reason: str) -> Results:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            own = trees.map_leaves(lambda e: e() if type(e) is PerSequence else e, (args, kwargs))
-            return self._with_edits(*own[0], **own[1])
+            own = trees.map_leaves(lambda v: v() if type(v) is PerSequence else v, (args, kwargs))
+            return self._sampler.forward(*own[0], **own[1])
 
+        line = call.line
         try:
-            result = call.alone(self._model, forward, arguments, reason)
-            return self._for_user(call.batch, result, ran_alone=True)
+            outcome = call.alone(self._model, forward, splitter.arguments.replaced(values), reason)
+            return self._for_user(call, splitter, outcome, values, ran_alone=True)
         except Divergence as divergence:
-            raise UnjoinableError(
-                f"the model has to run once per sequence, because {reason}. That fails: "
-                f"{divergence.reason}. Return tensors only, or call the model on each sequence."
-            ) from None
+            raise failures.unjoinable(splitter, reason, line, divergence.reason) from None
+        except UnjoinableError as unjoinable:
+            raise failures.unjoinable(splitter, reason, line, unjoinable.cause) from None
         except SequenceError as failure:
             error, row = failure.__cause__, failure.row
         assert error is not None
-        lengths = splitter.ragged.lengths[row].tolist()
-        if lengths != splitter.sizes:
-            with contextlib.suppress(TrialError):
-                self._try(splitter.alone(row, lengths=splitter.sizes))
-                raise LengthsError(
-                    f"sequence {row} has no result alone: the model runs at the padded size "
-                    f"{splitter.sizes}, but at the size {lengths} it raises {error!r}. If the "
-                    "model needs its padding, no sequence could run alone; call it outside lengths."
-                ) from error
-        raise error
+        if call.batch.has_squeezed_rows and not call.batch.keeps_rows:
+            raise _NeedsRows
+        raise failures.of_sequence(splitter, self._sampler, row, error)
+
+
+_REPEATED_HOOKS = (
+    "a part of the model had to run again for each sequence, after hooks inside it had fired for "
+    "the batch. They have seen this batch twice. Later calls are rehearsed, which prevents that."
+)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged.errors import Divergence
+from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.journal import Journal, TensorMap
 
 
@@ -31,6 +32,20 @@ class SequenceBatch:
         """Kept here as well as raised, because C++ code or a bare `except` may swallow it."""
         self.size_was_read = False
         """Whether the model has made a plain number of the batch size, which was 1."""
+        self.is_one_call = False
+        """Whether the sequences are the rows of one call, which must look like the stock call."""
+        self.purpose: Any = None
+        """The method that was called, and an outline of its arguments. Findings hold for that."""
+        self.unsure_draws: dict[Site, bool] = {}
+        """Draws after the batch size was read, and whether each was made for each row."""
+        self.has_guessed_layout = False
+        """Whether an op without a rule has placed the batch axis of its result."""
+        self.has_answered_unpadded = False
+        """Whether Python code has got an answer that it would not get at the padded size."""
+        self.has_squeezed_rows = False
+        """Whether `squeeze()` has dropped the batch axis, which a stock batch would keep."""
+        self.keeps_rows = False
+        """Whether `squeeze()` keeps the batch axis, because the model fails without it."""
         self.answers_for_batch = False
         """Whether Python code gets the combined value of a loss or a count. See `WholeCall`."""
         self.shadows: dict[int, tuple[Tensor, Any]] = {}
@@ -41,6 +56,10 @@ class SequenceBatch:
         """Called when an op has to run once per sequence."""
         self.place: Callable[[], str] = lambda: "the model"
         """Names the module that is running, for a message."""
+        self.is_training: Callable[[], bool] = lambda: False
+        """Whether the module that is running is in training."""
+        self.on_question: Callable[[], None] = lambda: None
+        """Called when Python code uses a number on which the sequences could disagree."""
         self.before_layer: Callable[[bool], None] | None = None
         """Told whether a layer takes a ragged axis for its features."""
 
@@ -66,6 +85,11 @@ class _ThreadState(threading.local):
     """The `SequenceRun` of that sequence."""
     is_in_checkpoint = False
     """Whether a reentrant checkpoint is running that will open the same scopes again."""
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether rfpad runs the model only to learn about it. Tools that observe it look away."""
+        return bool(self.run.is_silent if self.run else self.call and self.call.is_rehearsal)
 
 
 THREAD = _ThreadState()

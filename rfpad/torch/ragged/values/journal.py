@@ -8,6 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rfpad_torch import internals
+
 _Value = TypeVar("_Value")
 
 MUTABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
@@ -127,7 +129,7 @@ class Journal:
     def save_tensor(self, tensor: Tensor) -> None:
         """Call before a write into a plain tensor, such as a running mean."""
         if not self.is_paused and not torch.nn.parameter.is_lazy(tensor):
-            born = self.made.get(tensor if tensor._base is None else tensor._base) or 0
+            born = self.made.get(internals.base_of(tensor)) or 0
             if born < self.started:
                 self.add(SavedValues(tensor), born)
 

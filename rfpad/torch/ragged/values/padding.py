@@ -10,6 +10,7 @@ from torch import Tensor
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import TensorMap
+from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     BatchAxis,
@@ -38,6 +39,7 @@ class Layout(NamedTuple):
     left: bool
     is_packed: bool = False
     """Whether the batch axis lists each sequence's real cells in turn, with no padding."""
+    role: Role = Role.PLAIN
 
     def lengths(self) -> Tensor | None:
         columns = [each.lengths for each in self.extents if isinstance(each, Ragged)]

@@ -160,6 +160,8 @@ def column(values: Sequence[Any], rank: int, device: torch.device, dtype: Any = 
 
 def take(padded: Tensor, axis: int, positions: NDArray[np.int64]) -> Tensor:
     """Pick other cells of an axis for each sequence. Positions outside it pick an edge cell."""
+    if padded.dtype == torch.complex32:  # torch cannot gather it
+        return take(padded.to(torch.complex64), axis, positions).to(padded.dtype)
     shape = [len(positions), *padded.shape[1:]]
     shape[axis + 1] = positions.shape[1]
     if not padded.shape[axis + 1]:

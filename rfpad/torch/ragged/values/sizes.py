@@ -71,10 +71,14 @@ class Size:
         if is_combined and self.batch.answers_for_batch and not math.isnan(self.combined):
             self.batch.answered_for_batch()
             return question(self.combined)
+        if self.is_ragged:
+            self.batch.on_question()
         first, *others = map(question, self.values)
         if any(each != first for each in others):
             what = "a value from the data" if self.padded is None else "a size"
             self.batch.diverge(f"its Python code uses {what} that differs between the sequences")
+        if self.is_ragged and self.padded not in (None, *self.values):
+            self.batch.has_answered_unpadded |= _or_else(None, question, self.padded) != first
         if self.together is not None and _or_else(None, question, self.combined) != first:
             self.batch.size_was_read = True
         return first
@@ -267,9 +271,21 @@ def _comparison(op: Callable[[Any, Any], bool]) -> Any:
         number = _number(other)
         if number is None:
             return NotImplemented
+        if _asks_for_several_rows(self, op, number):
+            return op(self.batch.count, number)
         return bool(derive(lambda a, b: int(op(a, b)), self, number))
 
     return method
+
+
+def _asks_for_several_rows(size: Size, op: Callable[[Any, Any], bool], number: Any) -> bool:
+    """In training, `x.size(0) > 1` guards a batch norm, which gets the whole batch."""
+    batch = size.batch
+    if size.is_ragged or size.together is None or type(number) is not int:
+        return False
+    is_batch_size = size.values[0] == 1 and size.together[0] == batch.count
+    is_that_question = op(1, number) != op(2, number) == op(batch.count + 2, number)
+    return is_batch_size and is_that_question and is_followed(batch) and batch.is_training()
 
 
 def _unary(op: Callable[[Any], Any]) -> Any:

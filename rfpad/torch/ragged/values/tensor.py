@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged.values.batch import SequenceBatch, is_followed
+from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
     Ragged,
@@ -68,6 +69,7 @@ class Sequences(Tensor):
     """For a loss or a score, computes its value over the whole batch."""
     is_cellwise: bool = False
     """Whether it comes from another argument, by ops that kept its cells apart."""
+    role: Role = Role.PLAIN
     _sizes: torch.Size | None = None
     _dtype: torch.dtype
     _device: torch.device
@@ -104,7 +106,8 @@ class Sequences(Tensor):
         if self.writes_seen != self.aliases.writes and self.batch.is_live:
             if self.view_of is None:
                 self.batch.diverge("it writes in place into a tensor that may share its memory")
-            self.held = self.view_of.make(self.view_of.parent).held
+            fresh = self.view_of.make(self.view_of.parent)
+            self.held, self.role = fresh.held, fresh.role
             self.writes_seen = self.aliases.writes
         return self.held
 
@@ -112,6 +115,7 @@ class Sequences(Tensor):
         """A copy that later writes do not reach."""
         other = Sequences.make(self.batch, self.current(), self.extents, self.batch_axis)
         other.held, other.combine, other.is_cellwise = self.held, self.combine, self.is_cellwise
+        other.role = self.role
         return other
 
     def padded(self, *, may_share: bool = False) -> Tensor:

@@ -1,0 +1,52 @@
+"""Random programs out of all of torch keep both rules, inside `lengths` and under `with_lengths`.
+
+To search for longer, set `RFPAD_PROGRAMS` to the number of programs for each test.
+"""
+
+import os
+import random
+
+import pytest
+
+from tests.support.alone import compare_draws, compare_with_alone
+from tests.support.engines import DeclinedError, eager, traced
+from tests.support.programs import FUNCTIONS, WITH_RULES, random_program
+
+COUNT = int(os.environ.get("RFPAD_PROGRAMS", "100"))
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def check(seed, engine):
+    """Try the program of this seed. Return it, or `None` if `with_lengths` refuses it."""
+    source, is_eager = random.Random(seed), engine is eager
+    is_finite = source.random() < 0.9
+    program = random_program(source, 4 if is_eager else 2, is_finite, has_arguments=is_eager)
+    extra, side = source.choice([0, 2]), source.choice(["right", "right", "left"][: 2 + is_eager])
+    try:
+        compare_with_alone(
+            *(program, program.rows, program.axes, [program.weight], extra, side),
+            *(program.used_arguments, engine),
+        )
+        if program.draw:
+            compare_draws(program, extra, side, engine)
+    except DeclinedError:
+        return None
+    except BaseException as error:
+        error.add_note(f"{seed=}, {extra=}, {side=}\n{program}")
+        raise
+    return program
+
+
+def test_a_random_program_keeps_both_rules_inside_lengths(strategy):
+    programs = [check(f"{strategy} {seed}", eager) for seed in range(COUNT)]
+    called = {line.partition("(")[0] for program in programs for line in program.lines}
+    assert len(called & set(WITH_RULES)) >= 60
+    assert len(called & set(FUNCTIONS) - set(WITH_RULES)) >= 20
+    assert sum(bool(program.used_arguments) for program in programs) >= 15
+    assert sum(bool(program.draw) for program in programs) >= 10
+
+
+def test_a_random_program_keeps_both_rules_under_with_lengths_or_is_refused():
+    programs = [check(f"traced {seed}", traced) for seed in range(COUNT // 2)]
+    assert sum(program is not None for program in programs) >= COUNT // 8
