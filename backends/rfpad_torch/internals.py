@@ -86,7 +86,7 @@ set_forward_grad_enabled = _find("autograd.forward_ad:_set_fwd_grad_enabled", LE
 set_grad_enabled = _find("_C:_set_grad_enabled", LENGTHS)
 is_jit_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 is_batched_by_vmap = _find("_C:_functorch.is_batchedtensor")
-no_torch_function = _find("_C:DisableTorchFunction")
+no_torch_function = _find("_C:DisableTorchFunction", WITH_LENGTHS)
 """A block in which neither tensor subclasses nor function modes see any call."""
 no_torch_dispatch = _find("_C:_DisableTorchDispatch")
 """A block in which neither tensor subclasses nor dispatch modes see any op."""
@@ -447,6 +447,11 @@ def compile_again_unless(holds: Any) -> None:
 def global_forward_hooks() -> list[dict[int, Any]]:
     """Return the live tables of the hooks that run before and after every module's `forward`."""
     return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+
+
+def is_machinery(kind: type) -> bool:
+    """Whether objects of a class are parts of torch with caches of their own, as its ops are."""
+    return str(kind.__module__).startswith("torch._") and not issubclass(kind, nn.Module)
 
 
 def weight_caches(module: nn.Module) -> list[Any]:

@@ -224,6 +224,7 @@ def test_the_base_classes_cover_torchs_window_layers_and_norms():
 def test_an_aten_op_and_its_overloads_have_their_classes():
     assert isinstance(torch.ops.aten.add, internals.OpOverloadPacket)
     assert isinstance(torch.ops.aten.add.Tensor, internals.OpOverload)
+    assert [*map(internals.is_machinery, (internals.OpOverload, nn.ReLU))] == [True, False]
 
 
 class Calls(torch.overrides.TorchFunctionMode):

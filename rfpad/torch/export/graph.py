@@ -154,13 +154,20 @@ class Builder(Graph):
         return fx.Proxy(again.get(tensor.node, tensor.node), self._tracer).detach()
 
     def write_last(self, target: Node, value: Node) -> None:
-        """Write into one of the caller's tensors, once nothing reads its old values any more."""
+        """Write into one of the caller's tensors at the end. All other steps get a copy of it."""
         self._last_writes.append((target, value))
 
     def finish(self, result: Any) -> None:
+        copies = []
         for target, value in self._last_writes:
-            self.keep(target.copy_(value))
+            copies.append((target.node, self.keep(target.copy_(value)).node))
         super().finish(result)
+        for target, write in copies:
+            readers = [step for step in target.users if step is not write]
+            with self._graph.inserting_after(target):
+                before = self._graph.call_method("clone", (target,))
+            for step in readers:
+                step.replace_input_with(target, before)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rfpad.torch.export import rules
+from rfpad.torch.export import kernels, rules
 from rfpad.torch.export.graph import Builder, Node, Value
 from rfpad.torch.export.provenance import Sources
 
@@ -54,8 +54,9 @@ def batch_axes(one: list[int], two: list[int]) -> list[int]:
 
 def with_batch_on(b: Builder, x: Value, axis: int, of_two: Tensor) -> Node:
     rows = b.all_rows(x)
-    rows = rows.squeeze(axis + 1) if x.rank == of_two.dim() else rows  # else after squeeze()
-    return rows.movedim(0, axis).contiguous()
+    if x.rank < of_two.dim():
+        return b.call(kernels.squeezed, rows.movedim(0, axis).contiguous(), axis)
+    return rows.squeeze(axis + 1).movedim(0, axis).contiguous()
 
 
 def write_back(b: Builder, given: Node, x: Value) -> None:

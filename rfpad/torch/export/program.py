@@ -112,6 +112,7 @@ class _Trace:
         self.tracer = Tracer(traces.model, traces.samples, hint, self._signature.axes, device)
         self.tracer.is_batch, self.tracer.drawn_once = rows is not None, traces.drawn_once
         self.domain, self.builder = self.tracer.domain, self.tracer.builder
+        self._nodes = [self.builder.tensors[i] for i in range(len(self._signature.arguments))]
 
     def _stand_in(self, index: int) -> Traced:
         b, domain, rows = self.builder, self.domain, self._rows
@@ -121,7 +122,7 @@ class _Trace:
             for size, column in zip(argument.shape, argument.columns, strict=True)
         ]
         shape = [rows or 1, *shape[1:]] if argument.is_per_row else shape
-        node = b.tensors[index]
+        node = self._nodes[index]
         if rows or not (argument.is_per_row or argument.is_cropped):
             value = Value(shape, dtype, shared=node)
         elif argument.is_per_row:
@@ -186,9 +187,9 @@ class _Trace:
     def _write(self, index: int, name: str, is_per_row: bool) -> None:
         b, value = self.builder, self._arguments[index].value
         if is_per_row:
-            outputs.write_back(b, b.tensors[index], value)
+            outputs.write_back(b, self._nodes[index], value)
         elif value.shared is not None:
-            b.write_last(b.tensors[index], value.shared)
+            b.write_last(self._nodes[index], value.shared)
         else:
             reason = f"it writes something of one input into {name}, which all inputs share"
             raise refused(self.tracer.places(()), reason)

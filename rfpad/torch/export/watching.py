@@ -25,8 +25,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from behavior_versions import ConfigError, Setting
 from behavior_versions.errors import printable
 from rfpad.histories import Behavior
+from rfpad.torch.export.tensors import Traced
 from rfpad_torch import internals
 
 _LIBRARIES = {"torch", "numpy", "sympy", "rfpad", "rfpad_torch", "behavior_versions"}
@@ -164,6 +166,11 @@ class Watch:
         if kind is contextvars.ContextVar:
             self._readers.append(lambda: _identity(value.get(None)))
             return [value.get(None)]
+        if issubclass(kind, Setting):  # Each of its scopes is a new object.
+            self._readers.append(functools.partial(_choice, value))
+            return []
+        if internals.is_machinery(kind):
+            return []
         if kind is functools._lru_cache_wrapper:  # Other callers fill its cache too.
             return [getattr(value, "__wrapped__", None)]
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
@@ -232,7 +239,8 @@ class Watch:
                 # Another tensor may take the place of a weight, if it does so everywhere.
                 if successors.setdefault(id(old), new) is not new:
                     return False
-                may_go = id(old) not in self._held and isinstance(new, Tensor)
+                is_real = isinstance(new, Tensor) and type(new) is not Traced
+                may_go = is_real and id(old) not in self._held
                 if old is not new and not (may_go and _kind(old) == _kind(new)):
                     return False
             elif old is not new and _identity(old) != _identity(new):
@@ -249,6 +257,11 @@ class Watch:
             if all(type(cell) in (int, float, type) for cell in cells):
                 found[id(holder), len(cells)] = cells
         return found
+
+
+def _choice(setting: Setting[Any]) -> Any:
+    with contextlib.suppress(ConfigError):
+        return setting.choice()
 
 
 def _identity(value: Any) -> Any:

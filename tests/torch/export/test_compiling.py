@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from rfpad.torch import with_lengths
+from rfpad.torch import convert, with_lengths
 from tests.support.exporting import Calling, assert_as_alone, joined, rows_of
+from tests.survey import ARCHITECTURES
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 SHAPES = ({0: DYNAMIC, 2: DYNAMIC}, {0: DYNAMIC})
@@ -76,6 +77,16 @@ def test_a_compiled_module_follows_a_changed_attribute():
     module = torch.compile(with_lengths(model, BATCHES[0][0]), fullgraph=True, backend="eager")
     for model[1].negative_slope in (0.1, 0.7, 0.4):
         assert_as_alone(model, module, BATCHES[1], 1e-5)
+
+
+def test_a_converted_model_of_transformers_compiles_once():
+    architecture = ARCHITECTURES["ResNet"]
+    model, batch = convert(architecture.build(), 5), architecture.batch(0)
+    module, graphs = with_lengths(model, batch.x), []
+    compiled = torch.compile(module, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(batch.x, batch.n), module(batch.x, batch.n))
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -96,7 +96,9 @@ def test_asking_for_more_than_one_row_raises_in_training_only(run):
     ],
 )
 def test_the_batch_is_on_the_stock_models_axis(run):
-    assert_close(with_lengths(Model(run), X, axes=1)(X, N)[0], run(None, X))
+    module = with_lengths(Model(run), X, axes=1)
+    for rows in 1, 2, 3:
+        assert_close(module(X[:rows], N[:rows])[0], run(None, X[:rows]))
 
 
 def scores(model, tokens):
@@ -153,6 +155,7 @@ def test_an_explicit_fill_wins():
     [
         (lambda _, x, gain: x.mul_(gain).relu_().sum(2), torch.full((3, 1, 1), 2.0)),
         (lambda _, x, state: x + state.add_(1)[:, None], torch.zeros(3, 5)),
+        (lambda _, x, state: (state.clone(), state.add_(x[:, 0]))[0], torch.zeros(3, 5)),
         (lambda _, x, count: x * count.add_(1), torch.zeros(())),
         (lambda _, x, first: x[:, 0].copy_(first * 2), torch.ones(3, 5)),
     ],
@@ -161,9 +164,8 @@ def test_what_the_model_writes_into_its_arguments_is_written_once(run, other):
     ours, theirs = (X.clone(), other.clone()), (X.clone(), other.clone())
     module = with_lengths(Model(run), ours, axes=1)
     assert_close(ours, theirs)
-    module(ours[0], N, ours[1])
-    run(None, *theirs)
-    assert_close(ours, theirs)
+    y, stock = module(ours[0], N, ours[1])[0], run(None, *theirs)
+    assert_close((y[0], ours), (stock[0], theirs))
 
 
 def test_the_use_of_an_argument_as_long_as_the_batch_decides_how_it_is_split():
