@@ -145,6 +145,19 @@ def test_only_inputs_of_one_kind_share_a_batch():
     assert rows_of_convs(lambda x, s: F.conv1d(x.float(), weight, None, s), inputs, N) == [1] * 8
 
 
+def test_an_input_that_holds_more_than_its_attributes_is_not_taken_for_another():
+    errors = [ValueError(place) for place in range(8)]
+    rows_of_convs(lambda x, error: x * error.args[0], clips(), errors)
+
+
+def test_a_method_that_no_call_uses_may_print():
+    class Model(nn.Conv1d):
+        def describe(self):
+            print(self)
+
+    assert rows_of_convs(Model(2, 2, 3).double(), clips()) == [1, 1, 6]
+
+
 def test_batch_size_is_a_maximum_and_a_batch_has_inputs_of_like_size():
     model, inputs = encoder(), clips(lengths=[5, 5, 40, 4, 41, 5, 42, 4])
     assert rows_of_convs(model, inputs, batch_size=3) == [1, 1, 3, 3]

@@ -98,11 +98,22 @@ class _Input:
             return value.dim(), value.dtype, value.device, value.requires_grad
         if type(value) in VALUES:
             return type(value), repr(value)
-        parts = None if id(value) in parents else trees.branch(value)
+        parts = trees.branch(value) if _is_open(value) and id(value) not in parents else None
         if parts is None:
             return id(value)
         inside = [self._kind_of(child, (*parents, id(value))) for child in parts.children]
         return type(value), parts.keys, *inside
+
+
+def _is_open(value: Any) -> bool:
+    """Whether a container holds nothing but the parts that `trees` finds."""
+    kind, attributes = type(value), getattr(value, "__dict__", {})
+    if isinstance(value, dict):
+        return set(map(id, attributes.values())) <= {id(None), *map(id, value.values())}
+    if isinstance(value, list | tuple):
+        return not attributes
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return kind.__new__ is object.__new__ and not has_slots
 
 
 def _cells(shapes: Sequence[Sequence[int]]) -> int:

@@ -54,16 +54,24 @@ class State:
         self._containers: list[SavedItems] = []
         self._empty: list[Any] = []
         self._variables: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
-        pending = [root]
+        self._known, self._classes = known, list[type]()
+        self._search([root])
+        # Most methods of a class have no part in a call, so their code stops no batch.
+        functions = [part for part in self.objects.values() if type(part) is types.FunctionType]
+        self.is_visible &= not any(_has_hidden_steps(function.__code__) for function in functions)
+        while self._classes and known is None:
+            self._search(self._of_class(self._classes.pop()))
+
+    def _search(self, pending: list[Any]) -> None:
         while pending and self.is_visible:
             value = pending.pop()
             if type(value) not in VALUES and id(value) not in self.objects:
                 self.objects[id(value)] = value
-                if known is None or id(value) not in known.objects:
-                    pending += self._parts(value, with_code=known is None)
+                if self._known is None or id(value) not in self._known.objects:
+                    pending += self._parts(value)
             self.is_visible &= len(self._containers) < _MOST_CONTAINERS
 
-    def _parts(self, value: Any, *, with_code: bool) -> Iterable[Any]:
+    def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, Tensor):
             self.tensors.append(value)
@@ -73,9 +81,9 @@ class State:
         if kind in SIZE_TYPES or issubclass(kind, _SKIPPED):
             return ()
         if issubclass(kind, type):
-            return self._of_class(value) if with_code else ()
+            self._classes.append(value)
+            return ()
         if kind is types.FunctionType:
-            self.is_visible &= not _has_hidden_steps(value.__code__)
             return self._of_function(value)
         if kind in (types.MethodType, types.BuiltinMethodType):
             return value.__self__, getattr(value, "__func__", None)
