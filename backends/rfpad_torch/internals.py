@@ -161,6 +161,7 @@ def call_outside_graph(
     from torch._dynamo.comptime import comptime
 
     comptime(lambda code: code.graph_break(code.get_local("reason").as_python_constant()))
+    assert reason  # The compiler drops a variable that has no later use.
     return torch.compiler.disable(function)(*args)
 
 

@@ -7,8 +7,6 @@ import pickle
 import pytest
 import torch
 import transformers as hf
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 
 from rfpad.torch import attach, lengths, with_lengths
@@ -26,9 +24,10 @@ def attached():
 
 @pytest.fixture
 def accelerator():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield Accelerator(cpu=True, mixed_precision="bf16")
-    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_a_copy_under_accelerate_has_its_own_weights(accelerator):
