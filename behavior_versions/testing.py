@@ -101,20 +101,27 @@ def assert_frozen(
 def _read(path: Path, history: str) -> Records:
     if not path.exists():
         return {}
+    cause = "its content has another form"
     try:
         data = json.loads(path.read_bytes())
         records: Records = data["versions"]
-        if (data["format"], data["history"]) == (_FORMAT, history) and all(
+        if data["format"] != _FORMAT:
+            cause = f"it has format {quote(data['format'])}, and this release reads {_FORMAT}"
+        elif data["history"] != history:
+            cause = f"it is for {quote(data['history'])}"
+        elif all(
             isinstance(record["flags"] | record["before"], dict)
             and isinstance(_result_of(name, records), dict)
             for name, record in records.items()
         ):
             return records
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (OSError, ValueError) as error:
+        cause = f"it cannot be read as JSON ({printable(str(error))})"
+    except (LookupError, TypeError, AttributeError, RecursionError):
         pass
     raise Document(str(path)).error(
-        f"this is not a file that assert_frozen wrote for {history}, and it is left as it is. "
-        "Restore it from version control, or name another file."
+        f"this is not a file that assert_frozen wrote for {history}: {cause}. Restore it from "
+        "version control, or name another file."
     )
 
 

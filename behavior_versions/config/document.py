@@ -114,7 +114,9 @@ def parse(name: str, content: str) -> Document:
     except TextError as error:
         raise document.error(error, error.offset) from None
     if root is None or root == {}:
-        raise EmptyError(document.error("the file has no keys. Give it a behavior_version."))
+        raise EmptyError(
+            document.error("the file has no keys. Write its behavior version into it.")
+        )
     if not isinstance(root, Table):
         raise document.error(f"the file holds {quote(root)}. A config maps keys to values.", 0)
     document.root = root
@@ -177,5 +179,5 @@ def read_text(path: str | os.PathLike[str]) -> str:
         before = Document(os.fspath(path), content[: fault.start].decode())
         raise before.error("this is not UTF-8. Save the file as UTF-8.", len(before.text)) from None
     if not text.removeprefix(BOM).strip():
-        raise EmptyError(error("the file is empty. Give it a behavior_version."))
+        raise EmptyError(error("the file is empty. Write its behavior version into it."))
     return text
