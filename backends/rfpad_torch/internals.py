@@ -254,6 +254,16 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def owner_of_script(method: Any) -> Any:
+    """Return a module that shares its weights with the owner of a TorchScript method."""
+    return _find("jit._recursive:wrap_cpp_module")(method.owner)
+
+
 def own_children(module: Any) -> dict[str, Any]:
     """Return the live table of a module's submodules. Any other object has none."""
     return getattr(module, "__dict__", {}).get("_modules", {})  # type: ignore[no-any-return]

@@ -1,31 +1,34 @@
 """`rfpad snapshot`."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 from behavior_versions import ConfigError
-from behavior_versions.errors import printable
 from rfpad.cli import status
 from rfpad.cli.terminal import show_error
-from rfpad.core.script import read_script, run_script
-from rfpad.measure.snapshots import recording_to
+from rfpad.measure.snapshots.report import count_of_results
+from rfpad.measure.snapshots.scripts import record_script
+from rfpad.measure.snapshots.target import Target
+from rfpad.runs import check_script
 
 
 def run(args: argparse.Namespace) -> int:
-    script, *arguments = args.script[args.script[0] == "--" :]
-    source, output = read_script(script), Path(args.output)
-    if output.exists() and output.samefile(script):
-        raise ConfigError(f"{printable(args.output)}: this is the script. Name another --output.")
-    with recording_to(output) as recorder:
-        if failure := run_script(script, source, arguments):
-            raise ConfigError(f"{script} {failure}, so no snapshot was written.")
-    doubts = recorder.doubts
-    if not recorder.calls:
-        doubts.append(
-            f"{script} called no torch module, Keras layer, RETURNN module or ONNX Runtime session."
-        )
-    calls = "1 call" if recorder.calls == 1 else f"{recorder.calls} calls"
-    show_error(f"{args.output}: stored {calls} of a model")
+    command = args.script[args.script[0] == "--" :]
+    check_script(script := command[0])
+    target = Target(args.output)
+    with tempfile.TemporaryDirectory(prefix="rfpad-", ignore_cleanup_errors=True) as folder:
+        done, recording = record_script(command, Path(folder), output="shown")
+        if recording is None:
+            raise ConfigError(f"{script} {done.failure}, so no snapshot was written.")
+        target.write(recording.path)
+    counts = {kind: getattr(recording, kind) for kind in ("calls", "kept", "files", "lines")}
+    show_error(f"{args.output}: stored {count_of_results(counts)}")
+    if recording.lines or recording.files:
+        show_error("  It holds the printed text and the words of written files in readable form.")
+    doubts = recording.doubts
+    if not any(counts.values()):
+        doubts = [*doubts, f"{script} called no model, printed nothing and wrote no file."]
     for doubt in doubts:
         show_error(f"  No comparison with it can say `same`. {doubt}")
     return status.UNKNOWN if doubts else status.UNCHANGED

@@ -1,15 +1,15 @@
 """Watching every call of a module, in any framework, with no edit to the program."""
 
 import contextlib
+import functools
 import importlib
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rfpad.core.hooks import after_import
 from rfpad.core.stack import frames_from
@@ -45,17 +45,28 @@ class Listener(Protocol):
         """Modules may have run that the capture could not see."""
 
 
+class _Place(NamedTuple):
+    """Where a module stands in the largest model that is known to hold it."""
+
+    model: weakref.ref[Any]
+    name: str
+    model_size: int
+    module: weakref.ref[Any]
+
+
 class Capture:
     """Tells a listener of each module's calls, while `running()` is entered."""
 
     def __init__(self, listener: Listener, model: Any = None) -> None:
         """Take the model that gives the names. By default, each call's model is searched for."""
-        self._listener, self._model, self._process = listener, model, os.getpid()
+        self._listener, self._model = listener, model
         self._current: ContextVar[tuple[ModuleCall, dict[int, str]] | None] = ContextVar(
             "module call", default=None
         )
-        self._models: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
+        self._places: dict[int, _Place] = {}
         self.frameworks: list[Framework] = []
+        self.on_framework: Callable[[], object] = lambda: None
+        """It is called when a framework has been imported."""
 
     @contextlib.contextmanager
     def running(self, *packages: str) -> Iterator[None]:
@@ -66,37 +77,44 @@ class Capture:
                 framework = importlib.import_module(ADAPTERS[package.__name__]).FRAMEWORK
                 self.frameworks.append(framework)
                 framework.install(self, undo)
+                self.on_framework()
 
             undo.enter_context(after_import(packages or list(ADAPTERS), install))
             yield
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._current.get() is not None
+
+    def forget_calls(self) -> None:
+        """In the child of a fork, the calls that were running belong to the parent."""
+        self._current.set(None)
 
     def read(self, root: Any, *, is_shallow: bool = False) -> Values:
         return read_values(root, self.frameworks, is_shallow=is_shallow)
 
     def miss(self, reason: str) -> None:
-        if self._current.get() is None:
+        if not self.is_in_call:
             self._listener.miss(reason)
 
     def intercept(
         self, framework: Framework, module: Any, run: Callable[[], Any], args: Any, kwargs: Any
     ) -> Any:
-        if os.getpid() != self._process:
-            if not _is_loading_data():
-                self.miss(IN_ANOTHER_PROCESS)
-            return run()
         parent, names = self._current.get() or (None, {})
-        if parent is None:
-            model = self._model_of(framework, module)
-        elif id(module) in names and module is not parent.module:
+        if parent is not None and module is parent.module:
+            return run()  # `super().__call__`
+        if parent is not None and id(module) in names:
             model = parent.model
-        elif module is not parent.module and len(list(framework.named_modules(module))) > 1:
-            model = module  # a model that its caller uses without owning it
         else:
-            return run()  # `super().__call__`, or a layer made on the spot: the caller's own code
-        if parent is None or model is not parent.model:
-            names = names | {id(each): name for name, each in framework.named_modules(model)}
-        if id(module) not in names:
-            return run()
+            model, name = self.place_of(framework, module, may_search=parent is None)
+            if parent is None and self._model is not None and model is not self._model:
+                return run()
+            inside = dict(framework.named_modules(module))
+            if parent is not None and model is not parent.model:
+                if len(inside) == 1:
+                    return run()  # a layer made on the spot counts as its caller's own code
+                model, name = module, ""  # a model that its caller uses without owning it
+            names = names | {id(inner): framework.path(name, own) for own, inner in inside.items()}
 
         is_inner = parent is not None
 
@@ -104,7 +122,7 @@ class Capture:
             keys = [*framework.argument_names(module), *map(str, range(len(args)))]
             return self.read(dict(zip(keys, args, strict=False)) | kwargs, is_shallow=is_inner)
 
-        call = ModuleCall(framework, module, names[id(module)], model, parent)
+        call = ModuleCall(framework, module, names.get(id(module), ""), model, parent)
         self._listener.enter(call, inputs)
         token = self._current.set((call, names))
         try:
@@ -117,41 +135,39 @@ class Capture:
         self._listener.leave(call, lambda: self.read(result, is_shallow=is_inner))
         return result
 
-    def _model_of(self, framework: Framework, module: Any) -> Any:
-        """The largest model in reach of the calling code that holds this module."""
-        if self._model is not None:
-            return self._model
-        key = id(module)
-        known = self._models[key][1]() if key in self._models else None
-        if known is not None and any(each is module for _, each in framework.named_modules(known)):
-            return known
-        model, size = module, 0
-        for candidate in _variables_in_reach(framework):
-            inside = {id(each) for _, each in framework.named_modules(candidate)}
-            if key in inside and len(inside) > size:
-                model, size = candidate, len(inside)
-        forget = weakref.ref(module, lambda _: self._models.pop(key, None))
-        self._models[key] = forget, weakref.ref(model)
-        return model
+    def place_of(
+        self, framework: Framework, module: Any, *, may_search: bool = True
+    ) -> tuple[Any, str]:
+        """The largest model in reach of the calling code that holds a module, and its name there.
 
+        Each model is walked once, however many of its modules are called directly.
+        """
+        if may_search and self._known_place(module) is None:
+            candidates = _variables_in_reach(framework) if self._model is None else [self._model]
+            for candidate in candidates:
+                if self._known_place(candidate) is None:
+                    self._learn_places(framework, candidate)
+        return self._known_place(module) or (module, "")
 
-IN_ANOTHER_PROCESS = (
-    "The program started another Python process, whose modules cannot be seen. Run the model in "
-    "one process."
-)
+    def _known_place(self, module: Any) -> tuple[Any, str] | None:
+        place = self._places.get(id(module))
+        model = None if place is None else place.model()
+        return None if place is None or model is None else (model, place.name)
+
+    def _learn_places(self, framework: Framework, model: Any) -> None:
+        inside, places = list(framework.named_modules(model)), self._places
+        for name, module in inside:
+            key = id(module)
+            if self._known_place(module) is None or places[key].model_size < len(inside):
+                forget = weakref.ref(module, functools.partial(places.pop, key))
+                places[key] = _Place(weakref.ref(model), name, len(inside), forget)
 
 
 def _variables_in_reach(framework: Framework) -> list[Any]:
     scopes = {
-        id(s): s
+        id(scope): scope
         for frame in frames_from(sys._getframe())
-        for s in (frame.f_locals, frame.f_globals)
+        for scope in (frame.f_locals, frame.f_globals)
     }
-    variables = (each for scope in scopes.values() for each in list(scope.values()))
-    return list({id(each): each for each in variables if framework.is_module(each)}.values())
-
-
-def _is_loading_data() -> bool:
-    """What a data loader's worker computes is seen later, as the model's input."""
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and data.get_worker_info() is not None
+    variables = (value for scope in scopes.values() for value in list(scope.values()))
+    return list({id(value): value for value in variables if framework.is_module(value)}.values())

@@ -1,9 +1,10 @@
 """Finding the tensors, numbers and texts in whatever a module takes or returns."""
 
 import enum
-import numbers
+import functools
+import itertools
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,11 @@ Values = dict[str, CapturedTensor | None]
 TEXT = "text"
 """The `dtype` of a string, whose array holds its bytes."""
 
-_MAX_DEPTH = 8
-_NOT_DATA = (
-    type,
-    types.FunctionType,
-    types.MethodType,
-    types.ModuleType,
-    types.BuiltinFunctionType,
-)
+_MAX_DEPTH = 32
+_MAX_VALUES = 1_000_000
+_LONG_LIST = 1000
+_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.BuiltinFunctionType)
+_CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 
 
 def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool = False) -> Values:
@@ -34,68 +32,121 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
     frameworks = tuple(frameworks)
     values: Values = {}
     enclosing: set[int] = set()
+    visits = itertools.count()
 
     def visit(path: str, node: Any, is_attribute: bool) -> None:
-        if node is None or isinstance(node, _NOT_DATA) or id(node) in enclosing:
+        if node is None or id(node) in enclosing or (is_attribute and isinstance(node, _CODE)):
             return
-        if _is_cache(node):
-            return
+        if next(visits) > _MAX_VALUES:
+            raise _TooManyValuesError
         try:
-            value = _read_leaf(node, frameworks)
+            if (value := _read_leaf(node, frameworks)) is not None:
+                values[path] = value
+                return
+            if (is_shallow and is_attribute) or any(each.is_module(node) for each in frameworks):
+                return
+            members = _members(node, is_shallow) if len(enclosing) < _MAX_DEPTH else None
         except Exception:  # a tensor with no data, as on the meta device or under vmap
+            members = None
+        if members is None:
             values[path] = None
             return
-        if value is not None:
-            values[path] = value
-        elif (is_shallow and is_attribute) or any(each.is_module(node) for each in frameworks):
-            return
-        elif len(enclosing) < _MAX_DEPTH and (members := _members(node)) is not None:
-            enclosing.add(id(node))
-            is_object = not isinstance(node, Mapping | list | tuple)
-            for key, member in members:
+        enclosing.add(id(node))
+        is_object = not isinstance(node, Mapping | list | tuple)
+        for key, member in members:
+            if not _is_cache(node, key, member):
                 step = f".{key}" if is_object else f"[{key}]" if path else str(key)
+                # The keys 1 and "1" are written alike.
+                step += "'" * (path + step in values)
                 visit(path + step, member, is_attribute or is_object)
-            enclosing.remove(id(node))
-        elif not is_attribute:  # Objects also hold things such as a device or a lock.
-            values[path] = None
+        enclosing.remove(id(node))
 
-    visit("", root, False)
+    try:
+        if not _is_cache(None, None, root):
+            visit("", root, False)
+    except _TooManyValuesError:
+        return {"": None}
     return values
 
 
+class _TooManyValuesError(Exception):
+    pass
+
+
 def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> CapturedTensor | None:
+    for framework in frameworks:
+        if (value := framework.read(node)) is not None:
+            return _with_plain_cells(value)
     is_array = isinstance(node, np.ndarray)
     if isinstance(node, enum.Enum):
         node = node.name
-    if isinstance(node, list | tuple) and node and all(type(n) in (int, float) for n in node):
-        node = np.array(node)
-    if isinstance(node, np.ndarray | np.generic | numbers.Number):
+    if isinstance(node, set | frozenset) and {*map(type, node)} <= {int, float, str, bytes}:
+        node = repr(sorted(map(repr, node)))
+    if isinstance(node, list | tuple) and node:
+        kinds = set(map(type, node))
+        if kinds <= {int, float}:
+            node = np.array(node)
+        elif kinds == {str} and len(node) > _LONG_LIST:
+            node = np.array(node, object)
+    if getattr(type(node), "__array_interface__", None) and not isinstance(node, np.generic):
+        has_palette = getattr(node, "mode", None) in ("P", "PA")  # as an image of PIL may
+        node = node if is_array else np.asarray(node.convert("RGBA") if has_palette else node)
+    if isinstance(node, np.ma.MaskedArray):
+        return None  # Its members are its cells and its mask.
+    if isinstance(node, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(node)
-        value: CapturedTensor | None = CapturedTensor(array, array.dtype.name, is_tensor=is_array)
-    elif isinstance(node, str | bytes):
-        value = CapturedTensor(np.array([node], object), TEXT)
-    else:
-        value = next(filter(None, (framework.read(node) for framework in frameworks)), None)
-    if value is None or value.array.dtype.kind in "biufc":
+        return _with_plain_cells(CapturedTensor(array, array.dtype.name, is_tensor=is_array))
+    if isinstance(node, str | bytes):
+        return _with_plain_cells(CapturedTensor(np.array([node], object), TEXT))
+    return None
+
+
+def _with_plain_cells(value: CapturedTensor) -> CapturedTensor | None:
+    if value.array.dtype.kind in "biufc":
         return value
     if "float" in value.dtype:  # bfloat16 and its kin
         return value._replace(array=value.array.astype(np.float32))
     cells = value.array.ravel().tolist()
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
-        raise TypeError("an array of objects")
+        return None
     return CapturedTensor(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT, is_tensor=False)
 
 
-def _is_cache(node: Any) -> bool:
+def _is_cache(holder: Any, key: Any, node: Any) -> bool:
     """Releases lay a decoder's cache out anew. What it holds shows in the calls that use it."""
-    is_object = not isinstance(node, Mapping | list | tuple)
-    return is_object and any(kind.__name__.endswith("Cache") for kind in type(node).__mro__)
+    is_named_so = isinstance(key, str) and key in _CACHE_NAMES
+    if is_named_so and _classes_of_transformers(type(holder)):
+        return True
+    kinds = type(node).__mro__ if is_named_so else _classes_of_transformers(type(node))
+    return any(kind.__name__.endswith("Cache") for kind in kinds)
 
 
-def _members(node: Any) -> Iterator[tuple[Any, Any]] | None:
+@functools.lru_cache(maxsize=256)
+def _classes_of_transformers(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base.__module__.startswith("transformers.")]
+
+
+def _members(node: Any, is_shallow: bool) -> list[tuple[Any, Any]] | None:
+    if isinstance(node, _CODE) or type(node) is object:
+        return None
     if isinstance(node, Mapping):
-        return iter(list(node.items()))
+        return list(node.items())
     if isinstance(node, list | tuple):
-        return enumerate(node)
-    names = [*getattr(node, "__dict__", ()), *getattr(type(node), "__slots__", ())]
-    return ((name, getattr(node, name, None)) for name in names) if names else None
+        return list(enumerate(node))
+    if is_shallow:
+        return list(getattr(node, "__dict__", {}).items())
+    if isinstance(node, np.ma.MaskedArray):
+        return [("data", node.data), ("mask", np.ma.getmaskarray(node))]
+    if isinstance(node, np.ndarray | np.generic):
+        return [("cells", node.tolist())]
+    if type(node).__module__.startswith("pandas"):
+        return [("columns", node.to_dict())]
+    # What pickle would store is all of an object's state, also that of a path or a deque.
+    reduced = node.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [("name", reduced)]
+    _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # with slots
+        state = {**(state[0] or {}), **state[1]}
+    members = list(state.items()) if isinstance(state, dict) else [("state", state)]
+    return [*members, ("arguments", arguments), ("items", list(items or ())), *(pairs or ())]

@@ -37,3 +37,10 @@ def title(module: str, kind: str) -> str:
 def share(error: float) -> str:
     """A relative error, as a report words it."""
     return f"{error:.1%}" if error >= 1e-3 else f"{error:.1e}"
+
+
+def moves(error: float) -> str:
+    """The end of a sentence about a result with this relative change."""
+    if math.isfinite(error):
+        return f"moves by {share(error)}"
+    return "changes its shape, its text, or its NaN or infinities"

@@ -1,6 +1,7 @@
 """What the capture needs to know of a framework."""
 
 import functools
+import hashlib
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -31,10 +32,16 @@ class Weight(NamedTuple):
     module: str
     name: str
     tensor: Any
+    is_saved: bool = True
+    """False for what a checkpoint leaves out, such as a table that the model computes itself."""
 
 
 class Interceptor(Protocol):
     """The capture, as a framework sees it."""
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a captured call encloses the running code."""
 
     def intercept(
         self, framework: "Framework", module: Any, run: Callable[[], Any], args: Any, kwargs: Any
@@ -50,6 +57,21 @@ class Framework:
 
     has_masks = False
     """Whether its tensors can carry a mask."""
+    packages: tuple[str, ...] = ()
+    """The packages that define the framework's own layers."""
+    separator = "."
+
+    def path(self, *names: str) -> str:
+        """Join the names of a module and of something in it."""
+        return self.separator.join(filter(None, names))
+
+    def is_aside(self) -> bool:
+        """Whether the running code is no real call, as when it builds a graph."""
+        return False
+
+    def random_state(self) -> str | None:
+        """What tells this run's random numbers from another's, if the framework has its own."""
+        return None
 
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         """Route every call of a module through the interceptor, until `undo` is closed."""
@@ -78,14 +100,36 @@ class Framework:
         return positional_names(type(module).__call__)
 
     def options(self, module: Any) -> dict[str, str]:
-        """The module's plain attributes, such as an epsilon or a padding mode."""
+        """The module's plain attributes, such as an epsilon or a padding mode.
+
+        A text could be a secret, so only the options of the framework's own layers stay readable.
+        """
         options = {}
         for name, value in vars(module).items():
+            if name[:1] == "_" or name == "name":
+                continue
             parts = value if type(value) in (tuple, list) else (value,)
-            is_plain = parts and all(type(part) in (bool, int, float, str) for part in parts)
-            if is_plain and not name.startswith("_") and name != "name":
-                options[name] = repr(list(parts) if parts is value else value)[:_LONGEST_OPTION]
+            kinds = set(map(type, parts))
+            if kinds and kinds <= {bool, int, float, str}:
+                text = repr(list(parts) if parts is value else value)[:_LONGEST_OPTION]
+                is_own = str not in kinds or name in _own_options(type(module), self.packages)
+                options[name] = text if is_own else concealed(text)
         return options
+
+
+def concealed(text: str) -> str:
+    """What stands for a text that could be a secret."""
+    return f"<text#{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}>"
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_options(kind: type, packages: tuple[str, ...]) -> set[str]:
+    return {
+        name
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] in (*packages, "rfpad")
+        for name in positional_names(vars(base).get("__init__"))
+    }
 
 
 @functools.lru_cache(maxsize=1024)

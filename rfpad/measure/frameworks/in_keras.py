@@ -30,6 +30,11 @@ _TRACED = (
 
 class Keras(Framework):
     has_masks = True
+    packages = ("keras",)
+    separator = "/"
+
+    def is_aside(self) -> bool:
+        return bool(in_symbolic_scope()) or _is_in_graph([])
 
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         def on_call(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +76,11 @@ class Keras(Framework):
             inner = {id(each) for sublayer in _sublayers(layer) for each in sublayer.weights}
             own = [each for each in layer.weights if id(each) not in inner]
             for index, variable in enumerate(own):
-                yield Weight(path, f"{index}:{variable.name}", variable.value)
+                yield Weight(path, f"{index}:{variable.name}", variable)
 
     def read(self, candidate: Any) -> CapturedTensor | None:
+        if isinstance(candidate, keras.Variable):
+            candidate = candidate.value
         if not keras.ops.is_tensor(candidate):
             return None
         array = _as_array(candidate)

@@ -20,6 +20,8 @@ from rfpad.measure.frameworks.base import (
 
 
 class OnnxRuntime(Framework):
+    packages = ("onnxruntime",)
+
     def __init__(self) -> None:
         self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -70,7 +72,7 @@ class OnnxRuntime(Framework):
             with contextlib.suppress(OSError, TypeError), open(model._model_path, "rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
             self._digests[model] = digest.hexdigest()
-        return [Weight("", "model file", self._digests[model])]
+        return [Weight("", "model file", self._digests[model], is_saved=False)]
 
     def read(self, candidate: Any) -> CapturedTensor | None:
         if not isinstance(candidate, OrtValue):

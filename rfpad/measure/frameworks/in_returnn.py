@@ -16,6 +16,7 @@ from rfpad.measure.frameworks.base import Array, CapturedTensor, Framework, Inte
 
 class Returnn(Framework):
     has_masks = True
+    packages = ("returnn",)
 
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         def on_call(original: Any, module: Any, args: Any, kwargs: Any) -> Any:

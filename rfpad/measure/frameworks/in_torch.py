@@ -1,9 +1,10 @@
 """torch's modules and tensors."""
 
+import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import frames_from, module_of
 from rfpad.measure.frameworks.base import (
+    Array,
     CapturedTensor,
     Framework,
     Interceptor,
@@ -29,16 +31,24 @@ _COMPILED = (
 
 
 class Torch(Framework):
+    packages = ("torch",)
+
     def __init__(self) -> None:
         self._identities = WeakIdKeyDictionary()  # An `id` is used again when its tensor is gone.
 
-    def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
+    def install(self, interceptor: Interceptor, undo: contextlib.ExitStack) -> None:
         def on_call(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or _is_aside() or not self.is_module(module):
+            if torch.compiler.is_compiling() or self.is_aside() or not self.is_module(module):
                 return original(module, *args, **kwargs)
             return interceptor.intercept(
                 self, module, lambda: original(module, *args, **kwargs), args, kwargs
             )
+
+        def on_scripted(original: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(original, method, *args, **kwargs)
+            if torch.compiler.is_compiling() or interceptor.is_in_call or self.is_aside():
+                return run()
+            return interceptor.intercept(self, internals.owner_of_script(method), run, args, kwargs)
 
         def on_compiled(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if any(args):  # torch also comes here to switch its compiler off, with no callback.
@@ -46,8 +56,23 @@ class Torch(Framework):
             return original(*args, **kwargs)
 
         wrap_method(undo, nn.Module, "__call__", on_call)
-        hooks = {"torch._dynamo.eval_frame": {"_callback_from_stance": on_compiled}}
+        if hasattr(torch, "ScriptMethod"):
+            wrap_method(undo, torch.ScriptMethod, "__call__", on_scripted)
+        hooks = {internals.COMPILER_ENTRY[0]: {internals.COMPILER_ENTRY[1]: on_compiled}}
         undo.enter_context(hooked(hooks, lambda _: interceptor.miss(_COMPILED)))
+
+    def is_aside(self) -> bool:
+        """Whether this call builds a graph, computes a weight, or is repeated by checkpointing."""
+        callers = itertools.islice(frames_from(sys._getframe()), 6)
+        return bool(
+            torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+            or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
+            or internals.is_in_backward()
+            or internals.is_fx_tracing()
+        )
+
+    def random_state(self) -> str:
+        return str(torch.initial_seed())
 
     def is_module(self, candidate: object) -> bool:
         # A module that stands for one of RETURNN or Keras is captured by that framework.
@@ -62,16 +87,19 @@ class Torch(Framework):
 
     def weights(self, model: Any) -> Iterator[Weight]:
         for path, module in model.named_modules():
-            owner = _owner(path)
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            owner, unsaved = _owner(path), internals.unsaved_buffers(module)
+            tables = internals.own_parameters(module), internals.own_buffers(module)
+            for name, tensor in (*tables[0].items(), *tables[1].items()):
                 if tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
-                    yield Weight(owner, f"{path[len(owner) :]}.{name}".lstrip("."), tensor)
+                    inner = f"{path[len(owner) :]}.{name}".lstrip(".")
+                    yield Weight(owner, inner, tensor, name not in unsaved)
 
     def revision(self, tensor: Any) -> object:
         with internals.no_torch_function():
             if tensor.is_inference() or tensor.is_nested or tensor.layout != torch.strided:
                 return None
-            return self._identities.setdefault(tensor, object()), tensor._version, tensor.data_ptr()
+            identity = self._identities.setdefault(tensor, object())
+            return identity, internals.version_of(tensor), tensor.data_ptr()
 
     def read(self, candidate: Any) -> CapturedTensor | None:
         if isinstance(candidate, nn.utils.rnn.PackedSequence):
@@ -92,9 +120,9 @@ class Torch(Framework):
                 tensor = tensor.to_dense()
             if tensor.is_floating_point() and tensor.dtype != torch.float64:
                 tensor = tensor.float()
-            return CapturedTensor(
-                tensor.contiguous().numpy(force=True), dtype, None, self.revision(candidate)
-            )
+            array = tensor.contiguous().numpy(force=True)
+            mask = _real_cells(candidate) if type(candidate) is torch.Tensor else None
+            return CapturedTensor(array, dtype, mask, self.revision(candidate))
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         if isinstance(module, torch.jit.ScriptModule):
@@ -106,16 +134,13 @@ def _owner(path: str) -> str:
     return f".{path}.".partition(".parametrizations.")[0].strip(".")
 
 
-def _is_aside() -> bool:
-    """Whether this call builds a graph, computes a weight, or is repeated by checkpointing."""
-    callers = itertools.islice(frames_from(sys._getframe()), 6)
-    fx = sys.modules.get("torch.fx._symbolic_trace")
-    return bool(
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
-        or internals.is_in_backward()
-        or getattr(fx, "_is_fx_tracing_flag", False)
-    )
+def _real_cells(tensor: torch.Tensor) -> Array | None:
+    """The mask of a result of `rfpad.torch.lengths`."""
+    if mask_of := getattr(sys.modules.get("rfpad.torch"), "mask_of", None):
+        with contextlib.suppress(ValueError):
+            real: Array = mask_of(tensor).numpy(force=True)
+            return None if real.all() else real
+    return None
 
 
 FRAMEWORK = Torch()

@@ -1,89 +1,115 @@
-"""Snapshots: store what each module returned in one run, and compare it with another run."""
+"""Snapshots: store the results of one run, and compare them with those of another."""
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Iterable, Iterator
 
-from behavior_versions import ConfigError
-from behavior_versions.errors import printable
-from behavior_versions.files import check_replaceable, replace_file
 from rfpad.measure.snapshots.report import CompareReport, ModuleChange
 
-if TYPE_CHECKING:
-    from rfpad.measure.snapshots.recorder import Recorder
+__all__ = ["CompareReport", "ModuleChange", "OpenSnapshot", "compare", "snapshot"]
 
-__all__ = ["CompareReport", "ModuleChange", "compare", "snapshot"]
+
+class OpenSnapshot:
+    """What `with rfpad.snapshot(path)` gives.
+
+    Example:
+        >>> for name, label in [("old.snapshot", "cat"), ("new.snapshot", "dog")]:
+        ...     with rfpad.snapshot(name) as snapshot:
+        ...         snapshot.keep("label", label)
+        >>> rfpad.compare("old.snapshot", "new.snapshot").result
+        'the kept value "label"'
+    """
+
+    def __init__(self) -> None:
+        self._is_open = True
+
+    def keep(self, name: str, value: object) -> None:
+        """Make a value one of the run's results.
+
+        Args:
+            name: What the report calls it. A name may be used again, as in a loop.
+            value: Tensors, arrays, numbers or text, in any nest of containers and objects.
+
+        Raises:
+            RuntimeError: If the `with` block has ended.
+        """
+        from rfpad.measure.snapshots.recorder import RECORDERS
+
+        if not self._is_open:
+            raise RuntimeError("the snapshot is already written. Call keep inside the with block.")
+        for recorder in tuple(RECORDERS):
+            recorder.keep(str(name), value)
 
 
 @contextlib.contextmanager
-def snapshot(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Store what each module returns during a `with` block.
+def snapshot(path: str | os.PathLike[str]) -> Iterator[OpenSnapshot]:
+    """Store the results of a `with` block, and what each module returns in it.
 
-    It sees torch modules, Keras layers, RETURNN modules and ONNX Runtime sessions, in every thread.
-    Keras runs eagerly meanwhile. Seed whatever is random, or no two runs will agree.
+    The results are what the models return, their final weights, the printed text, the written
+    files, and the values given to `keep`. It sees torch modules, Keras layers, RETURNN modules and
+    ONNX Runtime sessions, in every thread and in the Python processes that the block starts. Keras
+    runs eagerly meanwhile. Seed whatever is random, or no two runs will agree.
 
     Args:
         path: The file to write when the block ends. If the block raises, it stays as it was.
 
     Returns:
-        A context manager.
+        A context manager. What it gives has the method `keep(name, value)`.
 
     Raises:
-        ConfigError: If the file cannot be written. This is checked before the block runs.
+        ConfigError: If the file cannot be written, or exists and is no snapshot. This is checked
+            before the block runs.
 
     Example:
         >>> import torch
-        >>> with rfpad.snapshot("tanh.snapshot"):
-        ...     y = torch.nn.Tanh()(torch.ones(3))
+        >>> with rfpad.snapshot("tanh.snapshot") as snapshot:
+        ...     snapshot.keep("best", torch.nn.Tanh()(torch.ones(3)).argmax())
         >>> rfpad.compare("tanh.snapshot", "tanh.snapshot").verdict
         'same'
     """
-    with recording_to(path):
-        yield
+    # These import NumPy.
+    from rfpad.measure.snapshots.assembly import assemble
+    from rfpad.measure.snapshots.files.search import FileSearch
+    from rfpad.measure.snapshots.methods import paused
+    from rfpad.measure.snapshots.recorder import PROBE
+    from rfpad.measure.snapshots.target import Target
+    from rfpad.runs import watching_here
+    from rfpad.runs.output import printing_to
 
-
-@contextlib.contextmanager
-def recording_to(path: str | os.PathLike[str]) -> Iterator["Recorder"]:
-    """`snapshot`, for callers that want to ask the recorder what it saw."""
-    from rfpad.measure.snapshots.recorder import recording  # It imports NumPy and pydantic.
-
-    @contextlib.contextmanager
-    def explained() -> Iterator[None]:
+    target, opened = Target(path), OpenSnapshot()
+    with watching_here({PROBE: None}) as (watch, process):
+        with paused():
+            search = FileSearch(sys.argv[1:], left_out=[str(watch.folder)])
         try:
-            yield
-        except OSError as error:
-            raise ConfigError(
-                f"{printable(os.fsdecode(path))}: the snapshot cannot be written there: "
-                f"{error.strerror}. Name another file."
-            ) from None
-
-    target = Path(path).absolute()  # The program may change its directory.
-    with explained():
-        check_replaceable(target)
-    with tempfile.TemporaryFile() as draft:
-        with recording(draft) as recorder:
-            yield recorder
-        with explained():
-            recorder.finish()
-            draft.seek(0)
-            replace_file(target, draft.read())
+            with printing_to(watch.folder) as printed:
+                yield opened
+        finally:
+            opened._is_open = False
+        if process.is_main:  # The child of a fork may leave the block too.
+            process.end()
+            process.undo.close()
+            watch.collect()
+            target.write(assemble(watch, search, printed).path)
 
 
-def compare(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> CompareReport:
-    """Say whether the models of two runs gave the same outputs, and if not, which module changed.
+def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], *, ignore: str | Iterable[str] = (), padding: str | Iterable[str] = ()) -> CompareReport:
+    """Say whether two runs had the same results, and if not, where the change starts.
 
     Args:
         old: The snapshot from before the upgrade.
         new: The snapshot from after it.
+        ignore: Regular expressions for text that is no result, such as a time. A pattern may also
+            be the name of a file, a folder, a weight or a kept value, or a glob such as `*.log`.
+        padding: The names of the models' arguments that are padding masks or lengths. The cells
+            that they call padding do not count.
 
     Returns:
         A report with the `verdict`, the first `module` that differs, and its `error`.
 
     Raises:
-        ConfigError: If a file is missing, damaged, oversized or no snapshot.
+        ConfigError: If a file is missing, damaged, oversized or no snapshot, or a pattern is
+            no regular expression.
 
     Example:
         >>> import torch
@@ -98,4 +124,4 @@ def compare(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> Compare
     from rfpad.measure.snapshots.comparison import compare_snapshots
     from rfpad.measure.snapshots.storage import read_snapshot
 
-    return compare_snapshots(read_snapshot(old), read_snapshot(new))
+    return compare_snapshots(read_snapshot(old), read_snapshot(new), ignore=ignore, padding=padding)

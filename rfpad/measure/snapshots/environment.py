@@ -1,39 +1,17 @@
-"""What a snapshot notes of the process: its packages, its behaviors, and its child processes."""
+"""What a snapshot notes of the process: its packages, its behaviors, and its seeds."""
 
-import mmap
-import os
+import hashlib
 import platform
+import random
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from types import ModuleType
 
 import behavior_versions
-from behavior_versions.errors import printable
-from rfpad.core.stack import frames_from, module_of
-from rfpad.measure.capture import IN_ANOTHER_PROCESS
-from rfpad.upgrade.auditing.children import ChildProcess, watch_children
+from rfpad.measure.frameworks.base import Framework
 
-_MOST_DOUBTS = 20
-_HELPERS = ("torch.utils.data.", "torch._inductor.")
-"""These start processes to load data, which is seen later as an input, or to build kernels."""
-
-
-class Doubts:
-    """Sentences on what the snapshot may have missed. A forked child can add to them too."""
-
-    def __init__(self) -> None:
-        self._sentences: dict[str, None] = {}
-        self._process, self._from_child = os.getpid(), mmap.mmap(-1, 1)
-
-    def add(self, sentence: str) -> None:
-        if os.getpid() != self._process:
-            self._from_child[0] = 1
-        elif len(self._sentences) < _MOST_DOUBTS:
-            self._sentences[sentence] = None
-
-    def sentences(self) -> list[str]:
-        return list(self._sentences | ({IN_ANOTHER_PROCESS: None} if self._from_child[0] else {}))
+_UNUSED = 623
+"""A Mersenne Twister that has drawn nothing stands at the end of its key."""
 
 
 def packages() -> dict[str, str]:
@@ -60,15 +38,14 @@ def behaviors() -> list[str]:
     return found
 
 
-def watching_processes(miss: Callable[[str], None]) -> AbstractContextManager[None]:
-    """Report each child process that could run a model. A fork reports by itself, if it does."""
-
-    def on_child(child: ChildProcess) -> None:
-        callers = map(module_of, frames_from(sys._getframe()))
-        if child.kind == "program" and not any(each.startswith(_HELPERS) for each in callers):
-            miss(
-                f"The program started another process ({printable(child.name)}), whose modules "
-                "cannot be seen. Run the model in one process, and other programs before or after."
-            )
-
-    return watch_children(on_child)
+def random_states(frameworks: Iterable[Framework]) -> dict[str, str]:
+    """For each global generator that may have been used, what tells its seed from another."""
+    states = {each.packages[0]: state for each in frameworks if (state := each.random_state())}
+    twisters = {"random": random.getstate()[1]}
+    if numpy_random := sys.modules.get("numpy.random"):
+        state = numpy_random.get_state(legacy=False)["state"]
+        twisters["numpy"] = (*state.get("key", ()), state.get("pos", _UNUSED))
+    for name, (*key, position) in twisters.items():
+        if position < _UNUSED:
+            states[name] = hashlib.sha256(repr((key[:8], position)).encode()).hexdigest()[:12]
+    return states

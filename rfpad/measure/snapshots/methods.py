@@ -1,64 +1,169 @@
-"""Catching what a model's method returns when the program calls it directly.
+"""Noticing when a program calls a model's method, such as `forward`, `loss` or `generate`.
 
-`model.forward(x)` and `model.generate(x)` are no calls of a module, so the capture first hears of
-them when they call a submodule. What they compute after the last one would go unseen. Python's
-profiling hook tells when the method's frame returns, and it is off while a module runs.
+Such a call passes no hook of a framework. Python's profiling hook sees it begin and return, with no
+change to the model's class. The hook is off while a module runs.
 """
 
+import contextlib
+import inspect
 import sys
+import sysconfig
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
-from rfpad.core.stack import frames_from, module_of
-from rfpad.measure.capture import ModuleCall
+from rfpad.core.stack import package_of
+from rfpad.measure.frameworks.base import Framework
 
 _PROFILED = (
-    "The program calls a model's method, such as `forward`, under a profiler, so that the method's "
-    "result cannot be seen. Run without the profiler."
+    "The program runs under a profiler, so the results of a model's methods cannot be seen. Run it "
+    "without the profiler."
 )
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-class MethodWatcher:
-    def __init__(
-        self, on_return: Callable[[str, object], None], miss: Callable[[str], None]
-    ) -> None:
-        self._on_return, self._miss = on_return, miss
-        self._thread = threading.local()
-        self._is_stopped = False
+@dataclass(eq=False)
+class MethodCall:
+    """The outermost running method of a module."""
 
-    def pause(self) -> None:
-        if sys.getprofile() == self._on_event:
-            sys.setprofile(None)
-        vars(self._thread).clear()
+    frame: FrameType
+    framework: Framework
+    module: Any
+    arguments: dict[str, Any]
+    numbers: dict[object, int] = field(default_factory=dict)
+    """The number that each listener has given it, once it has called a module."""
 
-    def stop(self) -> None:
-        self._is_stopped = True
-        self.pause()
+    @property
+    def kind(self) -> str:
+        return f"{type(self.module).__name__}.{self.frame.f_code.co_name}"
 
-    def resume(self, call: ModuleCall) -> None:
-        """Watch the outermost method of a module that is on the stack after this call."""
-        found = None
-        for frame in frames_from(sys._getframe()):
-            code, package = frame.f_code, module_of(frame)
-            is_method = code.co_argcount and code.co_varnames[0] == "self"
-            # Keras's `predict` and `fit` only hand on what the model's calls return.
-            if is_method and not package.startswith(("rfpad.measure.", "keras.")):
-                owner = frame.f_locals.get("self")
-                if call.framework.is_module(owner) and code.co_name != "__call__":
-                    found = frame, f"{type(owner).__name__}.{code.co_name}"
-        if found is None or self._is_stopped:
+    def is_use_of_model(self) -> bool:
+        """Whether a method that called no module was asked for a result, and not for upkeep."""
+        is_public = not self.frame.f_code.co_name.startswith("_")
+        if is_public and any(hasattr(value, "shape") for value in self.arguments.values()):
+            return True
+        caller = self.frame.f_back.f_code.co_filename if self.frame.f_back else ""
+        is_library = "-packages" in caller or caller.startswith(_STANDARD_LIBRARY)
+        return not is_library and package_of(self.frame) not in self.framework.packages
+
+
+class MethodListener(Protocol):
+    @property
+    def frameworks(self) -> list[Framework]: ...
+
+    def method_returned(self, call: MethodCall, result: object) -> None: ...
+
+    def miss(self, reason: str) -> None: ...
+
+
+class _Thread(threading.local):
+    call: MethodCall | None = None
+    pauses = 0
+
+
+_thread = _Thread()
+_listeners: list[MethodListener] = []
+
+
+@contextlib.contextmanager
+def watching_methods(listener: MethodListener) -> Iterator[None]:
+    """Tell a listener of methods, in this thread and in new ones, from its first `start` on."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+        if not _listeners:
+            _thread.call = None
+            if threading.getprofile() is _on_event:
+                threading.setprofile(None)
+            _stop()
+
+
+def start() -> None:
+    """Begin to watch. Until a framework is imported, that would only slow the program down."""
+    if threading.getprofile() is None:
+        threading.setprofile(_on_event)
+    _resume()
+
+
+def pause() -> MethodCall | None:
+    """Stop for the length of a module's call, and return the method that makes the call."""
+    _thread.pauses += 1
+    _stop()
+    return _thread.call
+
+
+def resume() -> None:
+    _thread.pauses = max(_thread.pauses - 1, 0)
+    _resume()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Spare rfpad's own work the cost of the hook."""
+    pause()
+    try:
+        yield
+    finally:
+        resume()
+
+
+def forget_calls() -> None:
+    """In the child of a fork, the calls that were running belong to the parent."""
+    _thread.call, _thread.pauses = None, 0
+    _resume()
+
+
+def _stop() -> None:
+    if sys.getprofile() is _on_event:
+        sys.setprofile(None)
+
+
+def _resume() -> None:
+    if _thread.pauses or not any(listener.frameworks for listener in _listeners):
+        return
+    if sys.getprofile() in (None, _on_event):
+        sys.setprofile(_on_event)
+    else:
+        for listener in _listeners:
+            listener.miss(_PROFILED)
+
+
+def _on_event(frame: FrameType, event: str, result: Any) -> None:
+    # This runs for every call of the program, so the common cases leave at once.
+    if event == "call":
+        code = frame.f_code
+        if code.co_argcount and code.co_varnames[0] == "self" and _thread.call is None:
+            if code.co_name[:2] != "__" or code.co_name == "__call__":
+                _on_method(frame)
+    elif event == "return" and (call := _thread.call) is not None and call.frame is frame:
+        _thread.call = None
+        for listener in tuple(_listeners):
+            listener.method_returned(call, result)
+
+
+def _on_method(frame: FrameType) -> None:
+    if not _listeners:  # The block has ended, and this thread has outlived it.
+        sys.setprofile(None)
+        return
+    variables = frame.f_locals
+    owner, name = variables.get("self"), frame.f_code.co_name
+    for framework in _listeners[-1].frameworks:
+        if framework.is_module(owner):
+            member = inspect.getattr_static(type(owner), name, None)
+            is_plumbing = name[0] == "_" and package_of(frame) in (*framework.packages, "rfpad")
+            is_method = member is not None and not isinstance(member, property)
+            if is_method and not is_plumbing and not framework.is_aside():
+                _thread.call = MethodCall(frame, framework, owner, _arguments(frame, variables))
             return
-        if sys.getprofile() is not None:
-            self._miss(_PROFILED)
-            return
-        self._thread.frame, self._thread.kind = found
-        sys.setprofile(self._on_event)
 
-    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "return" and frame is self._thread.frame:
-            kind = self._thread.kind
-            self.pause()
-            if not self._is_stopped:
-                self._on_return(kind, result)
+
+def _arguments(frame: FrameType, variables: dict[str, Any]) -> dict[str, Any]:
+    names, rest, keywords = inspect.getargs(frame.f_code)
+    given = {name: variables.get(name) for name in names[1:]}
+    extra, named = variables.get(rest or ""), variables.get(keywords or "")
+    given |= {str(index): value for index, value in enumerate(extra)} if type(extra) is tuple else {}
+    return given | (named if type(named) is dict else {})

@@ -1,6 +1,7 @@
-"""Telling padded cells from real ones, by the masks and lengths that modules take and return.
+"""Finding the arguments that could be a padding mask or lengths, and the cells that they cover.
 
-A wrong mask would hide a change, so every doubt is settled in favour of "real".
+All of this is a guess, so it excuses nothing by itself. It helps to locate a change, and lets the
+user declare afterwards, with `--padding`, that an argument is what it looks like.
 """
 
 import itertools
@@ -10,69 +11,81 @@ from collections.abc import Iterator
 import numpy as np
 
 from rfpad.measure.frameworks.base import Array, CapturedTensor
+from rfpad.measure.snapshots.records import ANY_ARGUMENT
 from rfpad.measure.values import Values
 
 _MOST_MASKS = 16
+_MOST_NAMES = 4
 _MASK = re.compile(r"(^|_)(mask|masks)$")
 _NOT_PADDING = re.compile(r"loss|label|head|token|causal|drop|noise|span|mlm|spec|time|target")
 _LENGTHS = re.compile(r"(^|_)(n|[a-z]?lens?|seqlens?|lengths?|sizes)$")
 
 
 class PaddingMasks:
-    """The padding masks seen during one outermost call, as `[batch, *positions]`."""
+    """What could be padding masks during one outermost call, as `[batch, *positions]`."""
 
     def __init__(self) -> None:
-        self._masks: dict[tuple[tuple[int, ...], bytes], Array] = {}
+        self._masks: dict[tuple[str, tuple[int, ...], bytes], Array] = {}
         self._is_full = False
 
     @property
     def count(self) -> int:
-        """It grows whenever `real_cells` may start to give other answers."""
+        """It grows whenever the masks of a tensor may start to be others."""
         return len(self._masks) + self._is_full
 
-    @property
-    def has_padding(self) -> bool:
-        return any(not mask.all() for mask in self._masks.values())
-
-    def learn(self, values: Values) -> None:
+    def learn(self, values: Values, *, of_any_name: bool = False) -> None:
         """Look for masks and lengths among a module's inputs or outputs."""
-        for mask in _find_masks(values):
+        for name, mask in _find_masks(values, of_any_name):
+            key = name, mask.shape, mask.tobytes()
             if len(self._masks) < _MOST_MASKS:
-                self._masks.setdefault((mask.shape, mask.tobytes()), mask.copy())
-            elif (mask.shape, mask.tobytes()) not in self._masks:
+                self._masks.setdefault(key, mask.copy())
+            elif key not in self._masks:
                 self._is_full = True  # A mask that is not kept could have marked a cell as real.
 
-    def real_cells(self, value: CapturedTensor) -> Array | None:
-        """A mask that broadcasts to the value, or None if no cell is known to be padding."""
-        real = value.mask
-        if real is None and value.array.dtype.kind in "fc" and not self._is_full:
-            for mask in self._masks.values():
-                for placed in _placements(mask, value.array.shape):
-                    real = placed if real is None else real | placed
-        return None if real is None or real.all() else real
+    def by_argument(self, value: CapturedTensor) -> dict[str, Array]:
+        """For each name, the real cells of a result. Where masks disagree, a cell is real."""
+        found: dict[str, Array] = {}
+        for name, placed in self._fitting(value):
+            if name != ANY_ARGUMENT:
+                found[name] = found[name] | placed if name in found else placed
+        padded = ((name, real) for name, real in found.items() if not real.all())
+        return dict(itertools.islice(padded, _MOST_NAMES))
+
+    def together(self, value: CapturedTensor) -> dict[str, Array]:
+        """The cells of an inner tensor that any of the likely masks calls real."""
+        real = None
+        for name, placed in self._fitting(value):
+            if suggests_padding(name):
+                real = placed if real is None else real | placed
+        return {} if real is None or real.all() else {ANY_ARGUMENT: real}
+
+    def _fitting(self, value: CapturedTensor) -> Iterator[tuple[str, Array]]:
+        if value.mask is None and value.array.dtype.kind in "fc" and not self._is_full:
+            for (name, _, _), mask in self._masks.items():
+                yield from ((name, placed) for placed in _placements(mask, value.array.shape))
 
 
-def is_mask(path: str) -> bool:
-    return bool(_MASK.search(_name(path)))
+def suggests_padding(name: str) -> bool:
+    name = name.lower()
+    is_mask = _MASK.search(name) and not _NOT_PADDING.search(name)
+    return name == ANY_ARGUMENT or bool(is_mask or _LENGTHS.search(name))
 
 
-def _name(path: str) -> str:
-    return re.split(r"[.[]", path)[-1].rstrip("]").lower()
-
-
-def _find_masks(values: Values) -> Iterator[Array]:
+def _find_masks(values: Values, of_any_name: bool) -> Iterator[tuple[str, Array]]:
     for path, value in values.items():
-        if value is None or not value.array.size:
+        if value is None or not value.array.size or value.array.dtype.kind == "c":
             continue
-        name, array, mask = _name(path), value.array, None
+        name, array, mask = re.split(r"[.[]", path)[-1].rstrip("]"), value.array, None
         if value.mask is not None and len(value.mask) == len(array):
-            mask = _without_single_axes(value.mask)
-        elif _MASK.search(name) and not _NOT_PADDING.search(name) and array.ndim >= 2:
-            mask = _read_mask(name, array)
-        elif _LENGTHS.search(name) and array.ndim == 1 and value.dtype.startswith("int"):
+            name, mask = ANY_ARGUMENT, _without_single_axes(value.mask)
+        elif not (name and (of_any_name or suggests_padding(name))):
+            continue
+        elif array.ndim >= 2 and (array.flat[0] in (0, 1) or array.flat[0] <= -1e3):
+            mask = _read_mask(name.lower(), array)
+        elif array.ndim == 1 and value.dtype.startswith("int"):
             mask = _mask_of_lengths(array, values)
         if mask is not None and mask.ndim >= 2:
-            yield mask
+            yield name, mask
 
 
 def _without_single_axes(array: Array) -> Array:
@@ -124,8 +137,6 @@ def _mask_of_lengths(lengths: Array, values: Values) -> Array | None:
 
 def _placements(mask: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """Each way in which the mask fits a tensor of this shape."""
-    if len(shape) == 2:
-        return  # It may be pooled features, which are as many as the frames by chance.
     spatial = mask.shape[1:]
     for batch_axis, start in itertools.product(range(min(2, len(shape))), range(len(shape))):
         axes = range(start, start + len(spatial))

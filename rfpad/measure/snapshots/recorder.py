@@ -1,40 +1,35 @@
-"""Turning captured calls into the records of a snapshot."""
+"""The probe that turns the calls of one process into the records of a snapshot."""
 
-import collections
 import contextlib
-import hashlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
-
-import numpy as np
+from typing import Any
 
 from behavior_versions.errors import quote
 from rfpad.measure.capture import Capture, ModuleCall
-from rfpad.measure.frameworks.base import CapturedTensor
-from rfpad.measure.snapshots import environment
-from rfpad.measure.snapshots.methods import MethodWatcher
+from rfpad.measure.frameworks.base import Framework
+from rfpad.measure.snapshots import environment, methods
+from rfpad.measure.snapshots.files.accesses import watching_files
 from rfpad.measure.snapshots.padding import PaddingMasks
-from rfpad.measure.snapshots.storage import (
-    CallRecord,
-    RunRecord,
-    SnapshotWriter,
-    TensorRecord,
-    WeightsRecord,
-)
-from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS, WEIGHT_BUCKETS, summarize
+from rfpad.measure.snapshots.records import Numbers
+from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS
+from rfpad.measure.snapshots.weights import WeightRecorder
+from rfpad.measure.snapshots.writer import RecordWriter
 from rfpad.measure.values import Values
+from rfpad.runs import Process
 
+PROBE = f"{__name__}:install"
 DETAILED_BYTES = 12 * 2**20
 """Past this size of the records, only outermost calls are kept."""
 RECORDED_BYTES = 48 * 2**20
 """Past this size, the outputs of outermost calls only go into one digest."""
 
-_REMEMBERED_TENSORS = 1024
+RECORDERS: list["Recorder"] = []
+"""Those that are running in this process. A snapshot may be taken inside another."""
 
-_Numbers = dict[str, int | None]
+_MOST_DOUBTS = 20
+_MOST_INNER_VALUES = 1000
 
 
 @dataclass
@@ -42,6 +37,8 @@ class _Outermost:
     """What the calls inside one outermost call share."""
 
     number: int
+    writer: RecordWriter
+    method: int | None = None
     masks: PaddingMasks = field(default_factory=PaddingMasks)
     known: dict[object, int] = field(default_factory=dict)
     """The number of each tensor that was already written, by its revision."""
@@ -53,205 +50,192 @@ class _Outermost:
 class _Running:
     outermost: _Outermost
     depth: int
-    inputs: _Numbers | None = None
+    inputs: Numbers | None = None
     """None for a call that is not recorded."""
 
 
-@contextlib.contextmanager
-def recording(file: IO[bytes]) -> Iterator["Recorder"]:
-    """Record the block into a file. The recorder's `finish` then makes the snapshot whole."""
-    recorder = Recorder(SnapshotWriter(file))
-    with recorder.capture.running(), environment.watching_processes(recorder.miss):
-        try:
-            yield recorder
-        finally:
-            recorder.methods.stop()
+def install(process: Process, _: object) -> None:
+    recorder = Recorder(process)
+    RECORDERS.append(recorder)
+    process.undo.callback(RECORDERS.remove, recorder)
+    process.undo.enter_context(watching_files(process))
+    process.undo.enter_context(methods.watching_methods(recorder))
+    recorder.capture.on_framework = methods.start
+    process.undo.enter_context(recorder.capture.running())
+    process.after_fork(recorder.start_again)
+    process.at_end(recorder.finish)
 
 
 class Recorder:
     """The capture's listener. It never raises into the program: a failure becomes a doubt."""
 
-    def __init__(self, writer: SnapshotWriter) -> None:
-        self.capture = Capture(self)
-        self.methods = MethodWatcher(self._on_method, self.miss)
-        self.calls = 0
-        """The number of outermost calls."""
-        self._writer, self._lock = writer, threading.RLock()
-        self._doubts = environment.Doubts()
+    def __init__(self, process: Process) -> None:
+        self.capture, self._process = Capture(self), process
+        self._reset()
+
+    def _reset(self) -> None:
+        self._writer = RecordWriter(self._process.folder / f"{self._process.name}.records")
+        self._weights = WeightRecorder(self.capture, self._writer)
+        self._lock = threading.RLock()
+        self._doubts: set[str] = set()
         self._behaviors: dict[str, None] = {}
-        self._first_thread: int | None = None
-        self._is_threaded = False
-        self._further_calls, self._further_digest = 0, hashlib.sha256()
-        self._tensor_count = self._weights_count = 0
-        self._recent: collections.OrderedDict[object, int] = collections.OrderedDict()
-        self._known_weights: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._write_error: OSError | None = None
+        self._threads: set[int] = set()
+        self._numbered = self._calls = self._kept = 0
+
+    def start_again(self) -> None:
+        """The child of a fork has records of its own."""
+        self._reset()
+        self.capture.forget_calls()
+        methods.forget_calls()
 
     @property
-    def doubts(self) -> list[str]:
-        """The reasons why modules may be missing from the snapshot."""
-        return self._doubts.sentences()
+    def frameworks(self) -> list[Framework]:
+        return self.capture.frameworks
 
     def miss(self, reason: str) -> None:
-        self._doubts.add(reason)
+        if reason not in self._doubts and len(self._doubts) < _MOST_DOUBTS:
+            self._doubts.add(reason)
+            self._process.send("doubt", reason)
 
     def enter(self, call: ModuleCall, inputs: Callable[[], Values]) -> None:
         if call.parent is None:
-            self.methods.pause()
-            call.state = running = _Running(self._begin(), 0)
+            call.state = running = _Running(self._begin(methods.pause()), 0)
         else:
-            call.state = running = _Running(
-                call.parent.state.outermost, call.parent.state.depth + 1
-            )
-        if self._writer.size > (DETAILED_BYTES if running.depth else RECORDED_BYTES):
-            running.outermost.is_brief = True
-            return
+            outer = call.parent.state
+            call.state = running = _Running(outer.outermost, outer.depth + 1)
         with self._guarded(call.name):
-            if not running.depth and self._writer.size <= DETAILED_BYTES:
-                running.outermost.weights = self._weights(call)
+            is_detailed = self._writer.size <= DETAILED_BYTES
+            if not running.depth:
+                running.outermost.weights = self._weights.of_call(call, is_listed=is_detailed)
                 self._behaviors.update(dict.fromkeys(environment.behaviors()))
-            running.inputs = self._numbers(inputs(), running)
+            if is_detailed or (not running.depth and self._writer.size <= RECORDED_BYTES):
+                running.inputs = self._inner_numbers(inputs(), running)
+            else:
+                running.outermost.is_brief = True
 
     def leave(self, call: ModuleCall, outputs: Callable[[], Values] | None) -> None:
         running: _Running = call.state
-        if running.depth and running.inputs is None:
+        if running.outermost.writer is not self._writer or (running.depth and running.inputs is None):
             return
         with self._guarded(call.name):
-            is_first_use = not running.depth and running.outermost.weights is None
-            if is_first_use and self._writer.size <= DETAILED_BYTES:
-                running.outermost.weights = self._weights(call)  # Some are made by the first call.
+            is_detailed = self._writer.size <= DETAILED_BYTES
+            if not running.depth and running.outermost.weights is None and is_detailed:
+                # Some weights are made by the first call.
+                running.outermost.weights = self._weights.of_call(call, is_listed=True)
             values = outputs() if outputs else self.capture.read({"raised an exception": True})
             options = {} if running.outermost.is_brief else call.framework.options(call.module)
-            self._record(
-                running, values, name=call.name, kind=type(call.module).__name__, options=options
-            )
+            kind = type(call.module).__name__
+            self._record(running, values, name=call.name, kind=kind, options=options)
         if not running.depth:
-            self.methods.resume(call)
+            methods.resume()
+
+    def method_returned(self, call: methods.MethodCall, result: object) -> None:
+        with self._guarded(call.kind):
+            has_steps = self in call.numbers
+            if not has_steps and not call.is_use_of_model():
+                return
+            if not (values := self.capture.read(result)) and not has_steps:
+                return
+            model, name = self.capture.place_of(call.framework, call.module)
+            self._weights.follow(call.framework, model)
+            number = call.numbers[self] if has_steps else self._begin(None).number
+            running = _Running(_Outermost(number, self._writer), 0)
+            if self._writer.size <= RECORDED_BYTES:
+                given = self.capture.read(call.arguments, is_shallow=True)
+                running.inputs = self._inner_numbers(given, running)
+            options = call.framework.options(call.module)
+            self._record(running, values, name=name, kind=call.kind, options=options, is_method=True)
+
+    def keep(self, name: str, value: object) -> None:
+        with methods.paused(), self._guarded(name):
+            values = self.capture.read(value) or self.capture.read(f"an empty {type(value).__name__}")
+            self._kept += 1
+            if numbers := self._writer.results(values):
+                self._writer.write("kept", name=name, values=numbers)
 
     def finish(self) -> None:
-        with self._lock:
-            if self._write_error:
-                raise self._write_error
-            self._writer.write(
-                RunRecord(
-                    packages=environment.packages(),
-                    behaviors=list(self._behaviors),
-                    doubts=self.doubts,
-                    is_threaded=self._is_threaded,
-                    further_calls=self._further_calls,
-                    further_digest=self._further_digest.hexdigest(),
-                )
+        with methods.paused(), self._guarded(""):
+            self._weights.finish()
+            self._writer.flush()
+        if self._writer.size or self._process.is_main:
+            self._process.send(
+                "recorded",
+                {
+                    "packages": environment.packages(),
+                    "behaviors": list(self._behaviors),
+                    "random": environment.random_states(self.frameworks),
+                    "threads": len(self._threads),
+                    "calls": self._calls,
+                    "kept": self._kept,
+                    "further_calls": self._writer.further_calls,
+                    "further_digest": self._writer.further_digest.hexdigest(),
+                },
             )
 
-    def _begin(self) -> _Outermost:
+    def _begin(self, method: methods.MethodCall | None) -> _Outermost:
         with self._lock:
-            self._first_thread = self._first_thread or threading.get_ident()
-            self._is_threaded |= self._first_thread != threading.get_ident()
-            self.calls += 1
-            return _Outermost(self.calls - 1)
-
-    def _on_method(self, kind: str, result: object) -> None:
-        with self._guarded(kind):
-            # Methods also return timings and the like, which differ from run to run.
-            values = self.capture.read(result)
-            if any(value and value.array.ndim for value in values.values()) or kind.endswith(
-                ".forward"
-            ):
-                running = _Running(
-                    self._begin(), 0, {} if self._writer.size <= RECORDED_BYTES else None
-                )
-                self._record(running, values, name="", kind=kind, is_method=True)
+            self._threads.add(threading.get_ident())
+            if method is None:
+                self._calls += 1
+            elif self not in method.numbers:
+                method.numbers[self] = self._begin(None).number
+            self._numbered += 1
+            return _Outermost(self._numbered - 1, self._writer, method and method.numbers[self])
 
     @contextlib.contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
         try:
             with self._lock:
                 yield
-        except OSError as error:
-            self._write_error = error
         except Exception as error:
             self.miss(
-                f"A call of {quote(name) if name else 'the model'} could not be recorded: "
+                f"{quote(name) if name else 'The model'} could not be recorded: "
                 f"{type(error).__name__}: {quote(str(error))}."
             )
 
     def _record(self, running: _Running, outputs: Values, **fields: Any) -> None:
-        outermost = running.outermost
-        if running.inputs is None:
-            self._further_calls += 1
-            for value in outputs.values():
-                if value is None:
-                    self.miss("A model returned an object that cannot be read. Return tensors.")
-                else:
-                    digest = summarize(value.array, ACTIVATION_BUCKETS).digest
-                    self._further_digest.update(f"{value.array.shape}{digest}".encode())
+        outermost, writer = running.outermost, self._writer
+        if running.depth:
+            numbers = self._inner_numbers(outputs, running)
+        elif running.inputs is None or not writer.has_room_for(outputs):
+            writer.further_calls += 1
+            writer.add_to_digest(outputs)
+            if None in outputs.values():
+                self.miss("A model returned an object that cannot be read. Return tensors.")
             return
-        numbers = self._numbers(outputs, running)
-        if not running.depth:
+        else:
+            outermost.masks.learn(outputs)
+            numbers = {}
+            for path, value in outputs.items():
+                numbers[path] = value and writer.tensor(
+                    value, ACTIVATION_BUCKETS, outermost.masks.by_argument(value), is_result=True
+                )
+                numbers |= writer.mask_beside(path, value)
             fields.update(
-                weights=outermost.weights,
-                is_padded=outermost.masks.has_padding,
-                is_brief=outermost.is_brief,
+                weights=outermost.weights, is_brief=outermost.is_brief, method=outermost.method
             )
-        self._writer.write(
-            CallRecord(
-                outermost=outermost.number,
-                depth=running.depth,
-                inputs=running.inputs,
-                outputs=numbers,
-                **fields,
-            )
+        writer.write(
+            "call",
+            outermost=outermost.number,
+            depth=running.depth,
+            inputs=running.inputs,
+            outputs=numbers,
+            **fields,
         )
 
-    def _numbers(self, values: Values, running: _Running) -> _Numbers:
+    def _inner_numbers(self, values: Values, running: _Running) -> Numbers:
+        """Write tensors that only help to locate a change."""
         masks, known = running.outermost.masks, running.outermost.known
-        masks.learn(values)
-        numbers: _Numbers = dict.fromkeys(values)
-        for path, value in values.items():
+        masks.learn(values, of_any_name=not running.depth)
+        numbers: Numbers = {}
+        for path, value in list(values.items())[:_MOST_INNER_VALUES]:
             if value is None:
+                numbers[path] = None
                 continue
-            # One layer's output is the next one's input. A revision can miss a change in place,
-            # so it is not trusted for the model's own outputs.
+            # One layer's output is the next one's input.
             key = value.revision, masks.count
-            if value.revision is None or not running.depth or key not in known:
-                known[key] = self._tensor(value, ACTIVATION_BUCKETS, masks.real_cells(value))
+            if value.revision is None or key not in known:
+                known[key] = self._writer.tensor(value, ACTIVATION_BUCKETS, masks.together(value))
             numbers[path] = known[key]
-            if value.mask is not None:
-                numbers[f"{path}.mask"] = self._tensor(
-                    CapturedTensor(value.mask, "bool"), WEIGHT_BUCKETS
-                )
+            numbers |= self._writer.mask_beside(path, value)
         return numbers
-
-    def _tensor(self, value: CapturedTensor, buckets: int, real: Any = None) -> int:
-        """Write a tensor's record, unless an equal one was written lately, and give its number."""
-        shape, whole, mask = value.array.shape, summarize(value.array, buckets), None
-        if real is not None:
-            mask = hashlib.sha256(repr(real.shape).encode() + real.tobytes()).hexdigest()[:12]
-        key = shape, value.dtype, whole.digest, mask
-        if key not in self._recent:
-            cells = None if real is None else summarize(np.where(real, value.array, 0), buckets)
-            self._writer.write(
-                TensorRecord(shape=shape, dtype=value.dtype, whole=whole, mask=mask, real=cells)
-            )
-            self._recent[key] = self._tensor_count
-            self._tensor_count += 1
-            if len(self._recent) > _REMEMBERED_TENSORS:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(key)
-        return self._recent[key]
-
-    def _weights(self, call: ModuleCall) -> int | None:
-        known, table, number = self._known_weights.get(call.model, ({}, {}, None))
-        modules: dict[str, dict[str, int]] = {}
-        for module, name, tensor in call.framework.weights(call.model):
-            revision = call.framework.revision(tensor)
-            if revision is None or known.get((module, name), (None,))[0] != revision:
-                if (value := self.capture.read(tensor).get("")) is None:
-                    continue
-                known[module, name] = revision, self._tensor(value, WEIGHT_BUCKETS)
-            modules.setdefault(module, {})[name] = known[module, name][1]
-        if modules != table:
-            self._writer.write(WeightsRecord(modules=modules))
-            number, self._weights_count = self._weights_count, self._weights_count + 1
-        self._known_weights[call.model] = known, modules, number
-        return number  # type: ignore[no-any-return]

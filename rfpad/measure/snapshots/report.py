@@ -6,13 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from behavior_versions.errors import printable
-from rfpad.measure.wording import figure_by_layer, share, title
+from rfpad.measure.wording import figure_by_layer, moves, title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _JSON_FORMAT = 1
 _MOST_LISTED = 5
+_RESULTS = {
+    "calls": "call{s} of a model",
+    "weights": "final weight{s}",
+    "kept": "kept value{s}",
+    "files": "written file{s}",
+    "lines": "printed line{s}",
+}
 _PLOT_RANGE = (1e-9, 10.0)
 
 
@@ -50,11 +57,17 @@ class CompareReport:
             new model's `named_modules()`. The model itself is `""`. It is None if there is none.
         error: The Euclidean norm of the change in that output, as a share of the old output's. It
             is infinite if the shape changed or a NaN appeared. Without a `module`, it is the change
-            in the model's output.
-        cause: `"input"`, `"weights"`, `"computation"`, or None if nothing differs.
+            in `result`.
+        cause: `"input"`, `"weights"`, `"dtype"` or `"computation"` if a model's result differs.
+            Otherwise `"weights"`, `"kept"`, `"file"` or `"printed"`, or None if nothing differs.
         kind: The class of `module`.
+        dtype: The old and the new type of that module's output, if that is the cause.
+        result: The first result that differs, such as `"line 2 of the standard output"`.
+        differences: How the first few results differ, other than those of the models' calls.
         call: Which call of a model showed the difference, counted from 0.
         calls: How many calls of a model were compared.
+        compared: How many `calls`, final `weights`, `kept` values, `files` and `lines` were.
+        skipped: What was left out, because it is ignored or differs even between two old runs.
         options: The old and the new value of each plain attribute of `module` that differs.
         packages: The old and the new version of each imported package that differs.
         behavior: The old and the new behavior, or None if they are equal.
@@ -80,8 +93,13 @@ class CompareReport:
     error: float
     cause: str | None
     kind: str | None
+    dtype: tuple[str, str] | None
+    result: str | None
+    differences: tuple[str, ...]
     call: int | None
     calls: int
+    compared: Mapping[str, int]
+    skipped: tuple[str, ...]
     options: Mapping[str, tuple[str, str]]
     packages: Mapping[str, tuple[str, str]]
     behavior: tuple[str, str] | None
@@ -94,10 +112,11 @@ class CompareReport:
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self._headline()}"]
-        if self.verdict == "changes":
+        is_in_model = self.module is not None or self.cause == "input"
+        if self.verdict == "changes" and self.call is not None:
             where = f", in call {self.call} (counted from 0)" if self.calls > 1 else ""
             if self.module != "" or self.cause == "input" or where:
-                lines.append(f"  The model's output {_moves(self.layers[-1].error)}{where}.")
+                lines.append(f"  The model's output {moves(self.layers[-1].error)}{where}.")
             if (
                 self.cause == "computation"
                 and self.kind
@@ -107,10 +126,12 @@ class CompareReport:
                 lines.append(
                     "  Its weights are the same, and so are the inputs that both runs pass."
                 )
-        lines += [
-            f"  Its {name} was {old}, and is {new}." for name, (old, new) in self.options.items()
-        ]
+        if self.verdict == "changes":
+            lines += [f"  Its {n} was {old}, and is {new}." for n, (old, new) in self.options.items()]
+            lines += [f"  Also, {text}." for text in self.differences[not is_in_model :]]
         lines += [f"  {sentence}" for sentence in (*self.doubts, *self.notes)]
+        if self.skipped:
+            lines.append(f"  Skipped: {_some(self.skipped)}.")
         differences = {
             "packages": _some((f"{name} {a} -> {b}" for name, (a, b) in self.packages.items()), 20),
             "behavior": " -> ".join(self.behavior or ()),
@@ -129,13 +150,16 @@ class CompareReport:
         if self.verdict == "unknown":
             return "the runs cannot be shown to be the same"
         if self.verdict == "same":
-            calls = "1 call of a model" if self.calls == 1 else f"{self.calls} calls of a model"
-            if not self.error:
-                return f"the outputs of {calls} are equal"
-            return f"the outputs of {calls} differ by rounding only, {self.error:.1e} at most"
-        if self.module is None:
+            rounding = f", but for rounding of {self.error:.1e}" if self.error else ""
+            return f"all results are equal{rounding}: {count_of_results(self.compared)}"
+        if self.cause == "input":
             return "the model's input differs, so look at the data and its preprocessing"
-        module = f"{title(self.module, self.kind or '')} {_moves(self.error)}"
+        if self.module is None:
+            return self.differences[0]
+        if self.dtype:
+            old, new = self.dtype
+            return f"the dtype of {title(self.module, self.kind or '')} was {old}, and is {new}"
+        module = f"{title(self.module, self.kind or '')} {moves(self.error)}"
         return f"{module}, and its weights differ" if self.cause == "weights" else module
 
     def to_json(self) -> dict[str, Any]:
@@ -167,12 +191,10 @@ class CompareReport:
         return figure
 
 
-def _moves(error: float) -> str:
-    return (
-        f"moves by {share(error)}"
-        if math.isfinite(error)
-        else "changes its shape, or its zeros, NaN or infinities"
-    )
+def count_of_results(counts: Mapping[str, int]) -> str:
+    """Such as "2 calls of a model and 1 printed line"."""
+    parts = [f"{n:,} {_RESULTS[kind].format(s='s' * (n != 1))}" for kind, n in counts.items() if n]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "no result"
 
 
 def _finite(error: float) -> float | None:

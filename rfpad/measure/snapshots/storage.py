@@ -1,154 +1,115 @@
 """The snapshot file: gzip around JSON lines, with arrays in base64. It holds no pickle.
 
-The first line names the format, and the last is a `RunRecord`. Between them stand tensors, tables
-of weights and calls, each before the first line that refers to it by its number.
+The first line names the format, and the last is a `RunRecord`.
 """
 
-import base64
+import collections
 import gzip
 import json
 import os
 import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import IO, Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
-import numpy as np
 import pydantic
-from pydantic import Field, NonNegativeInt
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
-from rfpad.measure.snapshots.summary import Summary
+from rfpad.measure.snapshots import format_1
+from rfpad.measure.snapshots.records import (
+    AnyRecord,
+    CallRecord,
+    FileRecord,
+    PartRecord,
+    RunRecord,
+    TensorRecord,
+    ValuesRecord,
+    WeightsRecord,
+)
 
-FORMAT = 1
-MAX_BYTES = 128 * 2**20
-"""Of the lines after decompression. A recording stays well below this."""
-MAX_LINES = 1_000_000
+FORMAT = 2
+MAX_BYTES = 256 * 2**20
+"""Of the lines after decompression. A recording stays below this."""
+MAX_LINES = MAX_BYTES // 64
+"""A recording's lines are longer than that."""
+
+Tensors = Mapping[str, TensorRecord | None]
 
 _MAGIC = b'{"rfpad_snapshot":'
-_Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class _Record(pydantic.BaseModel, extra="forbid", frozen=True):
-    pass
-
-
-def _decode_summary(stored: Any) -> Summary:
-    if isinstance(stored, Summary):
-        return stored
-    digest, norm, dtype, *arrays, outliers, size = _STORED_SUMMARY.validate_python(stored)
-    sample, sketch = (
-        np.frombuffer(base64.b64decode(each, validate=True), dtype) for each in arrays
-    )
-    if not (
-        np.isfinite(sample).all() and np.isfinite(sketch).all() and sample.size >= bool(sketch.size)
-    ):
-        raise ValueError("a summary holds numbers that no tensor gives")
-    return Summary(digest, norm, sample, sketch, outliers, size)
-
-
-def _encode_summary(summary: Summary) -> list[Any]:
-    dtype = f"<f{summary.sample.itemsize}"
-    arrays = (
-        base64.b64encode(a.astype(dtype).data).decode() for a in (summary.sample, summary.sketch)
-    )
-    return [summary.digest, summary.norm, dtype, *arrays, summary.outliers, summary.outlier_size]
-
-
-_STORED_SUMMARY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
-    tuple[str, _Size, Literal["<f4", "<f8"], str, str, str, _Size]
-)
-_StoredSummary = Annotated[
-    Summary, pydantic.PlainValidator(_decode_summary), pydantic.PlainSerializer(_encode_summary)
-]
-
-
-class TensorRecord(_Record, frozen=True):
-    record: Literal["tensor"] = "tensor"
-    shape: tuple[Annotated[int, Field(ge=0, lt=2**48)], ...] = Field(max_length=16)
-    dtype: str
-    whole: _StoredSummary
-    mask: str | None = None
-    """A digest of which cells are real, if some are padding."""
-    real: _StoredSummary | None = None
-    """The summary of the real cells."""
-
-
-class WeightsRecord(_Record, frozen=True):
-    record: Literal["weights"] = "weights"
-    modules: dict[str, dict[str, NonNegativeInt]]
-    """The tensor of each weight, by its module and its name."""
-
-
-class CallRecord(_Record, frozen=True):
-    """Calls stand in the order in which they returned, so the inner ones come first."""
-
-    record: Literal["call"] = "call"
-    name: str
-    kind: str
-    """The module's class."""
-    outermost: NonNegativeInt
-    """The number of the outermost call that this one is, or is part of."""
-    depth: NonNegativeInt
-    inputs: dict[str, NonNegativeInt | None]
-    outputs: dict[str, NonNegativeInt | None]
-    """The tensor at each path, or None for an object that could not be read."""
-    options: dict[str, str] = {}
-    weights: NonNegativeInt | None = None
-    is_padded: bool = False
-    is_brief: bool = False
-    """Whether inner calls were left out to bound the file's size."""
-    is_method: bool = False
-    """Whether this is a method such as `generate`, of which only the result is known."""
-
-
-class RunRecord(_Record, frozen=True):
-    record: Literal["run"] = "run"
-    packages: dict[str, str]
-    behaviors: list[str]
-    doubts: list[str]
-    is_threaded: bool
-    """Whether several threads called modules, so that the order of the calls means nothing."""
-    further_calls: NonNegativeInt
-    further_digest: str
-    """Of the outputs of the outermost calls for which the file had no room."""
-
-
-AnyRecord = TensorRecord | WeightsRecord | CallRecord | RunRecord
 _LINE: pydantic.TypeAdapter[AnyRecord] = pydantic.TypeAdapter(
-    Annotated[AnyRecord, Field(discriminator="record")]
+    Annotated[AnyRecord, pydantic.Field(discriminator="record")]
 )
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-class SnapshotWriter:
-    """Writes records as they come, so that memory does not grow with the run."""
+def line(record: str, **fields: Any) -> bytes:
+    return _ENCODER.encode({"record": record, **fields}).encode() + b"\n"
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._compressor = zlib.compressobj(level=1, wbits=31)  # gzip, with no name or date
-        self.size = 0
-        self._add(_MAGIC + b"%d}" % FORMAT)
 
-    def write(self, record: AnyRecord) -> None:
-        fields = {"record": record.record} | record.model_dump(exclude_defaults=True)
-        self._add(json.dumps(fields, separators=(",", ":")).encode())
-        if isinstance(record, RunRecord):
-            self._file.write(self._compressor.flush())
+def packed(lines: Iterable[bytes]) -> bytes:
+    """The content of the file that holds these lines."""
+    # Most of it is base64 of floats, in which a search for repetitions only costs time.
+    compressor = zlib.compressobj(1, wbits=31, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    header = compressor.compress(_MAGIC + b"%d}\n" % FORMAT)
+    return b"".join([header, *map(compressor.compress, lines), compressor.flush()])
 
-    def _add(self, line: bytes) -> None:
-        self.size += len(line) + 1
-        self._file.write(self._compressor.compress(line + b"\n"))
-        self._file.flush()  # A forked child would write the buffer's content a second time.
+
+def is_snapshot(path: Path) -> bool:
+    """Whether a file starts as a snapshot does, be it whole or not."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096)
+        return zlib.decompressobj(wbits=31).decompress(start, len(_MAGIC)) == _MAGIC
+    except (OSError, zlib.error):
+        return False
+
+
+@dataclass(eq=False)
+class RecordedCall:
+    """A call with its tensors looked up, and its place among the other calls."""
+
+    record: CallRecord
+    inputs: Tensors
+    outputs: Tensors
+    weights: dict[str, TensorRecord] = field(default_factory=dict)
+    """Its own, and those of its submodules that were not called themselves."""
+    parent: "RecordedCall | None" = None
+    children: "list[RecordedCall]" = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class ModelRun:
+    """An outermost call, and the calls inside it in the order in which they returned."""
+
+    call: RecordedCall
+    inner: list[RecordedCall]
+    weights: dict[str, TensorRecord]
+    steps: "list[ModelRun]" = field(default_factory=list)
+    """For a method, the calls of modules that it made."""
+
+
+class NamedValues(NamedTuple):
+    name: str
+    values: Tensors
+
+
+class WrittenFile(NamedTuple):
+    record: FileRecord
+    values: Tensors
 
 
 @dataclass
 class Snapshot:
     """The content of a snapshot file."""
 
+    format: int
     run: RunRecord
-    tensors: list[TensorRecord] = field(default_factory=list)
-    weights: list[WeightsRecord] = field(default_factory=list)
-    calls: list[CallRecord] = field(default_factory=list)
+    calls: list[ModelRun] = field(default_factory=list)
+    final_weights: list[NamedValues] = field(default_factory=list)
+    kept: list[NamedValues] = field(default_factory=list)
+    files: list[WrittenFile] = field(default_factory=list)
 
 
 def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
@@ -167,14 +128,14 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
             with gzip.open(file) as lines:
                 if not (header := lines.readline(100)).startswith(_MAGIC):
                     raise ConfigError(f"{foreign}.")
-                if (version := json.loads(header)["rfpad_snapshot"]) != FORMAT:
-                    if type(version) is not int:
-                        raise ValueError("the format is no number")
+                if type(version := json.loads(header)["rfpad_snapshot"]) is not int or version < 1:
+                    raise ValueError("the format is no number")
+                if version > FORMAT:
                     raise ConfigError(
                         f"{name}: this snapshot has format {version}, and this release "
-                        f"reads format {FORMAT}. Upgrade rfpad."
+                        f"reads formats up to {FORMAT}. Upgrade rfpad."
                     )
-                return _read_records(lines, name)
+                return _read_records(lines, name, version)
     except ConfigError:
         raise
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError):
@@ -188,31 +149,92 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
         ) from None
 
 
-def _read_records(lines: gzip.GzipFile, name: str) -> Snapshot:
+def _read_records(lines: gzip.GzipFile, name: str, version: int) -> Snapshot:
     content = lines.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES or content.count(b"\n") > MAX_LINES:
         raise ConfigError(
             f"{name}: this file unpacks to more than {MAX_BYTES // 2**20} MiB or {MAX_LINES:,} "
             "lines, which is more than rfpad ever writes. Take the snapshot again."
         )
-    *records, run = (_LINE.validate_python(json.loads(line)) for line in content.splitlines())
-    if not isinstance(run, RunRecord):
-        raise ValueError("the last record is missing")
-    snapshot = Snapshot(run)
-    for record in records:
-        used: list[int | None] = []
-        if isinstance(record, TensorRecord):
-            snapshot.tensors.append(record)
-        elif isinstance(record, WeightsRecord):
-            used = [number for own in record.modules.values() for number in own.values()]
-            snapshot.weights.append(record)
-        elif isinstance(record, CallRecord) and (
-            record.weights is None or record.weights < len(snapshot.weights)
-        ):
-            used = [*record.inputs.values(), *record.outputs.values()]
-            snapshot.calls.append(record)
-        else:
-            raise ValueError("a record is out of place")
-        if any(number is not None and number >= len(snapshot.tensors) for number in used):
-            raise ValueError("a record refers to a tensor that is missing")
+    stored = [json.loads(text) for text in content.splitlines()]
+    try:
+        *records, run = map(_LINE.validate_python, format_1.migrated(stored, version))
+        if not isinstance(run, RunRecord):
+            raise ValueError("the last record is missing")
+        snapshot = Snapshot(version, run)
+        part = _Part(snapshot)
+        for record in (*records, PartRecord()):
+            if isinstance(record, PartRecord):
+                part.close()
+                part = _Part(snapshot)
+            else:
+                part.add(record)
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError("a record refers to something that is missing") from None
     return snapshot
+
+
+class _Part:
+    """Reads the records of one process."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._tensors: list[TensorRecord] = []
+        self._tables: list[WeightsRecord] = []
+        self._inner: dict[int, list[RecordedCall]] = collections.defaultdict(list)
+        self._steps: dict[int, list[ModelRun]] = collections.defaultdict(list)
+        self._final_weights: dict[int, NamedValues] = {}
+
+    def add(self, record: AnyRecord) -> None:
+        if isinstance(record, TensorRecord):
+            self._tensors.append(record)
+        elif isinstance(record, WeightsRecord):
+            self._tables.append(record)
+        elif isinstance(record, CallRecord):
+            self._add_call(record)
+        elif isinstance(record, FileRecord):
+            self._snapshot.files.append(WrittenFile(record, self._look_up(record.values)))
+        elif not isinstance(record, ValuesRecord):
+            raise ValueError("a record is out of place")
+        elif record.record == "kept":
+            self._snapshot.kept.append(NamedValues(record.name, self._look_up(record.values)))
+        else:
+            values = self._look_up(record.values)
+            self._final_weights[record.order] = NamedValues(record.name, values)
+
+    def close(self) -> None:
+        self._snapshot.final_weights += [each for _, each in sorted(self._final_weights.items())]
+        for steps in self._steps.values():  # Their method had not returned when the run ended.
+            self._snapshot.calls += steps
+
+    def _look_up(self, numbers: Mapping[str, int | None]) -> Tensors:
+        return {path: None if n is None else self._tensors[n] for path, n in numbers.items()}
+
+    def _add_call(self, record: CallRecord) -> None:
+        call = RecordedCall(record, self._look_up(record.inputs), self._look_up(record.outputs))
+        if record.depth:
+            self._inner[record.outermost].append(call)
+            return
+        number = record.outermost
+        run = ModelRun(call, self._inner.pop(number, []), {}, self._steps.pop(number, []))
+        latest = {0: call}
+        for child in reversed(run.inner):
+            child.parent = latest.get(child.record.depth - 1, call)
+            child.parent.children.append(child)
+            latest[child.record.depth] = child
+        if record.weights is not None:
+            self._share_out_weights(run, self._tables[record.weights])
+        (self._snapshot.calls if record.method is None else self._steps[record.method]).append(run)
+
+    def _share_out_weights(self, run: ModelRun, table: WeightsRecord) -> None:
+        owned: dict[str, dict[str, TensorRecord]] = {}
+        for call in (*run.inner, run.call):
+            call.weights = owned.setdefault(call.record.name, {})
+        for module, numbers in table.modules.items():
+            user = module
+            while user and user not in owned:
+                user = user[: max(user.rfind("."), user.rfind("/"), 0)]
+            if user in owned:  # The others belong to parts of the model outside this call.
+                for name, number in numbers.items():
+                    path = f"{module}.{name}".lstrip(".")
+                    owned[user][path] = run.weights[path] = self._tensors[number]

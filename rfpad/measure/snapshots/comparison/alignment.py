@@ -1,79 +1,54 @@
 """Deciding which call, and which of its tensors, in one snapshot stands for which in the other."""
 
 import collections
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from rfpad.measure.snapshots.storage import CallRecord, Snapshot, TensorRecord
+from rfpad.measure.snapshots.records import TensorRecord
+from rfpad.measure.snapshots.storage import ModelRun, RecordedCall, Snapshot, Tensors
 
 T = TypeVar("T")
-Tensors = Mapping[str, TensorRecord | None]
 
 
-@dataclass(eq=False)
-class RecordedCall:
-    """A call with its tensors looked up, and its place among the other calls."""
-
-    record: CallRecord
-    inputs: Tensors
-    outputs: Tensors
-    weights: dict[str, TensorRecord] = field(default_factory=dict)
-    """Its own, and those of its submodules that were not called themselves."""
-    parent: "RecordedCall | None" = None
-    has_children: bool = False
-
-
-@dataclass(eq=False)
-class ModelRun:
-    """An outermost call, and the calls inside it in the order in which they returned."""
-
-    call: RecordedCall
-    inner: list[RecordedCall]
-    weights: dict[str, TensorRecord]
+def outermost_runs(old: Snapshot, new: Snapshot) -> tuple[list[ModelRun], list[ModelRun]]:
+    """The calls whose outputs are results. A method that returns nothing stands for its calls."""
+    runs = [
+        [step for run in side.calls for step in ([run] if _has_result(run) else run.steps)]
+        for side in (old, new)
+    ]
+    if old.format == 1 < new.format:
+        return _with_equal_methods(runs[0], runs[1])
+    if new.format == 1 < old.format:
+        return _with_equal_methods(runs[1], runs[0])[::-1]
+    return runs[0], runs[1]
 
 
-def model_runs(snapshot: Snapshot) -> list[ModelRun]:
-    def look_up(numbers: Mapping[str, int | None]) -> Tensors:
-        return {path: None if n is None else snapshot.tensors[n] for path, n in numbers.items()}
+def _has_result(run: ModelRun) -> bool:
+    return bool(run.call.outputs) or not run.call.record.is_method
 
-    runs: list[ModelRun] = []
-    inner: dict[int, list[RecordedCall]] = collections.defaultdict(list)
-    for record in snapshot.calls:
-        call = RecordedCall(record, look_up(record.inputs), look_up(record.outputs))
-        if record.depth:
-            inner[record.outermost].append(call)
+
+def _with_equal_methods(
+    flat: list[ModelRun], nested: list[ModelRun]
+) -> tuple[list[ModelRun], list[ModelRun]]:
+    """Format 1 has only some methods, and does not say which of the calls before them they made."""
+    grouped: list[ModelRun] = []
+    kept: list[ModelRun] = []
+    methods = collections.deque(i for i, run in enumerate(flat) if run.call.record.is_method)
+    start = 0
+    for run in nested:
+        if methods and flat[methods[0]].call.record.kind == run.call.record.kind:
+            end = methods.popleft()
+            grouped.append(dataclasses.replace(flat[end], steps=flat[start:end]))
+            kept.append(run)
+            start = end + 1
             continue
-        run = ModelRun(call, inner.pop(record.outermost, []), {})
-        _link(run)
-        if record.weights is not None:
-            _share_out_weights(run, snapshot.weights[record.weights].modules, snapshot.tensors)
-        runs.append(run)
-    return runs
-
-
-def _link(run: ModelRun) -> None:
-    latest = {0: run.call}
-    for call in reversed(run.inner):
-        call.parent = latest.get(call.record.depth - 1, run.call)
-        call.parent.has_children = True
-        latest[call.record.depth] = call
-
-
-def _share_out_weights(
-    run: ModelRun, modules: Mapping[str, Mapping[str, int]], tensors: Sequence[TensorRecord]
-) -> None:
-    owned: dict[str, dict[str, TensorRecord]] = {}
-    for call in (*run.inner, run.call):
-        call.weights = owned.setdefault(call.record.name, {})
-    for module, numbers in modules.items():
-        user = module
-        while user and user not in owned:
-            user = user[: max(user.rfind("."), user.rfind("/"), 0)]
-        if user in owned:  # The others belong to parts of the model outside this call.
-            for name, number in numbers.items():
-                path = f"{module}.{name}".lstrip(".")
-                owned[user][path] = run.weights[path] = tensors[number]
+        plain = run.steps if run.call.record.is_method else [run]
+        end = min(start + len(plain), methods[0] if methods else len(flat))
+        grouped += flat[start:end]
+        kept += plain
+        start = end
+    return grouped + flat[start:], kept
 
 
 def match(
@@ -98,11 +73,16 @@ def match_runs(
 ) -> list[tuple[ModelRun, ModelRun]]:
     if is_ordered and len(old) == len(new):
         return [(a, b) for a, b in zip(old, new, strict=True) if _are_related(a.call, b.call)]
+    # Where the order counts, two calls with equal inputs may not trade their outputs.
     keys: list[Callable[[ModelRun], Hashable]] = [
-        lambda run: (_title(run.call), _digests(run.call.inputs), _digests(run.call.outputs)),
-        lambda run: (_title(run.call), _digests(run.call.inputs)),
+        lambda run: (
+            None
+            if is_ordered
+            else (_title(run.call), digests(run.call.inputs), digests(run.call.outputs))
+        ),
+        lambda run: (_title(run.call), digests(run.call.inputs)),
         lambda run: (_title(run.call), _shapes(run.call.inputs)),
-        lambda run: _digests(run.call.inputs) or None,
+        lambda run: digests(run.call.inputs) or None,
     ]
     return match(old, new, keys)
 
@@ -119,14 +99,14 @@ def match_calls(
     """Names come first, but weights and values find a module that was renamed or moved."""
 
     def weights(call: RecordedCall) -> Hashable:
-        return tuple(sorted(_digests(call.weights)))
+        return tuple(sorted(digests(call.weights)))
 
     def first_input(call: RecordedCall) -> Hashable:
-        return _digests(call.inputs)[:1]
+        return digests(call.inputs)[:1]
 
     keys: list[Callable[[RecordedCall], Hashable | None]] = [
-        lambda call: (_title(call), weights(call), first_input(call), _digests(call.outputs)),
-        lambda call: (call.record.kind, weights(call), first_input(call), _digests(call.outputs)),
+        lambda call: (_title(call), weights(call), first_input(call), digests(call.outputs)),
+        lambda call: (call.record.kind, weights(call), first_input(call), digests(call.outputs)),
         lambda call: (_title(call), weights(call), first_input(call)),
         lambda call: (call.record.kind, weights(call), first_input(call)),
         lambda call: (_title(call), weights(call)),
@@ -134,17 +114,17 @@ def match_calls(
         lambda call: (call.record.name, first_input(call)),
         _title,
         lambda call: (call.record.kind, _shapes(call.inputs)[:1], _shapes(call.outputs)[:1]),
-        lambda call: (call.record.depth, call.has_children, first_input(call)),
+        lambda call: (call.record.depth, bool(call.children), first_input(call)),
         lambda call: call.record.name,
     ]
     return match(old, new, keys)
 
 
-def match_tensors(old: Tensors, new: Tensors) -> list[tuple[str, str]]:
+def match_tensors(old: Tensors, new: Tensors, *, by_value: bool = True) -> list[tuple[str, str]]:
     """Pair the paths of two results, also where a tuple became a dict or a key was renamed."""
     keys: list[Callable[[tuple[str, TensorRecord | None]], Hashable | None]] = [
         lambda item: item[0],
-        lambda item: item[1] and (item[1].shape, item[1].whole.digest),
+        lambda item: item[1] and (item[1].shape, item[1].whole.digest) if by_value else None,
         lambda item: (
             item[1] and (item[1].shape, item[1].dtype) if item[1] and item[1].shape else None
         ),
@@ -157,7 +137,7 @@ def _title(call: RecordedCall) -> Hashable:
     return call.record.name, call.record.kind
 
 
-def _digests(tensors: Tensors) -> tuple[str, ...]:
+def digests(tensors: Tensors) -> tuple[str, ...]:
     return tuple(each.whole.digest for each in tensors.values() if each)
 
 

@@ -1,0 +1,1 @@
+"""The files that a run writes: finding them, and reading what they hold."""
