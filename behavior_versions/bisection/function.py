@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from behavior_versions.bisection import outputs
 from behavior_versions.bisection.result import Bisection, Outcome, Progress
 from behavior_versions.bisection.search import bisect
+from behavior_versions.moves import resolve_move
 from behavior_versions.reads import Reads, watch_reads
 from behavior_versions.registry import Behavior
-
-if TYPE_CHECKING:
-    from behavior_versions.setting import Setting
+from behavior_versions.selector import Selector
 
 
 class _OwnBehaviorError(Exception):
@@ -20,7 +19,7 @@ class _OwnBehaviorError(Exception):
 
 
 def bisect_function(
-    setting: "Setting[Any]",
+    setting: Selector[Any],
     function: Callable[[], object],
     old: object,
     new: object,
@@ -36,30 +35,32 @@ def bisect_function(
 
 
 class _Runner:
-    def __init__(self, setting: "Setting[Any]", function: Callable[[], object], old: object):
+    def __init__(self, setting: Selector[Any], function: Callable[[], object], old: object):
         self.setting, self.function = setting, function
-        self.old: Behavior = setting.current() if old is None else setting.resolve(old)
-        self.is_old_assumed = old is None
+        self.own: Behavior = setting.current()
+        """What the function sets itself, as far as that is known."""
+        self.old = self.own if old is None else setting.resolve(old)
+        self.is_own_assumed, self.is_old_given = True, old is not None
         self.has_run = False
         self.has_read = False
         self.stale = Reads()
         """Reads from a behavior object that the search could not replace."""
+        self.fixed: dict[str, None] = {}
+        """The versions that parts of the function keep in every run."""
 
     def search(self, new: object, progress: Callable[[Progress], object] | None) -> Bisection:
         old = self.old
-        if new is None or str(new).rpartition(":")[2].strip().lower() == "latest":
-            target = old.at(old.versions[-1], **old.pins)
-        elif isinstance(new, Behavior) or ":" in str(new).partition(",")[0]:
-            target = self.setting.resolve(new)
-        else:
-            target = old.parse(new) if isinstance(new, str) else old.at(new)
-            if "," not in str(new):  # a bare version keeps the pins, as editing a config would
-                target = target.with_flags(**old.pins)
+        target = resolve_move(self.own if type(self.own) is type(old) else old, old, new).new
         result = bisect(old, target, self.run, outputs.compare, progress)
         doubts = [
             f"{places[0]} reads {name} from a behavior that was taken before the run, so its "
             "effect was not measured. Build the model inside the function."
             for name, places in self.stale.items()
+        ]
+        doubts += [
+            f"Part of the function is fixed at {version}, and stays there in every run. To measure "
+            "it too, let it use the current behavior, or pass that version as `old`."
+            for version in (() if self.stale else self.fixed)
         ]
         if result.verdict == "same" and not self.has_read and old.differing(target):
             doubts.append(
@@ -79,6 +80,8 @@ class _Runner:
                 reads.add(name)
                 if name in moved and read == self.old != self.setting.current():
                     self.stale.add(name, frame)
+                elif name in moved and read.version != behavior.version:
+                    self.fixed[f"{read.history}:{read.version}"] = None
 
         with self.setting.override(behavior, replacing=self.old), watch_reads(note):
             process = self.setting._process
@@ -91,9 +94,10 @@ class _Runner:
             finally:
                 self.has_read |= bool(reads)
             own = self.setting._process
-        sets_another = own is not process and own is not None and own.behavior != self.old
-        if is_first and self.is_old_assumed and own and sets_another:
-            self.old, self.is_old_assumed, self.has_run = own.behavior, False, False
-            raise _OwnBehaviorError
+        if is_first and self.is_own_assumed and own is not None and own is not process:
+            assumed, self.own, self.is_own_assumed = self.own, own.behavior, False
+            if assumed.pins != self.own.pins if self.is_old_given else assumed != self.own:
+                self.old, self.has_run = self.old if self.is_old_given else self.own, False
+                raise _OwnBehaviorError
         # A cache can hide a read from a later run, so no reads at all say nothing.
         return Outcome(output, reads=reads or None)

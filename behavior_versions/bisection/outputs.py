@@ -3,13 +3,16 @@
 import copy
 import dataclasses
 import math
-import numbers
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from behavior_versions.bisection.result import WHOLE_RESULT, Difference
+from behavior_versions.distance import relative_change
+
+_LIST_INDICES = re.compile(r"(\[\d+\])+$")
 
 
 class _Array(NamedTuple):
@@ -62,8 +65,7 @@ def _copied(value: Any, path: str) -> Any:
 def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Difference | None:
     """Compare two flattened outputs exactly. NaN equals NaN.
 
-    `moves` is the largest change of a number, relative to the largest old number. It is `None` if
-    anything but finite numbers differs.
+    `moves` is the relative change of the first part that differs, or `None` if that has no size.
     """
     paths = [path for path in {**old, **new} if not _is_same(old, new, path)]
     if not paths:
@@ -73,11 +75,15 @@ def compare(old: Mapping[str, Any], new: Mapping[str, Any]) -> Difference | None
     if isinstance(before, str) and isinstance(after, str) and "\n" in before:
         pairs = zip([*before.split("\n"), None], [*after.split("\n"), None], strict=False)
         where = f"line {next(n for n, (a, b) in enumerate(pairs, 1) if a != b)} of {where}"
-    changes = [_change(old.get(path), new.get(path)) for path in paths]
-    if not all(map(math.isfinite, changes)):
-        return Difference(None, where)
-    scale = max(map(_magnitude, old.values())) or max(map(_magnitude, new.values())) or 1
-    return Difference(max(changes) / scale, where)
+    # The plain numbers of a list count as one tensor, as they do in a script's results.
+    holder = _LIST_INDICES.sub("", paths[0])
+    cells = [
+        [value for path, value in side.items() if _LIST_INDICES.sub("", path) == holder]
+        for side in (old, new)
+    ]
+    if all(type(cell) in (int, float) for side in cells for cell in side):
+        before, after = cells
+    return Difference(_change(before, after), where)
 
 
 def _is_same(old: Mapping[str, Any], new: Mapping[str, Any], path: str) -> bool:
@@ -93,30 +99,12 @@ def _is_same(old: Mapping[str, Any], new: Mapping[str, Any], path: str) -> bool:
     return bool(before == after or (before != before and after != after))
 
 
-def _numbers(value: Any) -> Any:
-    array = np.asarray(value.values if isinstance(value, _Array) else value)
-    return array.astype(complex if array.dtype.kind == "c" else float)
+def _change(before: Any, after: Any) -> float | None:
+    arrays = [each.values if isinstance(each, _Array) else each for each in (before, after)]
+    if not all(_is_numeric(each) for each in arrays):
+        return None
+    return change if math.isfinite(change := relative_change(*arrays)) else None
 
 
 def _is_numeric(value: Any) -> bool:
-    if isinstance(value, _Array):
-        return value.values.dtype.kind in "biufc"
-    return isinstance(value, numbers.Complex) and not abs(value) > 1e308  # type: ignore[operator]
-
-
-def _change(before: Any, after: Any) -> float:
-    if not (_is_numeric(before) and _is_numeric(after)):
-        return math.nan
-    a, b = _numbers(before), _numbers(after)
-    if a.shape != b.shape:
-        return math.nan
-    moved = (a != b) & ((a == a) | (b == b))
-    with np.errstate(all="ignore"):
-        return float(abs(a[moved] - b[moved]).max(initial=0))
-
-
-def _magnitude(value: Any) -> float:
-    if not _is_numeric(value):
-        return 0
-    sizes = abs(_numbers(value)).reshape(-1)
-    return float(sizes[sizes < math.inf].max(initial=0))
+    return np.asarray(value).dtype.kind in "biufc"

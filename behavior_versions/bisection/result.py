@@ -13,6 +13,7 @@ from behavior_versions.registry import Behavior
 
 WHOLE_RESULT = "the result"
 _FAILURES_SHOWN = 3
+_SKIPS_SHOWN = 5
 
 
 class Outcome(NamedTuple):
@@ -119,6 +120,12 @@ class Bisection:
     doubts: list[str]
     """What limits this result, in whole sentences."""
     interrupted: bool
+    compared: str | None = None
+    """For a script, how many results of each kind were compared."""
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    """What was left out, because it is ignored or differs even between two old runs."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on differences that do not count."""
 
     @property
     def flags(self) -> list[str]:
@@ -151,6 +158,9 @@ class Bisection:
             "interrupted": self.interrupted,
             "failures": [{"behavior": str(each), "failure": how} for each, how in self.failures],
             "doubts": self.doubts,
+            "compared": self.compared,
+            "skipped": self.skipped,
+            "notes": self.notes,
         }
 
     def __str__(self) -> str:
@@ -171,7 +181,13 @@ class Bisection:
             blocks.append(_wrap(f"At {behavior} the run {how}"))
         if (more := len(self.failures) - _FAILURES_SHOWN) > 0:
             blocks.append([f"It also failed under {more} other mixture{'s' * (more != 1)}."])
-        blocks += [_wrap(f"note: {doubt}") for doubt in self.doubts]
+        if self.compared and self.verdict == "same":
+            blocks.append(_wrap(f"Compared bit for bit: {self.compared}."))
+        if self.skipped:
+            more = len(self.skipped) - _SKIPS_SHOWN
+            lines = [f"  {text}" for text in self.skipped[:_SKIPS_SHOWN]]
+            blocks.append(["Skipped:", *lines, *[f"  and {more} more"] * (more > 0)])
+        blocks += [_wrap(f"note: {text}") for text in (*self.doubts, *self.notes)]
         return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
     def _table(self) -> list[str]:
@@ -195,4 +211,7 @@ def _in_words(effect: Effect) -> str:
 
 
 def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(text, 100, subsequent_indent="  ", break_long_words=False)
+    # An option is to be copied, so it stays on one line.
+    prose, start, options = text.partition(" --ignore")
+    lines = textwrap.wrap(prose, 100, subsequent_indent="  ", break_long_words=False)
+    return [*lines, f" {start}{options}"] if start else lines

@@ -80,14 +80,15 @@ class _Search:
         self.verdict: Literal["same", "changes", "unknown"] = "unknown"
         self.effects: dict[str, Effect] = {}
         self.held: list[str] = []
-        self.verified = False
+        self.verified = self.may_be_cached = False
         self.doubts: list[str] = []
 
     def complete(self) -> None:
         if not self._is_repeatable():
             return
         if not self._difference(self.old, self.new):
-            self.verdict, self.verified = "same", True
+            self.verified = not self.may_be_cached
+            self.verdict = "same" if self.verified else "unknown"
             return
         self.verdict = "changes"
         reference, suspects = self.old, self._suspects()
@@ -108,8 +109,8 @@ class _Search:
         self._verify(reference, held)
 
     def result(self, interrupted: bool) -> Bisection:
-        values, flags = self.old.flag_values, self.old.flags
-        held = [name for name in self.names if name in self.held]
+        values, held = self.old.flag_values, [name for name in self.names if name in self.held]
+        flags = {name: self.old.flag_between(name, self.new) for name in held}
         return Bisection(
             self.old,
             self.new,
@@ -132,6 +133,12 @@ class _Search:
         second = self._run(self.old)
         if difference := self._compare(first, second):
             self._not_repeatable(self.old, difference, second)
+        elif unread := set(first.reads or ()).difference(second.reads or ()) & set(self.names):
+            self.doubts.append(
+                f"The first run read {min(unread)}, and a second one at the same behavior did not, "
+                "so it seems to use what the first one left behind. Switch that cache off."
+            )
+            self.may_be_cached = True
         return not difference
 
     def _not_repeatable(self, behavior: Behavior, difference: Difference, again: Outcome) -> None:
@@ -140,7 +147,7 @@ class _Search:
         self.verdict, self.effects, self.held = "unknown", {}, []
         self.doubts.append(
             f"Two runs at {behavior} differ{how.rstrip('.')}. Make the run repeatable: seed its "
-            "random numbers, and leave times and temporary names out of its outputs."
+            "random numbers, let it start afresh, and leave times out of its outputs."
         )
 
     def _suspects(self) -> list[str]:
@@ -190,12 +197,12 @@ class _Search:
         if difference := self._compare(self.outcomes[reference], again):
             self._not_repeatable(pinned, difference, again)
         else:
-            self.verified = reference is self.old
+            self.verified = reference is self.old and not self.may_be_cached
 
     def _note_effect(self, name: str, before: Behavior, after: Behavior) -> None:
         moves, where = self._difference(before, after) or Difference()
-        since, failure = self.old.flags[name].since, self.outcomes[after].failure
-        self.effects[name] = Effect(name, since, moves, where, failure=failure)
+        since = self.old.flag_between(name, self.new).since
+        self.effects[name] = Effect(name, since, moves, where, failure=self.outcomes[after].failure)
 
     def _mixture(self, held: Iterable[str]) -> Behavior:
         values = self.old.flag_values

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     args = _parse(list(sys.argv[1:] if argv is None else argv))
-    if args.command not in ("audit", "snapshot") and isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if argv is None and args.command == "check":  # the process is ours, and short
         gc.set_threshold(100_000)
@@ -153,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
     bisect.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
     )
-    summary = "run a script once, and store what each module returns"
+    summary = "run a script once, and store its results"
     snapshot = commands.add_parser(
         "snapshot", help=summary, description=summary, allow_abbrev=False
     )
@@ -165,6 +165,23 @@ def _parser() -> argparse.ArgumentParser:
     compare.epilog = _MEASURED_STATUSES
     compare.add_argument("old", type=Path, metavar="OLD")
     compare.add_argument("new", type=Path, metavar="NEW")
+    for measuring in (bisect, compare):
+        measuring.add_argument(
+            "--ignore",
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help="a regular expression for text that is no result, or the name of a file, a weight "
+            "or a kept value (repeat it for more)",
+        )
+        measuring.add_argument(
+            "--padding",
+            action="append",
+            default=[],
+            metavar="ARGUMENT",
+            help="a model's argument that is a padding mask or lengths, so that padded cells do "
+            "not count",
+        )
     versions = command("versions", "list a history's versions and flags")
     versions.add_argument("history", nargs="?", metavar="HISTORY")
     explain = command("explain", "say what a flag does, and why")

@@ -12,7 +12,7 @@ STATUSES = {"same": status.UNCHANGED, "changes": status.CHANGES, "unknown": stat
 
 
 def run(args: argparse.Namespace) -> int:
-    report = compare(args.old, args.new)
+    report = compare(args.old, args.new, ignore=args.ignore, padding=args.padding)
     if args.format == "json":
         print(json.dumps(report.to_json(), indent=2))
     else:

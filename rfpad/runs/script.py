@@ -164,6 +164,11 @@ def _is_in_foreground() -> bool:
         return sys.platform == "win32"
 
 
+def interrupted_by_signals() -> contextlib.AbstractContextManager[None]:
+    """Turn termination into `KeyboardInterrupt`, so that a search can report and tidy up."""
+    return _handling_signals(signal.default_int_handler)
+
+
 @contextlib.contextmanager
 def _handling_signals(handler: Callable[..., object]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:

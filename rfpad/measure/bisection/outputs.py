@@ -1,63 +1,61 @@
-"""Comparing two runs of a script: what its models return, or else what it prints."""
+"""Comparing the results of a search's runs."""
 
 import functools
-import itertools
 import math
-import re
+from pathlib import Path
+from typing import NamedTuple
 
+from behavior_versions import Behavior
 from behavior_versions.bisection import Difference
-from rfpad.measure.bisection.runner import ScriptRun
-from rfpad.measure.snapshots.comparison import compare_snapshots
-from rfpad.measure.snapshots.storage import read_snapshot
+from rfpad.measure.snapshots.comparison import Comparer
+from rfpad.measure.snapshots.comparison.files import doubts_about_caches
+from rfpad.measure.snapshots.comparison.rules import Rules
+from rfpad.measure.snapshots.records import RunRecord
+from rfpad.measure.snapshots.report import CompareReport
+from rfpad.measure.snapshots.storage import Snapshot, read_snapshot
 
-_NUMBER = re.compile(rb"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+
+class Run(NamedTuple):
+    behavior: Behavior
+    snapshot: Path
 
 
 class OutputComparison:
-    """Compares bit for bit, since a flag such as an epsilon can move less than rounding does."""
+    """The search's first two runs are at the old behavior, and show what is noise."""
 
-    def __init__(self) -> None:
-        self.doubts: dict[str, None] = {}
-        """What the comparisons could not see."""
-        self._read = functools.lru_cache(maxsize=3)(read_snapshot)
+    def __init__(self, rules: Rules) -> None:
+        self.latest: CompareReport | None = None
+        """The search ends with the comparison that its answer rests on."""
+        self.cache_doubts: dict[str, None] = {}
+        self._comparer = Comparer(rules)
+        self._earlier: dict[Path, RunRecord] = {}
+        self._read = functools.lru_cache(maxsize=3)(self._read_again)
 
-    def __call__(self, old: ScriptRun, new: ScriptRun) -> Difference | None:
-        if not old.response.model_calls and not new.response.model_calls:
-            if not any(run.files.stdout.stat().st_size for run in (old, new)):
-                self.doubts[
-                    "The script runs no model and prints nothing, so there is nothing to compare. "
-                    "Make it print its results."
-                ] = None
-            return printed_difference(old, new)
-        snapshots = [self._read(run.files.snapshot) for run in (old, new)]
-        report = compare_snapshots(*snapshots, is_exact=True)
-        if report.verdict == "changes":
-            moves = report.layers[-1].error
-            where = "the model's input" if report.module is None else report.module
-            return Difference(moves if math.isfinite(moves) else None, where)
-        if report.doubts:
-            # What a run doubts even of itself is a blind spot. The rest is a difference.
-            blind = {doubt for each in snapshots for doubt in compare_snapshots(each, each).doubts}
-            if old.response.model_calls != new.response.model_calls:
-                return Difference(None, "the number of calls of a model")
-            if not blind.issuperset(report.doubts):
-                return Difference(None, "what the model returns")
-            self.doubts.update(dict.fromkeys(report.doubts))
-        return None
+    def note_earlier(self, snapshot: Path) -> None:
+        """Take note of a run that is not compared, but may have left a cache."""
+        self._read(snapshot)
 
+    def __call__(self, old: Run, new: Run) -> Difference | None:
+        snapshots = self._read(old.snapshot), self._read(new.snapshot)
+        if self.latest is None:
+            report = self._comparer.learn(*snapshots)
+        else:  # A script may print its behavior, as it may a package's version.
+            texts = str(old.behavior), str(new.behavior)
+            report = self._comparer.compare(*snapshots, {"behavior": texts})
+        self.latest = report
+        if report.verdict != "changes":
+            return None
+        error = report.error if report.call is None else report.layers[-1].error
+        where = report.result if report.module is None else report.module
+        return Difference(
+            error if math.isfinite(error) else None,
+            "the model's input" if report.cause == "input" else where,
+        )
 
-def printed_difference(old: ScriptRun, new: ScriptRun) -> Difference | None:
-    """The first line that differs, and how far its numbers move if its words are the same."""
-    with old.files.stdout.open("rb") as before, new.files.stdout.open("rb") as after:
-        for number, lines in enumerate(itertools.zip_longest(before, after, fillvalue=b""), 1):
-            if lines[0] != lines[1]:
-                return Difference(_movement(*lines), f"line {number} of the standard output")
-    return None
-
-
-def _movement(old: bytes, new: bytes) -> float | None:
-    if _NUMBER.sub(b"0", old).split() != _NUMBER.sub(b"0", new).split():
-        return None
-    before, after = ([float(each) for each in _NUMBER.findall(line)] for line in (old, new))
-    size = math.hypot(*before)
-    return math.dist(before, after) / size if 0 < size < math.inf else None
+    def _read_again(self, path: Path) -> Snapshot:
+        snapshot = read_snapshot(path)
+        if path not in self._earlier:
+            for earlier in self._earlier.values():
+                self.cache_doubts.update(dict.fromkeys(doubts_about_caches(earlier, snapshot.run)))
+            self._earlier[path] = snapshot.run.model_copy(update={"printed": "", "read": []})
+        return snapshot

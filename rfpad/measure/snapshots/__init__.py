@@ -93,7 +93,13 @@ def snapshot(path: str | os.PathLike[str]) -> Iterator[OpenSnapshot]:
             target.write(assemble(watch, search, printed).path)
 
 
-def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], *, ignore: str | Iterable[str] = (), padding: str | Iterable[str] = ()) -> CompareReport:
+def compare(
+    old: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    *,
+    ignore: str | Iterable[str] = (),
+    padding: str | Iterable[str] = (),
+) -> CompareReport:
     """Say whether two runs had the same results, and if not, where the change starts.
 
     Args:

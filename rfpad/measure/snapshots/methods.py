@@ -1,7 +1,7 @@
 """Noticing when a program calls a model's method, such as `forward`, `loss` or `generate`.
 
 Such a call passes no hook of a framework. Python's profiling hook sees it begin and return, with no
-change to the model's class. The hook is off while a module runs.
+change to the model's class. The hook is off while a module runs or a library is imported.
 """
 
 import contextlib
@@ -11,11 +11,12 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from types import FrameType
 from typing import Any, Protocol
 
 from rfpad.core.stack import package_of
-from rfpad.measure.frameworks.base import Framework
+from rfpad.measure.frameworks.base import Framework, wrap_method
 
 _PROFILED = (
     "The program runs under a profiler, so the results of a model's methods cannot be seen. Run it "
@@ -45,8 +46,7 @@ class MethodCall:
         if is_public and any(hasattr(value, "shape") for value in self.arguments.values()):
             return True
         caller = self.frame.f_back.f_code.co_filename if self.frame.f_back else ""
-        is_library = "-packages" in caller or caller.startswith(_STANDARD_LIBRARY)
-        return not is_library and package_of(self.frame) not in self.framework.packages
+        return not _is_library(caller) and package_of(self.frame) not in self.framework.packages
 
 
 class MethodListener(Protocol):
@@ -72,7 +72,10 @@ def watching_methods(listener: MethodListener) -> Iterator[None]:
     """Tell a listener of methods, in this thread and in new ones, from its first `start` on."""
     _listeners.append(listener)
     try:
-        yield
+        with contextlib.ExitStack() as undo:
+            loader = next(kind for kind in SourceFileLoader.__mro__ if "exec_module" in vars(kind))
+            wrap_method(undo, loader, "exec_module", _on_import)
+            yield
     finally:
         _listeners.remove(listener)
         if not _listeners:
@@ -132,13 +135,27 @@ def _resume() -> None:
             listener.miss(_PROFILED)
 
 
+def _on_import(original: Any, loader: Any, module: Any) -> None:
+    """Under the hook, importing a large library would take twice as long."""
+    with paused() if _is_library(getattr(loader, "path", "")) else contextlib.nullcontext():
+        original(loader, module)
+
+
+def _is_library(file: str) -> bool:
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+
+
 def _on_event(frame: FrameType, event: str, result: Any) -> None:
     # This runs for every call of the program, so the common cases leave at once.
     if event == "call":
         code = frame.f_code
-        if code.co_argcount and code.co_varnames[0] == "self" and _thread.call is None:
-            if code.co_name[:2] != "__" or code.co_name == "__call__":
-                _on_method(frame)
+        if (
+            code.co_argcount
+            and code.co_varnames[0] == "self"
+            and (code.co_name[:2] != "__" or code.co_name == "__call__")
+            and _thread.call is None
+        ):
+            _on_method(frame)
     elif event == "return" and (call := _thread.call) is not None and call.frame is frame:
         _thread.call = None
         for listener in tuple(_listeners):
@@ -165,5 +182,7 @@ def _arguments(frame: FrameType, variables: dict[str, Any]) -> dict[str, Any]:
     names, rest, keywords = inspect.getargs(frame.f_code)
     given = {name: variables.get(name) for name in names[1:]}
     extra, named = variables.get(rest or ""), variables.get(keywords or "")
-    given |= {str(index): value for index, value in enumerate(extra)} if type(extra) is tuple else {}
+    given |= (
+        {str(index): value for index, value in enumerate(extra)} if type(extra) is tuple else {}
+    )
     return given | (named if type(named) is dict else {})

@@ -59,11 +59,13 @@ def install(process: Process, _: object) -> None:
     RECORDERS.append(recorder)
     process.undo.callback(RECORDERS.remove, recorder)
     process.undo.enter_context(watching_files(process))
-    process.undo.enter_context(methods.watching_methods(recorder))
+    of_methods = process.undo.enter_context(contextlib.ExitStack())
+    of_methods.enter_context(methods.watching_methods(recorder))
     recorder.capture.on_framework = methods.start
     process.undo.enter_context(recorder.capture.running())
     process.after_fork(recorder.start_again)
     process.at_end(recorder.finish)
+    process.at_end(of_methods.close)
 
 
 class Recorder:
@@ -115,7 +117,9 @@ class Recorder:
 
     def leave(self, call: ModuleCall, outputs: Callable[[], Values] | None) -> None:
         running: _Running = call.state
-        if running.outermost.writer is not self._writer or (running.depth and running.inputs is None):
+        if running.outermost.writer is not self._writer or (
+            running.depth and running.inputs is None
+        ):
             return
         with self._guarded(call.name):
             is_detailed = self._writer.size <= DETAILED_BYTES
@@ -144,17 +148,21 @@ class Recorder:
                 given = self.capture.read(call.arguments, is_shallow=True)
                 running.inputs = self._inner_numbers(given, running)
             options = call.framework.options(call.module)
-            self._record(running, values, name=name, kind=call.kind, options=options, is_method=True)
+            self._record(
+                running, values, name=name, kind=call.kind, options=options, is_method=True
+            )
 
     def keep(self, name: str, value: object) -> None:
         with methods.paused(), self._guarded(name):
-            values = self.capture.read(value) or self.capture.read(f"an empty {type(value).__name__}")
+            values = self.capture.read(value) or self.capture.read(
+                f"an empty {type(value).__name__}"
+            )
             self._kept += 1
             if numbers := self._writer.results(values):
                 self._writer.write("kept", name=name, values=numbers)
 
     def finish(self) -> None:
-        with methods.paused(), self._guarded(""):
+        with self._guarded(""):
             self._weights.finish()
             self._writer.flush()
         if self._writer.size or self._process.is_main:

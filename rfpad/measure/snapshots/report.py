@@ -127,7 +127,9 @@ class CompareReport:
                     "  Its weights are the same, and so are the inputs that both runs pass."
                 )
         if self.verdict == "changes":
-            lines += [f"  Its {n} was {old}, and is {new}." for n, (old, new) in self.options.items()]
+            lines += [
+                f"  Its {n} was {old}, and is {new}." for n, (old, new) in self.options.items()
+            ]
             lines += [f"  Also, {text}." for text in self.differences[not is_in_model :]]
         lines += [f"  {sentence}" for sentence in (*self.doubts, *self.notes)]
         if self.skipped:

@@ -25,9 +25,9 @@ class RecordedScript(NamedTuple):
 
 
 def record_script(
-    command: Sequence[str], folder: Path, probes: Probes = {}, **options: Any
+    command: Sequence[str], folder: Path, probes: Probes | None = None, **options: Any
 ) -> RecordedScript:
     """Run a script with further probes and the options of `run_script`, and record its results."""
     search = FileSearch(command[1:], left_out=[str(folder.absolute())])
-    run = run_script(command, {PROBE: None, **probes}, folder, **options)
+    run = run_script(command, {PROBE: None, **(probes or {})}, folder, **options)
     return RecordedScript(run, None if run.failure else assemble(run.watch, search, [run.stdout]))

@@ -31,13 +31,13 @@ def compare_snapshots(
     *,
     ignore: Names = (),
     padding: Names = (),
-    versions: Versions = {},
+    versions: Versions | None = None,
 ) -> CompareReport:
     """Compare two runs. `again` is a second run of the old side, which shows what is noise."""
     comparer = Comparer(Rules(ignore, padding))
     if again is not None:
         comparer.learn(old, again)
-    return comparer.compare(old, new, versions)
+    return comparer.compare(old, new, versions or {})
 
 
 class Comparer:
@@ -60,7 +60,7 @@ class Comparer:
             ]
         return report
 
-    def compare(self, old: Snapshot, new: Snapshot, versions: Versions = {}) -> CompareReport:
+    def compare(self, old: Snapshot, new: Snapshot, versions: Versions) -> CompareReport:
         return self._report(old, new, versions, is_learning=False)
 
     def _report(
@@ -187,7 +187,11 @@ def _first_of_each_kind(found: Findings) -> tuple[str, ...]:
     by_cause = collections.defaultdict(list)
     for change in found.changes:
         by_cause[change.cause].append(f"{change.result} {change.how}")
-    firsts = (text for cause, texts in by_cause.items() for text in texts[: 1 if cause == "weights" else 3])
+    firsts = (
+        text
+        for cause, texts in by_cause.items()
+        for text in texts[: 1 if cause == "weights" else 3]
+    )
     return tuple(firsts)
 
 

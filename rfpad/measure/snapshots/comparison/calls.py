@@ -95,7 +95,7 @@ class CallComparison:
 
     def _compare_outermost(self, old: ModelRun, new: ModelRun) -> tuple[list[Pair], Blame | None]:
         steps = [
-            self._compare_run(*pair, is_result=False)
+            self._compare_run(*pair, {}, is_result=False)
             for pair in match_runs(old.steps, new.steps, is_ordered=self._is_ordered)
         ]
         inherited = merged(*(step[-1].outputs.rounding for step in steps))
@@ -118,7 +118,7 @@ class CallComparison:
         return run, None
 
     def _compare_run(
-        self, old: ModelRun, new: ModelRun, inherited: RoundingErrors = {}, *, is_result: bool
+        self, old: ModelRun, new: ModelRun, inherited: RoundingErrors, *, is_result: bool
     ) -> list[Pair]:
         """The calls that line up, in the order in which they returned. The last is the model's."""
         self.weights.update(dict.fromkeys(self._differing_weights(old.weights, new.weights)))

@@ -9,7 +9,12 @@ from rfpad.measure.snapshots.comparison.rules import (
     option_to_ignore,
     pattern_of_name,
 )
-from rfpad.measure.snapshots.comparison.tensors import Source, capitalized, changes_in, compare_tensors
+from rfpad.measure.snapshots.comparison.tensors import (
+    Source,
+    capitalized,
+    changes_in,
+    compare_tensors,
+)
 from rfpad.measure.snapshots.comparison.text import compare_text
 from rfpad.measure.snapshots.comparison.tolerance import Agreement, Tolerance
 from rfpad.measure.snapshots.records import RunRecord
@@ -49,7 +54,11 @@ def compare_files(found: Findings, tolerance: Tolerance, old: Snapshot, new: Sna
         is_by_argument = before.record.argument and before.record.argument == after.record.argument
         # A name with a date in it differs in every run, so it cannot be the key of what is learnt.
         key = f"{index}:{_shape_of(after.record.name)}"
-        if names[0] != names[1] and not is_by_argument and not _is_noise(found, key, "its name", names[1]):
+        if (
+            names[0] != names[1]
+            and not is_by_argument
+            and not _is_noise(found, key, "its name", names[1])
+        ):
             found.doubts[
                 f"The old run wrote {printable(names[0])}, and the new run {printable(names[1])}. "
                 "Give the file the same name in both."

@@ -4,7 +4,6 @@ import collections
 import decimal
 import itertools
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -103,7 +102,9 @@ def _without_versions(
             continue
         # A version such as 2.0 could be a result, unless a word before it says what it is.
         is_number = any(map(NUMBER.fullmatch, pair))
-        label = rf"(?i:(?:{re.escape(name)}|version\w*|\bv)\W{{0,4}})" if is_number else r"(?<![\d.])"
+        label = (
+            rf"(?i:(?:{re.escape(name)}|version\w*|\bv)\W{{0,4}})" if is_number else r"(?<![\d.])"
+        )
         old, new = (
             _Line(line.number, *(re.sub(pattern, rf"\1{_VERSION}", text) for text in line[1:]))
             for line, version in zip((old, new), pair, strict=True)
@@ -112,7 +113,9 @@ def _without_versions(
     return old, new
 
 
-def _learn_extra_lines(found: Findings, source: str, key: str, old: list[_Line], new: list[_Line]) -> None:
+def _learn_extra_lines(
+    found: Findings, source: str, key: str, old: list[_Line], new: list[_Line]
+) -> None:
     if len(old) != len(new):
         counts = [collections.Counter(line.shape for line in side) for side in (old, new)]
         shapes = {*(counts[0] - counts[1]), *(counts[1] - counts[0])}
@@ -121,14 +124,16 @@ def _learn_extra_lines(found: Findings, source: str, key: str, old: list[_Line],
             found.noise.listed[f"lines like {_excerpt(line.text, 0)} in {source}"] = None
 
 
-def _learn_words(found: Findings, source: str, key: tuple[str, int], old: _Line, new: _Line) -> None:
+def _learn_words(
+    found: Findings, source: str, key: tuple[str, int], old: _Line, new: _Line
+) -> None:
     before, after = ([word[0] for word in line.words] for line in (old, new))
     noisy: set[int] | Span
     if len(before) == len(after):
         noisy = {place for place, word in enumerate(before) if word != after[place]}
     else:
-        first = len(os.path.commonprefix([before, after]))
-        noisy = Span(first, len(os.path.commonprefix([before[first:][::-1], after[first:][::-1]])))
+        first = _equal_start(before, after)
+        noisy = Span(first, _equal_start(before[first:][::-1], after[first:][::-1]))
     found.noise.words[key] = noisy or Span(len(before), 0)
     skipped = _excerpt(" ".join(_noisy_words(old, noisy)), 0)
     found.noise.listed[f"{skipped} in line {old.number} of {source}"] = None
@@ -188,7 +193,9 @@ def _could_be_rounding(old: str, new: str, typical: float) -> bool:
         a, b = map(float, texts)
         if a == b:
             continue
-        if all(text.lstrip("+-").rstrip(".").isdigit() for text in texts) or not math.isfinite(a + b):
+        if all(text.lstrip("+-").rstrip(".").isdigit() for text in texts) or not math.isfinite(
+            a + b
+        ):
             return False
         # The last printed digit may flip, if there are enough digits before it.
         size = max(abs(a), typical)
@@ -209,7 +216,7 @@ def _change(cause: str, source: str, old: _Line, new: _Line, noisy: set[int] | S
     words = [_steady_words(line, noisy) for line in (old, new)]
     differing = ((a, b) for a, b in zip(*words, strict=False) if a[0] != b[0])
     places = [word.start() for word in next(differing, ())]
-    places = places or [len(os.path.commonprefix([old.text, new.text]))] * 2
+    places = places or [_equal_start(old.text, new.text)] * 2
     how = f"was {_excerpt(old.text, places[0])}, and is {_excerpt(new.text, places[1])}"
     error = _moves([" ".join(word[0] for word in side) for side in words])
     return Change(cause, f"line {new.number} of {source}", how, error)
@@ -229,3 +236,7 @@ def _excerpt(line: str, place: int) -> str:
     start = 0 if place < _SHOWN_CHARACTERS - 20 else place - _SHOWN_CHARACTERS // 2
     end = start + _SHOWN_CHARACTERS
     return f'"{"..." * bool(start)}{printable(line[start:end])}{"..." * (end < len(line))}"'
+
+
+def _equal_start(old: Sequence[str], new: Sequence[str]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, old, new)))

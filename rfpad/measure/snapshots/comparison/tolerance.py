@@ -2,6 +2,7 @@
 
 import enum
 import math
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from rfpad.measure.snapshots.summary import Summary, distance
 
 RoundingErrors = Mapping[str, float]
 """The worst error of a cell that was put down to rounding, in each float type."""
+NO_ERRORS: RoundingErrors = types.MappingProxyType({})
 
 
 class Agreement(enum.IntEnum):
@@ -30,7 +32,7 @@ class Gap(NamedTuple):
 
     agreement: Agreement = Agreement.IDENTICAL
     error: float = 0.0
-    rounding: RoundingErrors = {}
+    rounding: RoundingErrors = NO_ERRORS
     differs_in_padding: bool = False
     suggested_padding: str | None = None
     """An argument that would settle an unclear gap, if it is a padding mask."""
@@ -67,7 +69,7 @@ class Tolerance:
         self,
         old: TensorRecord,
         new: TensorRecord,
-        inherited: RoundingErrors = {},
+        inherited: RoundingErrors = NO_ERRORS,
         *,
         is_result: bool = False,
     ) -> Gap:

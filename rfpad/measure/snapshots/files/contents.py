@@ -113,7 +113,7 @@ def _compressed(file: IO[bytes], name: str, nesting: int) -> _Parts:
 def _unpacked(content: IO[bytes], name: str, nesting: int) -> _Parts:
     copy = io.BytesIO()
     while chunk := content.read(2**24):
-        if copy.write(chunk) and copy.tell() > MOST_UNPACKED_BYTES or nesting >= _MOST_NESTING:
+        if (copy.write(chunk) and copy.tell() > MOST_UNPACKED_BYTES) or nesting >= _MOST_NESTING:
             raise ValueError("this is too large to unpack")
     yield from read_parts(copy, name, nesting + 1)
 
