@@ -181,6 +181,7 @@ class _Part:
         self._snapshot = snapshot
         self._tensors: list[TensorRecord] = []
         self._tables: list[WeightsRecord] = []
+        self._with_weights: list[tuple[ModelRun, int]] = []
         self._inner: dict[int, list[RecordedCall]] = collections.defaultdict(list)
         self._steps: dict[int, list[ModelRun]] = collections.defaultdict(list)
         self._final_weights: dict[int, NamedValues] = {}
@@ -203,6 +204,8 @@ class _Part:
             self._final_weights[record.order] = NamedValues(record.name, values)
 
     def close(self) -> None:
+        for run, table in self._with_weights:
+            self._share_out_weights(run, self._tables[table])
         self._snapshot.final_weights += [each for _, each in sorted(self._final_weights.items())]
         for steps in self._steps.values():  # Their method had not returned when the run ended.
             self._snapshot.calls += steps
@@ -223,7 +226,7 @@ class _Part:
             child.parent.children.append(child)
             latest[child.record.depth] = child
         if record.weights is not None:
-            self._share_out_weights(run, self._tables[record.weights])
+            self._with_weights.append((run, record.weights))  # The table may come later.
         (self._snapshot.calls if record.method is None else self._steps[record.method]).append(run)
 
     def _share_out_weights(self, run: ModelRun, table: WeightsRecord) -> None:
