@@ -60,6 +60,8 @@ class OnnxNode(NamedTuple):
     """For a pool after a `Pad` node, the most zeros that this adds to one end of an axis."""
     is_nonnegative: bool = False
     """Its input, with those zeros, is certain to have no cell below 0."""
+    least_sizes: tuple[int, ...] = ()
+    """After a `Pad` node, the least size that each spatial axis can have."""
 
 
 class Layer(NamedTuple):

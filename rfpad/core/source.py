@@ -40,6 +40,16 @@ class FoundLayer(NamedTuple):
     """Where `line` is, if that is not the source itself."""
 
 
+class OnnxFile(NamedTuple):
+    """The facts about an ONNX file by which a runtime decides whether it can load it."""
+
+    ir_version: int
+    opsets: tuple[tuple[str, int], ...]
+    """Each domain that the model or one of its functions imports, with its version."""
+    may_convolve_int8: bool
+    """A `ConvInteger` node has an input that is not known to be uint8."""
+
+
 class Source(NamedTuple):
     """A file or a recorded run."""
 
@@ -65,6 +75,9 @@ class Source(NamedTuple):
     """The other toolkits whose settings the file holds too."""
     owners: tuple[type[Behavior], ...] = ()
     """For a config, the toolkit that it is for. There are several if it does not say."""
+    other_ops: frozenset[str] = frozenset()
+    """The ops of a graph that are neither its layers nor among its doubts."""
+    onnx: OnnxFile | None = None
 
     def notes_on_other_histories(self) -> list[str]:
         """Tell the user how to reach the settings of the other toolkits."""

@@ -3,12 +3,15 @@
 from behavior_versions import flag
 from rfpad.core.layer import Layer
 from rfpad.core.plan import Plan
+from rfpad.histories import steady_ops
 from rfpad.histories.base import Behavior
 from rfpad.histories.dense import dense_plan
 
 
 class AidgeBehavior(Behavior, history="aidge", versions=[f"0.{minor}" for minor in range(5, 11)]):
     """Eclipse Aidge's CPU backend."""
+
+    steady_ops = steady_ops.AIDGE
 
     max_pool_ignore_pad: bool = flag(
         since="0.8",

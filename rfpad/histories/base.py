@@ -8,6 +8,7 @@ from behavior_versions import Version
 from behavior_versions.moves import named_history
 from rfpad.core.layer import Layer
 from rfpad.core.plan import Plan, Variant
+from rfpad.core.source import Source
 
 HISTORIES: dict[str, type["Behavior"]] = {}
 
@@ -32,6 +33,9 @@ class Behavior(behavior_versions.Behavior):
     release may have changed a layer that rfpad cannot read, even if no flag differs."""
     has_pins: ClassVar[bool] = True
     """False for a toolkit without switches. Its reports advise a release or an edit instead."""
+    steady_ops: ClassVar[frozenset[str] | None] = None
+    """For a toolkit whose releases may change any op, those beside conv and pool that were found
+    not to. A graph with another op is never called unchanged."""
     scope: ClassVar[str] = ""
     """A note on what the history covers, which each report shows."""
 
@@ -90,6 +94,10 @@ class Behavior(behavior_versions.Behavior):
     ) -> str | None:
         """Say why a layer may change between two releases in a way that no plan shows."""
         return None
+
+    def doubts_about_file(self, source: Source) -> list[str]:
+        """Say why this release may not run a file at all, and what to do, in whole sentences."""
+        return []
 
     def edit_to_keep(self, other: Self, layer: Layer, sizes: tuple[int | None, ...]) -> str | None:
         """Describe an edit after which `other` computes what this behavior does for the layer."""

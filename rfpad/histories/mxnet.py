@@ -6,6 +6,7 @@ from behavior_versions import flag
 from rfpad.core.axes import may_have_empty_window
 from rfpad.core.layer import Layer
 from rfpad.core.plan import NotModelledError, Plan
+from rfpad.histories import steady_ops
 from rfpad.histories.base import Behavior
 from rfpad.histories.dense import dense_plan
 
@@ -20,6 +21,7 @@ class MxnetBehavior(Behavior, history="mxnet", versions=[f"1.{minor}" for minor 
     """Apache MXNet on a CPU."""
 
     has_complete_flags = False
+    steady_ops = steady_ops.MXNET
 
     global_pool_ignore_pad: bool = flag(
         since="1.2",

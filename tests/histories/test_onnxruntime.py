@@ -218,6 +218,93 @@ def test_a_short_input_gains_an_output_in_1_21(tmp_path):
     assert (witness["from"], witness["to"]) == ([[[]]], [[[2]]])
 
 
+def test_an_open_size_may_be_that_short(tmp_path):
+    path = save(tmp_path, "MaxPool", 17, {"kernel_shape": [3], "strides": [2]}, [1, 1, "time"])
+    (layer,) = check(path, "1.20", "1.21").layers
+    assert (layer.witness["from"], layer.witness["to"]) == ([[[]]], [[[2]]])
+    assert layer.advice == "stay on onnxruntime:1.20"
+    assert check(path, "1.21", "1.32").verdict == "unchanged"
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(0, "changes"), (1, "unchanged")])
+def test_a_pad_may_keep_an_open_size_from_being_short(tmp_path, width, verdict):
+    nodes = "r = Relu(x) a = Pad(r, p) y = MaxPool<kernel_shape=[3], strides=[2]>(a)"
+    pads = f"int64[6] p = {{0, 0, {width}, 0, 0, {width}}}"
+    model = onnx_models.model(nodes, "float[1, 1, T] x", weights=pads, opset=17, ir=8)
+    assert check(onnx_models.save(tmp_path, model), "1.20", "1.32").verdict == verdict
+
+
+def test_an_open_size_is_unchanged_only_if_each_fixed_size_is(tmp_path):
+    moves = [
+        ("1.19", "1.20"),
+        ("1.20", "1.21"),
+        ("1.24", "1.25"),
+        ("1.28", "1.29"),
+        ("1.29", "1.30"),
+    ]
+
+    @settings(max_examples=120, deadline=None, derandomize=True)
+    @given(nodes(), st.data())
+    def compare(drawn, data):
+        node, opset, attributes, x, weight = drawn
+        sizes = [data.draw(st.integers(1, 6)) for _ in x.shape[2:]]
+        channels = 16 if weight is None and data.draw(st.booleans()) else 1
+        path = save(tmp_path, node, opset, attributes, [1, channels, *sizes], weight)
+        risky = [move for move in moves if check(path, *move).verdict != "unchanged"]
+        path = save(tmp_path, node, opset, attributes, [1, channels, *"ABC"[: len(sizes)]], weight)
+        assert [move for move in risky if check(path, *move).verdict == "unchanged"] == []
+
+    compare()
+
+
+@pytest.mark.parametrize(
+    ("header", "refusing", "first", "cause"),
+    [
+        ({"opset": 22, "ir": 9}, "1.20", "1.21", "opset 22, and it takes at most 21"),
+        ({"opset": 19, "ir": 11}, "1.22", "1.23", "IR version 11, and it takes at most 10"),
+    ],
+)
+def test_a_model_that_a_release_refuses_is_not_cleared(tmp_path, header, refusing, first, cause):
+    path = onnx_models.save(tmp_path, onnx_models.model(f"y = {onnx_models.POOL}(x)", **header))
+    for move in [(refusing, first), (first, refusing), (refusing, refusing)]:
+        report = check(path, *move)
+        assert (report.verdict, cause in report.doubts[0]) == ("unknown", True)
+    assert check(path, first, "1.32").verdict == "unchanged"
+
+
+def test_the_history_refuses_the_opsets_and_ir_versions_that_the_runtime_does(tmp_path, installed):
+    headers = [{"opset": n, "ir": 9} for n in range(17, 31)] + [{"ir": n} for n in range(8, 17)]
+    for header in headers:
+        model = onnx_models.model(f"y = {onnx_models.POOL}(x)", **header)
+        model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+        path = onnx_models.save(tmp_path, model)
+        runs = in_the_runtime(path, np.ones((1, 1, 8))) is not None
+        if onnxruntime.__version__.startswith(installed):
+            assert (check(path, installed, installed).verdict == "unchanged") == runs, header
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("int8", "unknown"), ("uint8", "unchanged")])
+def test_a_signed_integer_conv_runs_only_from_1_24(tmp_path, dtype, verdict):
+    model = onnx_models.model("y = ConvInteger(x, w)", f"uint8[1, 1, 4] x, {dtype}[1, 1, 2] w")
+    assert check(onnx_models.save(tmp_path, model), "1.24", "1.23").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("op", "verdict"),
+    [
+        ("Relu", "unchanged"),
+        ("Cast<to=10>", "unchanged"),
+        ("Cast<to=8>", "unknown"),
+        ("ReduceLogSumExp", "unknown"),
+        ("com.microsoft.FastGelu", "unknown"),
+    ],
+)
+def test_an_op_that_was_not_found_steady_is_not_cleared(tmp_path, op, verdict):
+    path = onnx_models.save(tmp_path, onnx_models.model(f"a = {onnx_models.POOL}(x) y = {op}(a)"))
+    assert check(path, "1.22", "1.32").verdict == verdict
+    assert rfpad.check(path, 3, 5).verdict == "unchanged"  # rfpad's versions change no other op
+
+
 def test_a_node_that_cannot_be_read_is_unknown_even_where_no_flag_differs(tmp_path):
     path = save(tmp_path, "LpPool", 18, {"kernel_shape": [2], "ceil_mode": 1}, [1, 1, 3])
     assert check(path, "1.31", "1.32").verdict == "unknown"

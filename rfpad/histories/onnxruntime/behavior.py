@@ -6,7 +6,9 @@ from typing import Self
 from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis
 from rfpad.core.layer import Layer, Padding
 from rfpad.core.plan import NotModelledError, Plan, Variant
-from rfpad.histories.onnxruntime import fusion, variants, windows
+from rfpad.core.source import Source
+from rfpad.histories import steady_ops
+from rfpad.histories.onnxruntime import fusion, loading, variants, windows
 from rfpad.histories.onnxruntime.flags import OnnxRuntimeFlags
 from rfpad.histories.onnxruntime.variants import Sizes
 
@@ -20,10 +22,10 @@ class OnnxRuntimeBehavior(
 
     has_complete_flags = False
     has_pins = False
+    steady_ops = steady_ops.ONNX_RUNTIME
     scope = (
-        "This covers only conv and pool nodes, on ONNX Runtime's CPU provider. Where the file "
-        "leaves a size open, the padded input is taken to be at least as long as the window. "
-        "For all other ops, run `rfpad snapshot` under each release, and then `rfpad compare`."
+        "This is about ONNX Runtime's CPU provider. For another provider, run `rfpad snapshot` "
+        "under each release, and then `rfpad compare`."
     )
 
     def plan(self, layer: Layer) -> Plan:
@@ -86,8 +88,19 @@ class OnnxRuntimeBehavior(
                 "Its input is too short to give any output, and some releases fail on that. "
                 "Check the input's size."
             )
+        if layer.onnx and None in sizes and variants.is_tried_size_by_size(layer):
+            return "It can get too many sizes to try them all. Fix the input's size in the file."
         low, high = sorted(self.versions.index(each.version) for each in (self, other))
         return fusion.doubt((self, other), [*map(str, self.versions[low + 1 : high + 1])], layer)
+
+    def doubts_about_file(self, source: Source) -> list[str]:
+        reason = loading.refusal(str(self.version), source.onnx) if source.onnx else None
+        if reason is None:
+            return []
+        return [
+            f"{self} cannot be relied on to load this model, because {reason}. Check --from and "
+            "--to, or export the model for that release."
+        ]
 
     def _has_no_outputs(self, layer: Layer, sizes: Sizes) -> bool:
         try:
@@ -103,11 +116,11 @@ class OnnxRuntimeBehavior(
             return None  # the runtime may merge a Pad node into the edited pool
         layer = layer._replace(onnx=layer.onnx._replace(sizes=sizes))
         try:
-            wanted = _trimmed(self.plan(layer).axes, sizes)
-            edited = _in_numbers(layer, wanted)
-            for node, _ in variants.kernels(edited, sizes):
-                trial = edited._replace(onnx=node)
-                if other.refusal(trial) or _trimmed(other.plan(trial).axes, sizes) != wanted:
+            edited = _in_numbers(layer, _trimmed(self.plan(layer).axes, sizes))
+            for trial, at, _ in variants.variants(edited, sizes):
+                before = layer._replace(onnx=layer.onnx and layer.onnx._replace(sizes=at))
+                wanted = _trimmed(self.plan(before).axes, at)
+                if other.refusal(trial) or _trimmed(other.plan(trial).axes, at) != wanted:
                     return None
         except NotModelledError:
             return None

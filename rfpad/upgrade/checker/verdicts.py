@@ -11,6 +11,7 @@ from rfpad.upgrade.prover import reasons
 from rfpad.upgrade.prover.coverage import unmodelled_versions
 from rfpad.upgrade.prover.move import Move
 from rfpad.upgrade.prover.pins import is_same_behavior, open_flags, pins_to_keep, unproved_flags
+from rfpad.upgrade.readers.findings import some_of
 from rfpad.upgrade.reports.report import LayerReport, Report, Verdict
 
 
@@ -40,6 +41,7 @@ def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -
     # A config's own values may be computed from its version.
     if not is_same or (source.origin in ("config", "returnn") and old != new):
         yield from source.doubts
+    yield from _toolkit_doubts(source, old, new)
     provable = [name for name in open_flags(source, old, new) if name not in unproved]
     if not is_same and not source.layers and (provable or not unproved):
         names = dict.fromkeys(old.flags[name].part_of or name for name in provable)
@@ -60,6 +62,21 @@ def _doubts(source: Source, old: Behavior, new: Behavior, unproved: list[str]) -
         is_off = new.pins.get(name) is False
         if each.umbrella and was_off != is_off and (is_off or new.flag_values.get(name, True)):
             yield f"{name} is set to false on one side only. {each.why}"
+
+
+def _toolkit_doubts(source: Source, old: Behavior, new: Behavior) -> Iterator[str]:
+    """Yield what a move between releases may change in a graph, apart from its layers."""
+    sides = [side for side in dict.fromkeys((old, new)) if isinstance(side, histories.Behavior)]
+    for side in sides:
+        yield from side.doubts_about_file(source)
+    if type(old) is type(new) and old.version == new.version:
+        return
+    measured = [side.steady_ops for side in sides if side.steady_ops is not None]
+    if others := {op for steady in measured for op in source.other_ops - steady}:
+        yield (
+            f"rfpad does not know whether the move changes {some_of(others)}. To find out, run "
+            "the model under both releases, and compare the outputs."
+        )
 
 
 def _flag_doubts(

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from behavior_versions.errors import quote
@@ -27,11 +28,18 @@ def sounds_like_a_layer(op: str) -> bool:
     return re.search(r"conv(?!ert|ersion|ex)|pool", op, re.IGNORECASE) is not None
 
 
+def some_of(ops: Collection[str]) -> str:
+    """Name the first few of some ops, and count the others."""
+    named = ", ".join(map(quote, sorted(ops)[:_MOST_OPS_NAMED]))
+    return f"{named} and {more} more" if (more := len(ops) - _MOST_OPS_NAMED) > 0 else named
+
+
 class FoundLayers:
     """The layers of a graph, each under a name of its own, and the ops that may hide more."""
 
     def __init__(self) -> None:
         self.opaque_ops: set[str] = set()
+        self.other_ops: set[str] = set()
         self.notes: list[str] = []
         self._layers: dict[str, FoundLayer] = {}
         self._repeats: Counter[str] = Counter()
@@ -44,7 +52,8 @@ class FoundLayers:
 
     def source(self, path: Path, origin: str, behavior: Behavior | None = None) -> Source:
         layers, notes = tuple(self._layers.values()), tuple(dict.fromkeys(self.notes))
-        return Source(str(path), layers, origin, behavior, notes=notes, doubts=self._doubts())
+        source = Source(str(path), layers, origin, behavior, notes=notes, doubts=self._doubts())
+        return source._replace(other_ops=frozenset(self.other_ops - self.opaque_ops))
 
     def _add(self, found: FoundLayer) -> None:
         name = found.name
@@ -56,7 +65,5 @@ class FoundLayers:
     def _doubts(self) -> tuple[str, ...]:
         if not self.opaque_ops:
             return ()
-        named = ", ".join(map(quote, sorted(self.opaque_ops)[:_MOST_OPS_NAMED]))
-        if (more := len(self.opaque_ops) - _MOST_OPS_NAMED) > 0:
-            named += f" and {more} more"
+        named = some_of(self.opaque_ops)
         return (f"rfpad cannot see inside {named}, where a conv or a pool may hide. {_ADVICE}",)

@@ -115,3 +115,32 @@ def test_a_bad_config_names_the_line(write, text, message):
 )
 def test_a_config_is_told_from_other_python(write, text, looks):
     assert returnn.looks_like_config(write(text)) is looks
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text", "is_found"),
+    [
+        ("a.py", '# A config.\nbackend = "torch"\nbehavior_version = 22', True),
+        ("a.py", 'backend = "torch"; behavior_version = 22', True),
+        ("a.py", "if small:\n    behavior_version = 22", True),
+        ("a.py", "task, behavior_version = 'train', 22", True),
+        ("a.py", "behavior_version \\\n    = 22", True),
+        ("a.py", "\fbehavior_version = 22", True),
+        ("a.py", 'config = {"behavior_version": 22}\nlocals().update(**config)', True),
+        ("a.py", "recipe = dict(behavior_version=22)", True),
+        ("a.py", "from returnn.util import BehaviorVersion\nBehaviorVersion.set(22)", True),
+        ("a.py", "extern_data = {}", True),
+        ("a.py", 'backend = "torch"\ndef get_model(): ...', True),
+        ("a.py", "#!/usr/bin/env returnn/rnn.py --quiet\nlr = 1", True),
+        ("a.config", "network = {}", True),
+        ("a.config", "from base import *", True),
+        ("a.py", 'task = "train"\ndef get_model(): ...', False),
+        ("a.py", "import rfpad\nbehavior_version = 5", False),
+        ("a.config", "CONFIG_DEBUG=y", False),
+        ("a.config", "<configuration/>", False),
+    ],
+)
+def test_a_search_finds_a_config_however_it_is_written(tmp_path, name, text, is_found, line_end):
+    (tmp_path / name).write_bytes(text.replace("\n", line_end).encode())
+    assert returnn.looks_like_config(tmp_path / name) is is_found

@@ -92,4 +92,6 @@ def _visit(node: SymbolNode, inputs: list[bool], findings: FoundLayers) -> bool:
         findings.add_unreadable(node.name, node.op, reason, node.line)
     elif not is_harmless(op):
         findings.opaque_ops.add(op)
+    else:
+        findings.other_ops.add(op)
     return is_nonnegative(node, inputs)

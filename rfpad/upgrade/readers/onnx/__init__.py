@@ -17,6 +17,6 @@ def read(path: Path) -> Source:
         from rfpad.upgrade.readers.onnx.model import load
         from rfpad.upgrade.readers.onnx.walk import GraphWalker
 
-        return GraphWalker(load(path)).run().source(path, "onnx")
+        return GraphWalker(load(path)).source(path)
     except ConfigError as error:
         raise ConfigError(printable(f"{path}: {error}")) from None

@@ -91,6 +91,8 @@ def _kernel_facts(node: ResolvedNode, sizes: Shape) -> OnnxNode:
     if len(node.proto.output) > 1 or node.integer("storage_order", 0):
         is_plain = False
     facts = OnnxNode(node.opset, sizes, channels, is_plain)
+    if len(x.least_sizes) == len(sizes) + 2:
+        facts = facts._replace(least_sizes=x.least_sizes[2:])
     if x.zeros_added is not None and node.op in ("MaxPool", "AveragePool"):
         return facts._replace(zeros_added=x.zeros_added, is_nonnegative=x.nonnegative)
     return facts

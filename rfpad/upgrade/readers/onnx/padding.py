@@ -30,3 +30,16 @@ def zeros_added(node: ResolvedNode) -> int | None:
     widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
     own = _UNKNOWN_WIDTH if widths is None else max([0, *map(int, np.ravel(widths))])
     return own + (earlier or 0)
+
+
+def least_sizes(node: ResolvedNode) -> tuple[int, ...]:
+    """Return the least size of each axis of a padded output, or `()` if nothing is known."""
+    if node.op == "Transpose" and (before := node.input(0).least_sizes):
+        order = node.integers("perm")
+        return tuple(before[i] for i in order) if sorted(order) == [*range(len(before))] else ()
+    if node.op != "Pad" or node.given(3) is not None:  # that input names the padded axes
+        return ()
+    widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
+    if widths is None or np.size(widths) % 2:
+        return ()
+    return tuple(max(1, 1 + int(cells)) for cells in np.reshape(widths, (2, -1)).sum(0))

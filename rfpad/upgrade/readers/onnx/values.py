@@ -36,6 +36,8 @@ class TensorFacts(NamedTuple):
     """A list of sizes of which only some are known. The others are `UNKNOWN_SIZE`."""
     zeros_added: int | None = None
     """If it comes from a `Pad` node, the most zeros that this added to one end of an axis."""
+    least_sizes: tuple[int, ...] = ()
+    """If it comes from a `Pad` node, the least size of each axis."""
 
     def as_type(self) -> TypeProto:
         return helper.make_tensor_type_proto(self.dtype, self.shape)

@@ -2,19 +2,21 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 from onnx import OperatorSetIdProto as Opset
 
 from behavior_versions.errors import quote
+from rfpad.core.source import OnnxFile, Source
 from rfpad.upgrade.readers.findings import FoundLayers, UnreadableError, sounds_like_a_layer
 from rfpad.upgrade.readers.onnx import contrib
 from rfpad.upgrade.readers.onnx.inference import infer, schema_of
 from rfpad.upgrade.readers.onnx.layers import LAYER_OPS, layer_output, read_layer
 from rfpad.upgrade.readers.onnx.model import called_by, domain_of, functions_of, subgraphs
 from rfpad.upgrade.readers.onnx.node import ResolvedNode
-from rfpad.upgrade.readers.onnx.padding import zeros_added
+from rfpad.upgrade.readers.onnx.padding import least_sizes, zeros_added
 from rfpad.upgrade.readers.onnx.signs import is_nonnegative
 from rfpad.upgrade.readers.onnx.values import TensorFacts, either, from_tensor, from_type, typed
 from rfpad.upgrade.readers.windows import pads
@@ -39,8 +41,9 @@ class GraphWalker:
         self._model = model
         self._functions = functions_of(model)
         self._findings = FoundLayers()
+        self._may_convolve_int8 = False
 
-    def run(self) -> FoundLayers:
+    def source(self, path: Path) -> Source:
         graph = self._model.graph
         inputs = {each.name: from_type(each.type) for each in graph.input}
         if self._model.ir_version < 4:  # every weight had to be listed as an input
@@ -48,7 +51,15 @@ class GraphWalker:
                 inputs.pop(weight.name, None)
         opsets = {"": 1, **_versions(self._model.opset_import)}
         self._graph(graph, _GraphScope(ChainMap(), opsets), inputs)
-        return self._findings
+        if self._model.training_info:
+            self._findings.opaque_ops.add("training_info")
+        imported = {
+            (str(domain_of(opset.domain)), opset.version)
+            for owner in (self._model, *self._model.functions)
+            for opset in owner.opset_import
+        }
+        file = OnnxFile(self._model.ir_version, tuple(sorted(imported)), self._may_convolve_int8)
+        return self._findings.source(path, "onnx")._replace(onnx=file)
 
     def _graph(
         self, graph: GraphProto, outer: _GraphScope, inputs: Mapping[str, TensorFacts]
@@ -91,24 +102,31 @@ class GraphWalker:
             return self._layer(node, used)
         if sounds_like_a_layer(node.op) and (node.domain, node.op) != ("", "MaxUnpool"):
             self._unreadable(node, "rfpad does not model the op {}.")
-        elif not is_standard:
+            return []
+        if not is_standard:
             self._custom(node)
-        elif node.op == "If" and len(branches) == 2:
+            return []
+        self._findings.other_ops.add(_kind_of_op(node))
+        if node.op == "If" and len(branches) == 2:
             return list(map(either, *branches))
-        elif branches:
+        if branches:
             return [typed(value.dtype) for value in _loop_results(node, branches[0])]
-        elif not node.domain:
+        if not node.domain:
             outputs = [*infer(node), *[TensorFacts()] * len(node.proto.output)][
                 : len(node.proto.output)
             ]
-            zeros = zeros_added(node)
+            zeros, least = zeros_added(node), least_sizes(node)
             return [
-                each.with_sign(is_nonnegative(node, index))._replace(zeros_added=zeros)
+                each.with_sign(is_nonnegative(node, index))._replace(
+                    zeros_added=zeros, least_sizes=least
+                )
                 for index, each in enumerate(outputs)
             ]
         return []
 
     def _layer(self, node: ResolvedNode, used: set[str]) -> list[TensorFacts]:
+        if node.op == "ConvInteger":
+            self._may_convolve_int8 |= any(node.input(i).dtype != TensorProto.UINT8 for i in (0, 1))
         is_norm = node.op.endswith("LpPool")
         op = node.op if is_norm else LAYER_OPS[node.op]
         try:
@@ -122,6 +140,7 @@ class GraphWalker:
             reason = "It is an LpPool whose windows leave the input, and rfpad has no such pool."
             self._findings.add_unreadable(node.name, op, reason)
         elif is_norm:
+            self._findings.other_ops.add(node.op)
             self._findings.notes.append("Lp pools without padding are not listed.")
         elif pads(layer) and used.intersection(node.proto.output[1:]):
             reason = "It pads, and its indices are used. rfpad models the values of a max only."
@@ -135,6 +154,8 @@ class GraphWalker:
             self._unreadable(node, "The op {} may be a conv or a pool, and rfpad cannot read it.")
         elif node.domain != contrib.DOMAIN or node.op not in contrib.HARMLESS_OPS:
             self._findings.opaque_ops.add(_full_op(node))
+        else:
+            self._findings.other_ops.add(_full_op(node))
 
     def _unreadable(self, node: ResolvedNode, reason: str) -> None:
         self._findings.add_unreadable(node.name, node.op, reason.format(quote(_full_op(node))))
@@ -190,6 +211,15 @@ def _versions(opsets: Iterable[Opset]) -> dict[str, int]:
 
 def _full_op(node: ResolvedNode) -> str:
     return f"{node.domain}.{node.op}" if node.domain else node.op
+
+
+def _kind_of_op(node: ResolvedNode) -> str:
+    """Name an op. A cast of text, or of the newest number formats, is an op of its own."""
+    if node.op == "Cast":
+        types = {node.integer("to", 0), node.input(0).dtype}
+        if TensorProto.STRING in types or max(types) > TensorProto.UINT64:
+            return "Cast with an unusual type"
+    return _full_op(node)
 
 
 def _loop_results(node: ResolvedNode, body_results: list[TensorFacts]) -> list[TensorFacts]:

@@ -21,13 +21,15 @@ _UNIQUE_KEYS = {
 """Keys that only a RETURNN config has."""
 _COMMON_KEYS = {"backend", "task", "network", "train", "num_epochs", *TOP_LEVEL_KEYS}
 """Keys of RETURNN that another program's config may have too."""
-_SHEBANG = r"\A\s*#!.*\b(?:rnn\.py|returnn)\s*?$"
+_KEYS_OF_SCRIPTS = {"get_model", "num_outputs", "max_seqs"}
+"""Those of RETURNN's own keys that are also likely names in a program."""
+_SHEBANG = r"\A\s*#!.*\b(?:rnn\.py|returnn)(?:[ \t].*)?$"
 _ASSIGNED = r"[ \t]*+(?::[^=\n]*+)?=(?!=)"
 _IMPORTS = r"^[ \t]*+(?:from[ \t]++|import[ \t]++(?:[\w.]++(?: as \w++)?[ \t]*+,[ \t]*+)*)"
 
 
-def looks_like_config(path: Path) -> bool:
-    """Whether a file, even a broken one, has RETURNN's shebang or sets one of its keys."""
+def has_marks_of_config(path: Path) -> bool:
+    """Whether a file, even a broken one, has RETURNN's shebang or plainly sets one of its keys."""
     text = peek(path)
     if is_json(path.name, text):
         return f'"{VERSION_KEY}"' in text or is_json_config(path)
@@ -36,8 +38,25 @@ def looks_like_config(path: Path) -> bool:
     return re.search(pattern, text, re.MULTILINE) is not None and not is_rfpad_script(text)
 
 
+def may_set_keys(path: Path, text: str) -> bool:
+    """Whether a file is worth parsing, to see which keys it sets."""
+    words = (VERSION_KEY, "BehaviorVersion", IGNORED_KEY, *_UNIQUE_KEYS, *_COMMON_KEYS)
+    return path.suffix.lower() == ".config" or any(word in text for word in words)
+
+
+def are_keys_of_config(path: Path, keys: set[str]) -> bool:
+    """Whether a file that sets these keys is RETURNN's. Any script may have a `task`."""
+    if _has_any(keys, {VERSION_KEY, IGNORED_KEY, *TOP_LEVEL_KEYS}):
+        return True
+    known = keys & (_UNIQUE_KEYS | _COMMON_KEYS)
+    if path.suffix.lower() == ".config":
+        return bool(known)
+    return _has_any(keys, _UNIQUE_KEYS - _KEYS_OF_SCRIPTS) or {"backend", "get_model"} <= known
+
+
 def is_rfpad_script(text: str) -> bool:
     """Whether Python code imports rfpad, and shows no sign of being meant for RETURNN."""
+    text = re.sub(r"\r\n?", "\n", text)
     if not re.search(rf"{_IMPORTS}(?:rfpad|behavior_versions)\b", text, re.MULTILINE):
         return False
     if re.search(rf"{_SHEBANG}|{_IMPORTS}returnn\b", text, re.MULTILINE):
