@@ -7,7 +7,7 @@ ONNX_RUNTIME = frozenset(
     """
     Abs Add And BatchNormalization Cast Ceil Clip Concat Constant ConstantOfShape Div Dropout Elu
     Equal Erf Exp Expand Flatten Floor Gather Gemm Greater HardSigmoid HardSwish Identity If
-    InstanceNormalization LRN LayerNormalization LeakyRelu Less Log LogSoftmax MatMul Mul Neg Not Or
+    InstanceNormalization LRN LayerNormalization LeakyRelu Less Log MatMul Mul Neg Not Or
     PRelu Pad Pow Reciprocal ReduceMean Relu Reshape Selu Shape Sigmoid Slice Softmax Softplus Split
     Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where
     """.split()  # noqa: SIM905

@@ -16,6 +16,12 @@ _REMOVABLE = {
 """An optimizer may remove or move these nodes, so that a `Pad` comes to stand next to a pool."""
 
 
+def pad_widths(node: ResolvedNode) -> list[int] | None:
+    """Return a `Pad` node's widths, or None if they are computed."""
+    widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
+    return None if widths is None else [int(cells) for cells in np.ravel(widths)]
+
+
 def zeros_added(node: ResolvedNode) -> int | None:
     """Return how many zeros `Pad` nodes may have added to one end of an axis of the output.
 
@@ -27,8 +33,8 @@ def zeros_added(node: ResolvedNode) -> int | None:
     is_other_value = node.number("value", 0) != 0 or (fill is not None and fill.any())
     if node.text("mode", "constant") != "constant" or is_other_value:
         return earlier
-    widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
-    own = _UNKNOWN_WIDTH if widths is None else max([0, *map(int, np.ravel(widths))])
+    widths = pad_widths(node)
+    own = _UNKNOWN_WIDTH if widths is None else max([0, *widths])
     return own + (earlier or 0)
 
 
@@ -39,7 +45,7 @@ def least_sizes(node: ResolvedNode) -> tuple[int, ...]:
         return tuple(before[i] for i in order) if sorted(order) == [*range(len(before))] else ()
     if node.op != "Pad" or node.given(3) is not None:  # that input names the padded axes
         return ()
-    widths = node.integers("pads") if node.opset < 11 else node.input(1).constant
-    if widths is None or np.size(widths) % 2:
+    widths = pad_widths(node)
+    if widths is None or len(widths) % 2:
         return ()
     return tuple(max(1, 1 + int(cells)) for cells in np.reshape(widths, (2, -1)).sum(0))

@@ -18,6 +18,7 @@ from rfpad.upgrade.readers.onnx.model import called_by, domain_of, functions_of,
 from rfpad.upgrade.readers.onnx.node import ResolvedNode
 from rfpad.upgrade.readers.onnx.padding import least_sizes, zeros_added
 from rfpad.upgrade.readers.onnx.signs import is_nonnegative
+from rfpad.upgrade.readers.onnx.unusual import unusual_use
 from rfpad.upgrade.readers.onnx.values import TensorFacts, either, from_tensor, from_type, typed
 from rfpad.upgrade.readers.windows import pads
 
@@ -106,7 +107,7 @@ class GraphWalker:
         if not is_standard:
             self._custom(node)
             return []
-        self._findings.other_ops.add(_kind_of_op(node))
+        self._findings.other_ops.add(unusual_use(node) or _full_op(node))
         if node.op == "If" and len(branches) == 2:
             return list(map(either, *branches))
         if branches:
@@ -211,15 +212,6 @@ def _versions(opsets: Iterable[Opset]) -> dict[str, int]:
 
 def _full_op(node: ResolvedNode) -> str:
     return f"{node.domain}.{node.op}" if node.domain else node.op
-
-
-def _kind_of_op(node: ResolvedNode) -> str:
-    """Name an op. A cast of text, or of the newest number formats, is an op of its own."""
-    if node.op == "Cast":
-        types = {node.integer("to", 0), node.input(0).dtype}
-        if TensorProto.STRING in types or max(types) > TensorProto.UINT64:
-            return "Cast with an unusual type"
-    return _full_op(node)
 
 
 def _loop_results(node: ResolvedNode, body_results: list[TensorFacts]) -> list[TensorFacts]:
