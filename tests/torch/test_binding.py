@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -346,3 +347,17 @@ def test_a_behavior_beside_the_weights_loads_with_weights_only(tmp_path, imports
     code = f"import {imports}; print(repr(torch.load('a.pt', weights_only=True)['behavior']))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.strip() == "<Behavior rfpad:2,rf_use_mask=true>"
+
+
+def test_stored_bound_models_and_checkpoints_still_open():
+    folder = Path(__file__).parents[1] / "fixtures" / "torch"
+    model = torch.load(folder / "bound-format-1.pt", weights_only=False)
+    saved = torch.load(folder / "bound-state-format-1.pt", weights_only=True)
+    with rfpad.behavior(5):
+        fresh = rt.bind(nn.Sequential(nn.ReLU()))
+    with pytest.warns(rfpad.BehaviorWarning):
+        fresh.load_state_dict(saved["model"])
+    assert str(saved["behavior"]) == "rfpad:2,rf_use_mask=true"
+    for loaded in (model, fresh):
+        loaded.register_forward_hook(lambda *_: rfpad.current_behavior())
+        assert loaded(X) == saved["behavior"]
