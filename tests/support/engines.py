@@ -1,5 +1,6 @@
 """`lengths` and `with_lengths` behind one interface, so that one test serves both."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +29,32 @@ def eager(model, x, n, axes, side="right", arguments=None, **options):
     return Ran(results, list(map(rfpad.torch.lengths_of, results)), scope.one_by_one, output)
 
 
-def traced(model, x, n, axes, side="right", arguments=None):
-    """It takes one tensor, with its padding last."""
-    assert (side, arguments or None) == ("right", None)
+class _Positional(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names, self.training = model, names, model.training
+
+    def forward(self, x, *others):
+        return self.model(x, **dict(zip(self.names, others, strict=True)))
+
+
+def traced(model, x, n, axes, side="right", arguments=None, **declared):
+    """It takes its padding last, and other arguments by their position."""
+    assert side == "right"
+    names, others = list(arguments or {}), list((arguments or {}).values())
+    declared = {
+        keyword: [f"argument {names.index(name) + 1}" for name in given]
+        for keyword, given in declared.items()
+    }
     try:
-        module = rfpad.torch.with_lengths(model, x.detach().nan_to_num(), axes)
-        output, lengths = module(x, torch.tensor(n))
+        example = x.detach().nan_to_num(), *others
+        module = rfpad.torch.with_lengths(_Positional(model, names), example, axes, **declared)
+        output, lengths = module(x, torch.tensor(n), *others)
     except ValueError as error:
-        if isinstance(error, RefusedError) or "with_lengths needs" in str(error):
+        if "the model's own result" in str(error):
+            raise  # That last check has caught a wrong rule.
+        is_asking = re.search("with_lengths needs|[Gg]ive an example", str(error))
+        if isinstance(error, RefusedError) or is_asking:
             raise DeclinedError(str(error)) from error
         raise
     results, lengths = tensors(output), tensors(lengths)

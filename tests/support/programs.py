@@ -170,7 +170,7 @@ def _spelt(template, random, count):
     return template
 
 
-def _results_alone(program, is_finite=True):
+def _results_alone(program, is_finite, largest):
     """How many tensors the program makes, or 0 unless all sequences give results of one kind."""
     state, kinds = torch.get_rng_state(), set()
     for place, row in enumerate(program.rows):
@@ -186,6 +186,9 @@ def _results_alone(program, is_finite=True):
             return 0
         if is_finite and not all(y.isfinite().all() for y in results):
             return 0
+        sizes = (y.abs().nan_to_num(0, 0) for y in results if y.is_floating_point())
+        if any((size > largest).any() for size in sizes):
+            return 0  # A later sine or remainder would give nothing but its rounding error.
         kinds.add(tuple((y.dim(), y.dtype) for y in results))
     is_random = not torch.equal(state, torch.get_rng_state())
     return len(results) if len(kinds) == 1 and not is_random else 0
@@ -227,12 +230,12 @@ def _arguments(rows, axes, noise):
     }
 
 
-def random_program(random, length=4, is_finite=True, has_arguments=True):
+def random_program(random, length=4, is_finite=True, largest=math.inf):
     """A program of up to this many lines, with the sequences that it works for."""
     noise = torch.Generator().manual_seed(random.randrange(1 << 30))
     weight = torch.nn.Parameter(torch.randn(3, 3, 3, generator=noise, dtype=torch.float64))
     rows, axes = _inputs(random, noise, is_finite)
-    arguments = _arguments(rows, axes, noise) if has_arguments else {}
+    arguments = _arguments(rows, axes, noise)
     draw = random.choice(DRAWS) if random.random() < 0.2 else ""
     program, count = Program([], rows, axes, weight, arguments, draw), 1
     for _ in range(length):
@@ -244,7 +247,7 @@ def random_program(random, length=4, is_finite=True, has_arguments=True):
         )
         for _ in range(25):
             longer = program._replace(lines=[*program.lines, _spelt(template, random, count)])
-            if made := _results_alone(longer, is_finite):
+            if made := _results_alone(longer, is_finite, largest):
                 program, count = longer, made
                 break
         if "fft" in template:

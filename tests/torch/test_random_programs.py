@@ -3,6 +3,7 @@
 To search for longer, set `RFPAD_PROGRAMS` to the number of programs for each test.
 """
 
+import math
 import os
 import random
 
@@ -21,7 +22,8 @@ def check(seed, engine):
     """Try the program of this seed. Return it, or `None` if `with_lengths` refuses it."""
     source, is_eager = random.Random(seed), engine is eager
     is_finite = source.random() < 0.9
-    program = random_program(source, 4 if is_eager else 2, is_finite, has_arguments=is_eager)
+    length, largest = (4, math.inf) if is_eager else (3, 1e6)
+    program = random_program(source, length, is_finite, largest)
     extra, side = source.choice([0, 2]), source.choice(["right", "right", "left"][: 2 + is_eager])
     try:
         compare_with_alone(

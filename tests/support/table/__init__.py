@@ -58,7 +58,7 @@ ONE_BY_ONE = _named(
 REFUSED = _named(
     wide="""
         cat of chunks; pool as wide as the input; top three; one variance for each frame;
-        scaled product of integers; fft; fft of real cells; fft on two axes; quantile; numpy;
+        fft; fft of real cells; fft on two axes; quantile; numpy;
         list; pieces; frame by frame; crop by int; crop by len; pad by int; divided by float;
         window; branch; durations; distances; area
     """,

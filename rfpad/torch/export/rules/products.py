@@ -52,6 +52,8 @@ def _matmul(b: Builder, left: Value, right: Value) -> Value:
 
 @rewrite("addmm baddbmm")
 def _add_product(x: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if not (x.is_floating_point() or x.is_complex()):  # torch casts the factors to the type.
+        beta, alpha = int(beta), int(alpha)
     product = left @ right if isinstance(alpha, int) and alpha == 1 else left @ right * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
