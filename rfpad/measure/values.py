@@ -118,7 +118,7 @@ def _is_cache(holder: Any, key: Any, node: Any) -> bool:
     if is_named_so and _classes_of_transformers(type(holder)):
         return True
     kinds = type(node).__mro__ if is_named_so else _classes_of_transformers(type(node))
-    return any(kind.__name__.endswith("Cache") for kind in kinds)
+    return bool(kinds) and any(kind.__name__.endswith("Cache") for kind in kinds)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import os
@@ -190,3 +191,9 @@ def test_a_stand_in_has_the_texts_of_its_registry():
     copy = stand_in(json.loads(json.dumps(describe(registry))))
     assert copy.flags == registry.flags
     assert str(copy.at(3, f0=False)) == "many:3,f0=false"
+
+
+def test_a_cached_function_or_one_with_a_version_of_its_own_is_not_called_the_same():
+    setting = toolkit(2)
+    assert setting.bisect(functools.cache(lambda: setting.current().f0)).verdict == "unknown"
+    assert setting.bisect(setting.scope(2)(lambda: setting.current().f1)).verdict == "unknown"

@@ -33,7 +33,9 @@ with rfpad.behavior(2):
 
 
 @pytest.fixture
-def bisect(tmp_path):
+def bisect(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(code, *options, toolkit=TOOLKIT):
         (tmp_path / "run.py").write_text(toolkit + code)
         return rfpad_cli("bisect", "--format", "json", *options, tmp_path / "run.py")
@@ -86,7 +88,13 @@ def test_a_failure_under_a_mixture_is_a_finding(bisect, fail):
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("print(now.a); print(time.time())", "line 2 of the standard output"),
+        ("print('level', now.gain + time.time())", "nothing to compare"),
+        (
+            "if not os.path.exists('c'): open('c', 'w').write(str(now.gain))\nprint(open('c').read())",
+            "read c, which an earlier run wrote",
+        ),
+        ("import pickle; pickle.dump(now.gain, open('y', 'wb'))", "rfpad cannot read it"),
+        ("import subprocess; subprocess.run([sys.executable, '-Ic', '']); print(now.a * 0)", "-I"),
         ("now.gain", "prints nothing"),
         ("print(Toolkit.at(1).gain)", "fixed at mytk:1"),
     ],
@@ -95,6 +103,39 @@ def test_what_cannot_be_measured_is_unknown(bisect, code, words):
     outcome = bisect(code)
     assert (outcome.status, outcome.json["verdict"]) == (3, "unknown")
     assert words in " ".join(outcome.json["doubts"])
+
+
+def test_words_that_differ_between_two_old_runs_are_skipped_and_listed(bisect):
+    report = bisect("print('loss', now.gain, 'at', time.time_ns())").json
+    assert (report["pins"], report["verified"]) == ({"gain": 1.0}, True)
+    assert report["skipped"][0].endswith("in line 1 of the standard output")
+
+
+def test_a_result_in_a_file_counts_unless_it_is_ignored(bisect):
+    code = "open('out.txt', 'w').write(str(now.gain)); print('done', now)"
+    assert bisect(code).json["flags"][0]["module"] == "line 1 of the file out.txt"
+    assert bisect(code, "--ignore", "*.txt", "--ignore", "mytk:.*").status == 0
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+def test_a_worker_that_sets_its_own_version_is_steered(bisect, start):
+    code = f"""
+import multiprocessing
+def work(): return SETTING.set(1).gain
+if __name__ == "__main__":
+    with multiprocessing.get_context({start!r}).Pool(1) as pool: print(pool.apply(work))
+"""
+    report = bisect(code, "--to", "2").json
+    assert (report["pins"], report["doubts"]) == ({"gain": 1.0}, [])
+
+
+def test_the_command_and_the_library_agree_on_the_move_and_its_size(bisect):
+    code = "SETTING.set(1, gain=3.0)\ndef run(): return [4.0, SETTING.current().gain]\n"
+    report = bisect(code + "print(run())", "--to", "2").json
+    exec(TOOLKIT + code, names := {})
+    result = names["SETTING"].bisect(names["run"], new=2)
+    assert report["to"] == str(result.new) == "mytk:2"
+    assert report["flags"][0]["moves"] == result.effects["gain"].moves == pytest.approx(1.5 / 5)
 
 
 def test_a_script_that_no_behavior_reaches_is_unknown(bisect):
@@ -147,7 +188,10 @@ if (now.version, now.gain, now.b) == (3, 1.5, False):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
-def test_the_pins_for_a_conformer_in_training_keep_its_output_in_the_real_returnn(tmp_path):
+def test_the_pins_for_a_conformer_in_training_keep_its_output_in_the_real_returnn(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     script = shared("samples/returnn_conformer.py")
     report = rfpad_cli("bisect", "--to", 38, "--format", "json", script, 21, "train=true").json
     assert [flag["since"] for flag in report["flags"]] == [23, 23, 24, 29]

@@ -9,7 +9,7 @@ from tests.support.shared import shared
 
 SCRIPT = """\
 import os, sys, torch
-os.chdir("..")
+os.chdir("elsewhere")
 model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(float(sys.argv[1])))
 print(model(-torch.ones(1)).shape)
 """
@@ -19,16 +19,19 @@ print(model(-torch.ones(1)).shape)
 def snapshot(tmp_path, monkeypatch):
     def run(output, *arguments, code=SCRIPT):
         monkeypatch.chdir(tmp_path)
+        (tmp_path / "elsewhere").mkdir(exist_ok=True)
         (tmp_path / "run.py").write_text(code)
-        outcome = rfpad_cli("snapshot", "--output", output, "run.py", *arguments)
-        monkeypatch.chdir(tmp_path)
-        return outcome
+        return rfpad_cli("snapshot", "--output", output, "run.py", *arguments)
 
     return run
 
 
 def test_the_exit_status_is_the_verdict(snapshot):
-    assert snapshot("old", 0.1) == (0, "torch.Size([1])\n", "old: stored 1 call of a model\n")
+    status, out, err = snapshot("old", 0.1)
+    assert (status, out) == (0, "torch.Size([1])\n")
+    assert err.startswith(
+        "old: stored 1 call of a model and 1 printed line\n  It holds the printed"
+    )
     snapshot("new", 0.2)
     assert snapshot("empty", code="").status == 3
     others = ["old", "new", "run.py", "empty"]
@@ -42,12 +45,24 @@ def test_the_exit_status_is_the_verdict(snapshot):
     assert (report["verdict"], report["module"]) == ("changes", "1")
 
 
-def test_a_script_that_fails_leaves_the_old_snapshot(snapshot, tmp_path):
-    (tmp_path / "old").write_text("kept")
-    outcome = snapshot("old", "no number")
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [("float('no number')", "raised ValueError"), ("import os; os._exit(0)", "through os._exit")],
+)
+def test_a_script_that_fails_leaves_the_old_snapshot(snapshot, tmp_path, code, words):
+    snapshot("old", code="print(1)")
+    kept = (tmp_path / "old").read_bytes()
+    outcome = snapshot("old", code=code)
     assert outcome.status == 2
-    assert "run.py raised ValueError, so no snapshot was written" in outcome.err
-    assert (tmp_path / "old").read_text() == "kept"
+    assert f"{words}, so no snapshot was written" in outcome.err
+    assert (tmp_path / "old").read_bytes() == kept
+
+
+def test_files_at_other_paths_among_the_arguments_line_up(snapshot, tmp_path_factory):
+    code = "import sys; f = open(sys.argv[1].removeprefix('--to='), 'w'); f.write(sys.argv[2])"
+    for name, value in [("a", 1), ("b", 1), ("c", 2)]:
+        snapshot(name, f"--to={tmp_path_factory.mktemp('out')}/{name}.txt", value, code=code)
+    assert [rfpad_cli("compare", "a", other).status for other in "bc"] == [0, 1]
 
 
 @pytest.mark.parametrize("output", ["run.py", ".", "missing/old"])

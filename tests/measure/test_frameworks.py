@@ -36,6 +36,27 @@ def test_a_keras_layer_is_named_by_its_path(tmp_path, use):
     assert not tf.config.functions_run_eagerly()
 
 
+def test_what_evaluate_returns_is_a_result(tmp_path):
+    def run(loss):
+        (model := keras_model()).compile("sgd", loss)
+        model.evaluate(X, X[:, 0, :2], verbose=0)
+
+    report = compare_runs(tmp_path, lambda: run("mse"), lambda: run("mae"))
+    assert (report.verdict, report.kind) == ("changes", "Sequential.evaluate")
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_the_progress_bars_of_keras_are_no_result(tmp_path, verbose):
+    def run():
+        (model := keras_model()).compile("sgd", "mse")
+        model.fit(X, X[:, 0, :2], batch_size=1, epochs=2, verbose=verbose, validation_split=0.5)
+        print(model.predict(X).shape)
+
+    report = compare_runs(tmp_path, run, run)
+    assert report.verdict == "same"
+    assert report.compared["lines"] == 3
+
+
 def test_cells_that_a_keras_mask_hides_do_not_count(tmp_path):
     def run(fill):
         x = np.where(np.arange(6)[:, None] < 4, X, fill).astype("float32")

@@ -19,11 +19,11 @@ class Function(nn.Module):
         return self.code(self, *args, **kwargs)
 
 
-def compare_runs(folder, old, new):
+def compare_runs(folder, old, new, **options):
     """Compare the snapshots of two functions, each run from the same seed."""
     paths = folder / "old.snapshot", folder / "new.snapshot"
     for path, run in zip(paths, (old, new), strict=True):
         torch.manual_seed(0)
         with rfpad.snapshot(path):
             run()
-    return rfpad.compare(*paths)
+    return rfpad.compare(*paths, **options)

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import frames_from, module_of
@@ -32,9 +32,6 @@ _COMPILED = (
 
 class Torch(Framework):
     packages = ("torch",)
-
-    def __init__(self) -> None:
-        self._identities = WeakIdKeyDictionary()  # An `id` is used again when its tensor is gone.
 
     def install(self, interceptor: Interceptor, undo: contextlib.ExitStack) -> None:
         def on_call(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,10 +60,10 @@ class Torch(Framework):
 
     def is_aside(self) -> bool:
         """Whether this call builds a graph, computes a weight, or is repeated by checkpointing."""
-        callers = itertools.islice(frames_from(sys._getframe()), 6)
+        callers = map(module_of, itertools.islice(frames_from(sys._getframe(1)), 5))
         return bool(
             torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            or any(module_of(frame).startswith("torch.nn.utils.parametriz") for frame in callers)
+            or "torch.nn.utils.parametriz" in " ".join(callers)
             or internals.is_in_backward()
             or internals.is_fx_tracing()
         )
@@ -96,33 +93,23 @@ class Torch(Framework):
 
     def revision(self, tensor: Any) -> object:
         with internals.no_torch_function():
-            if tensor.is_inference() or tensor.is_nested or tensor.layout != torch.strided:
-                return None
-            identity = self._identities.setdefault(tensor, object())
-            return identity, internals.version_of(tensor), tensor.data_ptr()
+            return _revision(tensor)
 
     def read(self, candidate: Any) -> CapturedTensor | None:
-        if isinstance(candidate, nn.utils.rnn.PackedSequence):
+        if not isinstance(candidate, torch.Tensor):
+            if not isinstance(candidate, nn.utils.rnn.PackedSequence):
+                return None
             with torch.no_grad():
                 candidate = nn.utils.rnn.pad_packed_sequence(candidate, batch_first=True)[0]
-        if not isinstance(candidate, torch.Tensor):
-            return None
         # Inside `rfpad.torch.lengths`, looking at a tensor must not count as the model's use of it.
         if hasattr(type(candidate), "as_padded"):
-            candidate = candidate.as_padded()  # type: ignore[attr-defined]
+            candidate = candidate.as_padded()
         with internals.no_torch_function():
-            tensor, dtype = candidate.detach(), str(candidate.dtype).removeprefix("torch.")
-            if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask
-                tensor = tensor.to_padded_tensor(0)
-            elif tensor.is_quantized:
-                tensor = tensor.dequantize()
-            elif tensor.layout != torch.strided:
-                tensor = tensor.to_dense()
-            if tensor.is_floating_point() and tensor.dtype != torch.float64:
-                tensor = tensor.float()
-            array = tensor.contiguous().numpy(force=True)
+            tensor, dtype, revision = candidate, candidate.dtype, _revision(candidate)
+            if revision is None or dtype is not torch.float32:
+                tensor = _dense(tensor.detach())
             mask = _real_cells(candidate) if type(candidate) is torch.Tensor else None
-            return CapturedTensor(array, dtype, mask, self.revision(candidate))
+            return CapturedTensor(tensor.numpy(force=True), _name_of(dtype), mask, revision)
 
     def argument_names(self, module: Any) -> tuple[str, ...]:
         if isinstance(module, torch.jit.ScriptModule):
@@ -131,7 +118,33 @@ class Torch(Framework):
 
 
 def _owner(path: str) -> str:
+    if "parametrizations" not in path:
+        return path
     return f".{path}.".partition(".parametrizations.")[0].strip(".")
+
+
+def _revision(tensor: torch.Tensor) -> object:
+    if tensor.is_inference() or tensor.is_nested or tensor.layout is not torch.strided:
+        return None
+    # An `id` is used again when its tensor is gone, and a dead reference equals no other.
+    return id(tensor), weakref.ref(tensor), internals.version_of(tensor), tensor.data_ptr()
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a form that NumPy has."""
+    if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask
+        tensor = tensor.to_padded_tensor(0)  # type: ignore[call-arg]
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    is_narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.float() if is_narrow else tensor
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _real_cells(tensor: torch.Tensor) -> Array | None:

@@ -4,6 +4,7 @@ All of this is a guess, so it excuses nothing by itself. It helps to locate a ch
 user declare afterwards, with `--padding`, that an argument is what it looks like.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -65,6 +66,7 @@ class PaddingMasks:
                 yield from ((name, placed) for placed in _placements(mask, value.array.shape))
 
 
+@functools.lru_cache(maxsize=1024)
 def suggests_padding(name: str) -> bool:
     name = name.lower()
     is_mask = _MASK.search(name) and not _NOT_PADDING.search(name)
@@ -75,7 +77,7 @@ def _find_masks(values: Values, of_any_name: bool) -> Iterator[tuple[str, Array]
     for path, value in values.items():
         if value is None or not value.array.size or value.array.dtype.kind == "c":
             continue
-        name, array, mask = re.split(r"[.[]", path)[-1].rstrip("]"), value.array, None
+        name, array, mask = path.replace("[", ".").rpartition(".")[2].rstrip("]"), value.array, None
         if value.mask is not None and len(value.mask) == len(array):
             name, mask = ANY_ARGUMENT, _without_single_axes(value.mask)
         elif not (name and (of_any_name or suggests_padding(name))):

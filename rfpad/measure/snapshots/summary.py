@@ -81,21 +81,20 @@ def summarize(array: Array, buckets: int, *, is_result: bool = False) -> Summary
     if cells.size <= 2 * buckets:
         digest.update(cells.data)
         return Summary(digest.hexdigest()[:24], cells.copy())
-    sample, sketch = cells[_sample_places(cells.size, buckets // 2)], np.zeros(buckets)
-    outliers = _Outliers()
+    sample, sketch = cells.take(_sample_places(cells.size, buckets // 2)), np.zeros(buckets)
+    bits, described = np.uint32 if cells.itemsize == 4 else np.uint64, (_NO_OUTLIERS, 0.0)
     with np.errstate(all="ignore"):
         for start, chunk in _chunks(cells, buckets):
-            digest.update(np.add.reduce(chunk.view(f"u{chunk.itemsize}"), dtype=np.uint32))
-            sums = _bucket_sums(chunk, start, buckets)
-            if not abs(sums[0]).max() < _HUGE / 10 or not abs(sums[1]).max(initial=0) < _HUGE / 10:
-                sums = _bucket_sums(outliers.remove(chunk, start), start, buckets)
-            sketch += sums[0]
-            sketch[: sums[1].size] += sums[1]
+            digest.update(np.add.reduce(chunk.view(bits), dtype=np.uint32))
+            _add_to_buckets(sketch, chunk, start)
+        if not np.maximum.reduce(abs(sketch)) < _HUGE / 10:
+            sketch, outliers = np.zeros(buckets), _Outliers()
+            for start, chunk in _chunks(cells, buckets):
+                _add_to_buckets(sketch, outliers.remove(chunk, start), start)
+            described = outliers.described()
         digest.update(sample.data)
         digest.update(sketch.data)
-        summary = Summary(
-            digest.hexdigest()[:24], sample, sketch.astype(cells.dtype), *outliers.described()
-        )
+        summary = Summary(digest.hexdigest()[:24], sample, sketch.astype(cells.dtype), *described)
         if is_result and is_float and buckets == ACTIVATION_BUCKETS:
             summary = summary._replace(exact=hashlib.sha256(cells.data).hexdigest()[:24])
         has_outliers = summary.outliers != _NO_OUTLIERS
@@ -182,14 +181,16 @@ def _chunks(cells: Array, buckets: int) -> list[tuple[int, Array]]:
     return [(start, cells[start : start + size]) for start in range(0, cells.size, size)]
 
 
-def _bucket_sums(chunk: Array, start: int, buckets: int) -> tuple[Array, Array]:
-    """The weighted sums of a chunk's full rows, and its weighted last row if that is short."""
-    full, first = chunk.size // buckets, start // buckets
+def _add_to_buckets(sketch: Array, chunk: Array, start: int) -> None:
+    buckets = sketch.size
+    (full, rest), first = divmod(chunk.size, buckets), start // buckets
     table = _weight_table(1 << max(first + full + 1, 1024).bit_length())
     weights = table[first : first + full + 1].astype(chunk.dtype, copy=False)
     grid = chunk[: full * buckets].reshape(full, buckets)
     # einsum needs no BLAS, whose threads would compete with the model's own.
-    return np.einsum("r,rk->k", weights[:full], grid), weights[full] * chunk[full * buckets :]
+    sketch += np.einsum("r,rk->k", weights[:full], grid)
+    if rest:
+        sketch[:rest] += weights[full] * chunk[-rest:]
 
 
 def _may_be_heavy(summary: Summary, cells: int) -> bool:
@@ -213,9 +214,7 @@ def _compressed_sketches(cells: Array, buckets: int, typical: float) -> dict[int
             # A float's bits are a logarithm that every processor computes alike.
             offset = np.float64(2.0**power)
             steps = (abs(wide) + offset).view(np.int64) - offset.view(np.int64)
-            sums = _bucket_sums(np.copysign(steps / 2.0**52, wide), start, buckets)
-            sketch += sums[0]
-            sketch[: sums[1].size] += sums[1]
+            _add_to_buckets(sketch, np.copysign(steps / 2.0**52, wide), start)
     return sketches
 
 

@@ -4,12 +4,14 @@ import collections
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rfpad.measure.capture import Capture, ModuleCall
 from rfpad.measure.frameworks.base import Framework, Weight
 from rfpad.measure.snapshots.summary import WEIGHT_BUCKETS
 from rfpad.measure.snapshots.writer import RecordWriter
+
+_REMEMBERED_WEIGHTS = 10_000
 
 
 @dataclass(eq=False)
@@ -28,15 +30,28 @@ class _Model:
                 self.tensors[f"{self.framework.path(prefix, module)}.{name}".lstrip(".")] = tensor
 
 
+class _Table(NamedTuple):
+    """The weights of one call, each with its revision as the call began."""
+
+    framework: Framework
+    prefix: str
+    weights: list[Weight]
+    revisions: list[object]
+
+
 class WeightRecorder:
     def __init__(self, capture: Capture, writer: RecordWriter) -> None:
         self._capture, self._writer = capture, writer
-        self._known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._table_count = self._model_count = 0
         self._models: dict[int, _Model] = {}
         self._dropped: collections.deque[_Model] = collections.deque()
+        self._tables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """The revisions in each module's latest table, and its number."""
+        self._numbers: dict[object, int] = {}
+        """The tensors that were written lately, by their revisions."""
+        self._unwritten: _Table | None = None
 
-    def follow(self, framework: Framework, model: Any) -> _Model:
+    def follow(self, framework: Framework, model: Any, *, is_walked: bool = False) -> _Model:
         """See to it that a model's final weights get written, without keeping it alive."""
         while self._dropped:
             self._write_final(self._dropped.popleft())
@@ -44,29 +59,27 @@ class WeightRecorder:
             models, dropped = self._models, self._dropped
             reference = weakref.ref(model, lambda _: dropped.append(models.pop(key)))
             models[key] = _Model(self._model_count, type(model).__name__, framework, reference)
-            models[key].hold(framework.weights(model))
+            models[key].hold(() if is_walked else framework.weights(model))
             self._model_count += 1
         return self._models[key]
 
     def of_call(self, call: ModuleCall, *, is_listed: bool) -> int | None:
-        """Write the table of a module's weights, if it is a new one, and return its number."""
+        """Return the number of the table with a module's weights, which is written if it is new."""
+        self._write_table()
         framework, weights = call.framework, list(call.framework.weights(call.module))
-        self.follow(framework, call.model).hold(weights, call.name)
-        if not is_listed:
+        held = self.follow(framework, call.model, is_walked=call.module is call.model)
+        held.hold(weights, call.name)
+        if not is_listed or not weights:
             return None
-        known, table, number = self._known.get(call.module, ({}, {}, None))
-        modules: dict[str, dict[str, int]] = {}
-        for module, name, tensor, _ in weights:
-            revision = framework.revision(tensor)
-            if revision is None or known.get((module, name), (None,))[0] != revision:
-                if (value := self._capture.read(tensor).get("")) is None:
-                    continue
-                known[module, name] = revision, self._writer.tensor(value, WEIGHT_BUCKETS)
-            modules.setdefault(framework.path(call.name, module), {})[name] = known[module, name][1]
-        if modules != table:
-            self._writer.write("weights", modules=modules)
+        revisions = [framework.revision(weight.tensor) for weight in weights]
+        known, number = self._tables.get(call.module, (None, None))
+        if None in revisions or revisions != known:
             number, self._table_count = self._table_count, self._table_count + 1
-        self._known[call.module] = known, modules, number
+            self._tables[call.module] = revisions, number
+            self._unwritten = _Table(framework, call.name, weights, revisions)
+            # Weights that are not being trained can wait, and then be read once with the final ones.
+            if None in revisions or getattr(call.module, "training", True):
+                self._write_table()
         return number  # type: ignore[no-any-return]
 
     def finish(self) -> None:
@@ -76,6 +89,21 @@ class WeightRecorder:
                 held.tensors.clear()
                 held.hold(held.framework.weights(model))
             self._write_final(held)
+        self._write_table()
+
+    def _write_table(self) -> None:
+        if (table := self._unwritten) is None:
+            return
+        self._unwritten = None
+        modules: dict[str, dict[str, int]] = {}
+        for (module, name, tensor, _), revision in zip(table.weights, table.revisions, strict=True):
+            if (number := self._numbers.get(revision)) is None:
+                value = self._capture.read(tensor).get("")
+                if value is None or revision not in (None, value.revision):
+                    continue  # It has changed since the call.
+                number = self._remembered(revision, self._writer.tensor(value, WEIGHT_BUCKETS))
+            modules.setdefault(table.framework.path(table.prefix, module), {})[name] = number
+        self._writer.write("weights", modules=modules)
 
     def _write_final(self, held: _Model) -> None:
         numbers = {}
@@ -83,6 +111,15 @@ class WeightRecorder:
         for name, tensor in held.tensors.items():
             value = self._capture.read(tensor).get("")
             numbers |= self._writer.results({name: value}, WEIGHT_BUCKETS)
+            if value is not None and (number := numbers.get(name)) is not None:
+                self._remembered(value.revision, number)
         held.tensors.clear()
         if numbers:
             self._writer.write("final weights", name=held.kind, values=numbers, order=held.order)
+
+    def _remembered(self, revision: object, number: int) -> int:
+        if len(self._numbers) > _REMEMBERED_WEIGHTS:
+            self._numbers.clear()
+        if revision is not None:
+            self._numbers[revision] = number
+        return number

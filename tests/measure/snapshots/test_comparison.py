@@ -1,4 +1,5 @@
 import collections
+import cProfile
 import dataclasses
 import json
 import math
@@ -7,9 +8,12 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import rfpad
@@ -140,6 +144,13 @@ class Result:
     y: object
 
 
+class FeatureCache(Result):
+    pass
+
+
+SCORES = edited(LARGE[:200_000], slice(6, None), -1e7)
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -162,6 +173,16 @@ class Result:
         (Result(Result([X])), Result(Result([-X]))),
         ((X, "yes"), (X, "no")),
         ((X, 3), (X, 4)),
+        (SCORES, torch.where(SCORES < -1e3, SCORES, SCORES * 1.2)),
+        (SCORES, edited(SCORES, 5, SCORES[5] + 0.01)),
+        (SCORES[:99] * 1e3, edited(SCORES[:99], 5, SCORES[5] + 0.01) * 1e3),
+        (LARGE * 1e30, edited(LARGE, 9, LARGE[9] + 0.05) * 1e30),
+        (LARGE * 1e-30, edited(LARGE, 9, LARGE[9] + 0.05) * 1e-30),
+        (Image.new("L", (2, 2), 0), Image.new("L", (2, 2), 9)),
+        ({"a", "b"}, {"a", "c"}),
+        (collections.deque([X]), collections.deque([-X])),
+        (Path("cat.wav"), Path("dog.wav")),
+        (FeatureCache(X), FeatureCache(-X)),
     ],
 )
 def test_no_change_of_a_result_goes_unseen(compare, old, new):
@@ -182,6 +203,9 @@ def test_a_tuple_that_became_a_dict_lines_up(compare):
         (returning((X,)), returning((X, -X)), 'Only the new run has "1"'),
         (returning(object()), returning(object()), "cannot be read"),
         (returning(X.to("meta")), returning(X.to("meta")), "cannot be read"),
+        (returning({"cat": 0.5}), returning({"dog": 0.5}), '"cat" of the result'),
+        (returning({"y": X}), returning({"y": X, "mask": X > 0}), 'Only the new run has "mask"'),
+        (returning(Result(threading.Lock())), returning(Result(threading.Lock())), "be read"),
         (returning(None), returning(None), "returned nothing"),
         (lambda: nn.Tanh()(X), lambda: nn.Linear(3, 3)(X[0, 0, :3]), "0 could be lined up"),
     ],
@@ -192,13 +216,14 @@ def test_what_cannot_be_lined_up_is_unknown(compare, old, new, words):
     assert words in str(report)
 
 
-def test_a_change_that_reaches_no_output_is_not_called_the_same(compare):
-    def run(slope, finish):
+@pytest.mark.parametrize("finish", [torch.relu, torch.argmax])
+def test_a_change_that_reaches_no_result_is_only_noted(compare, finish):
+    def run(slope):
         return lambda: Function(lambda m, x: finish(m.a(x)), a=nn.LeakyReLU(slope))(X)
 
-    for finish, verdict in [(torch.relu, "unknown"), (torch.argmax, "changes")]:
-        report = compare(run(0.1, finish), run(0.2, finish))
-        assert (report.verdict, report.module) == (verdict, "a")
+    report = compare(run(0.1), run(0.2))
+    assert report.verdict == "same"
+    assert report.notes[0].startswith("a (LeakyReLU) returns other values")
 
 
 def test_a_difference_that_is_undone_does_not_take_the_blame(compare):
@@ -240,10 +265,30 @@ def test_calls_from_threads_line_up_in_any_order(compare):
     assert compare(lambda: run([2, 3]), lambda: run([4, 2])).verdict == "changes"
 
 
-def forked():
-    child = multiprocessing.get_context("fork").Process(target=nn.Tanh(), args=[torch.ones(1)])
-    child.start()
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_model_in_a_worker_is_seen(compare, start):
+    def run(slope):
+        context = multiprocessing.get_context(start)
+        child = context.Process(target=nn.LeakyReLU(slope), args=[torch.tensor([-1.0])])
+        child.start()
+        child.join()
+
+    report = compare(lambda: run(0.1), lambda: run(0.2))
+    assert (report.verdict, report.kind, report.doubts) == ("changes", "LeakyReLU", ())
+
+
+def killed_worker():
+    def work():
+        nn.Tanh()(X[0, 0, :1])
+        os.kill(os.getpid(), 9)
+
+    (child := multiprocessing.get_context("fork").Process(target=work)).start()
     child.join()
+
+
+def profiled():
+    with cProfile.Profile():
+        nn.Tanh()(X)
 
 
 def compiled():
@@ -254,10 +299,11 @@ def compiled():
 @pytest.mark.parametrize(
     "hide",
     [
-        forked,
+        killed_worker,
+        profiled,
         compiled,
-        lambda: subprocess.run([sys.executable, "-c", ""], check=True),
-        lambda: os.system(f"{sys.executable} -c ''"),
+        lambda: subprocess.run([sys.executable, "-I", "-c", ""], check=True),
+        lambda: os.system(f"{sys.executable} -E -c ''"),
     ],
 )
 def test_modules_that_may_run_unseen_make_the_verdict_unknown(compare, hide):
@@ -268,11 +314,10 @@ def test_modules_that_may_run_unseen_make_the_verdict_unknown(compare, hide):
     assert compare(run, run).verdict == "unknown"
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_data_loaders_worker_and_a_harmless_program_hide_nothing(compare, start):
+def test_a_data_loaders_worker_and_a_harmless_program_hide_nothing(compare):
     def run():
         subprocess.run(["true"], check=True)
-        for x in torch.utils.data.DataLoader(X, num_workers=1, multiprocessing_context=start):
+        for x in torch.utils.data.DataLoader(X, num_workers=1):
             nn.Tanh()(x)
 
     assert compare(run, run).verdict == "same"
@@ -322,10 +367,12 @@ def test_training_is_not_disturbed_and_nothing_stays_patched(tmp_path):
 
 
 def test_a_block_that_raises_leaves_the_file_as_it_was(tmp_path):
-    (path := tmp_path / "a").write_text("old")
+    with rfpad.snapshot(path := tmp_path / "a"):
+        print("old")
+    old = path.read_bytes()
     with pytest.raises(RuntimeError), rfpad.snapshot(path):
         network()(X[:, :2])
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
 
 
 def test_the_report_lists_the_behavior_and_the_packages(compare, monkeypatch):
@@ -379,3 +426,123 @@ def test_the_calls_that_compute_a_weight_are_no_calls_of_a_model(compare):
 
     report = compare(lambda: run(0), lambda: run(2))
     assert (report.verdict, report.calls) == ("same", 1)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e8, 1e9, 1e30])
+@pytest.mark.parametrize("size", [100, 10_000])
+def test_rounding_and_change_are_told_apart_at_any_scale(compare, scale, size):
+    y = (torch.rand(size) + 0.5) * scale
+    assert compare(returning(y), returning(y * (1 + 2e-7))).verdict == "same"
+    assert compare(returning(y), returning(y * 1.01)).error == pytest.approx(0.01, rel=0.2)
+
+
+@pytest.mark.parametrize("wrap", [lambda run: run(), lambda run: Function(lambda _: run())()])
+def test_one_models_coarse_rounding_does_not_excuse_another(compare, wrap):
+    def run(step):
+        coarse = Function(lambda _: torch.tensor([1.5 + step * 2**-7, 1]).bfloat16(), a=nn.Tanh())
+        fine = Function(lambda _: X.double() * (1 + step * 5e-4), a=nn.Tanh())
+        return lambda: wrap(lambda: (coarse(), fine()))
+
+    assert compare(run(0), run(1)).verdict != "same"
+
+
+def test_a_change_of_type_is_named_as_the_cause(compare):
+    def run(dtype):
+        model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8)).bfloat16()
+        model.to(dtype)(torch.arange(9))
+
+    report = compare(lambda: run(torch.float32), lambda: run(torch.bfloat16))
+    assert (report.cause, report.module, report.dtype) == ("dtype", "0", ("float32", "bfloat16"))
+    assert "was float32, and is bfloat16" in str(report)
+
+
+def test_other_seeds_are_named_as_a_likely_cause(compare):
+    def run(seed):
+        return lambda: (torch.manual_seed(seed), nn.Dropout()(X))
+
+    assert "random numbers in torch" in str(compare(run(1), run(2)))
+    assert "random" not in str(compare(returning(X), returning(-X)))
+
+
+class Scorer(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.head, self._scale = nn.Tanh(), scale
+
+    def forward(self, x):
+        return self.head(x)
+
+    def loss(self, x):
+        return self(x).sum().item() * self._scale
+
+    def score(self, text):
+        return len(text) * self._scale
+
+    def stream(self, x):
+        yield self(x)
+        yield self._scale
+
+    def step(self, x):
+        self(x * self._scale)
+
+    def best(self, x):
+        return self(x * self._scale).argmax()
+
+
+@pytest.mark.parametrize(
+    ("use", "verdict"),
+    [
+        (lambda scale: Scorer(scale).loss(X), "changes"),
+        (lambda scale: Scorer(scale).score("text"), "changes"),
+        (lambda scale: list(Scorer(scale).stream(X)), "changes"),
+        (lambda scale: Scorer(scale).step(X), "changes"),
+        (lambda scale: nn.LeakyReLU(scale).forward(X), "changes"),
+        (lambda scale: Scorer(scale).best(X), "same"),
+    ],
+)
+def test_what_a_method_returns_is_the_result(compare, use, verdict):
+    assert compare(lambda: use(1), lambda: use(1)).verdict == "same"
+    assert compare(lambda: use(1), lambda: use(0.5)).verdict == verdict
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_forward_of_a_scripted_model_is_a_result(compare):
+    def run(slope):
+        return lambda: torch.jit.script(nn.LeakyReLU(slope)).forward(X)
+
+    assert [compare(run(0.1), run(slope)).verdict for slope in (0.1, 0.2)] == ["same", "changes"]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_the_last_step_of_training_counts_although_the_model_is_gone(compare, is_training):
+    def run(rate):
+        model = nn.Linear(300, 2).train(is_training)
+        model(X).sum().backward()
+        model.weight.data -= rate * model.weight.grad
+
+    report = compare(lambda: run(0.1), lambda: run(0.2))
+    assert (report.verdict, report.cause, report.weights) == ("changes", "weights", ("weight",))
+    assert compare(lambda: run(0.1), lambda: run(0.1)).compared["weights"] == 2
+
+
+def test_a_snapshot_keeps_no_model_alive(tmp_path):
+    with rfpad.snapshot(tmp_path / "a"):
+        (model := nn.Linear(300, 2))(X)
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
+
+
+def test_a_model_is_walked_once_however_many_of_its_layers_are_called(tmp_path):
+    walks = []
+
+    class Counted(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            walks.append(self)
+            return super().named_modules(*args, **kwargs)
+
+    layers = nn.ModuleList(Counted(300, 1) for _ in range(50))
+    with rfpad.snapshot(tmp_path / "a"):
+        for layer in layers:
+            layer(X)
+    assert len(walks) < 10 * len(layers)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import rfpad.torch
 from tests.support.snapshots import Function, compare_runs
 
 N = torch.tensor([7, 4, 2])
@@ -12,14 +13,14 @@ X = torch.randn(3, 7, 5, generator=torch.Generator().manual_seed(0))
 PIXELS = REAL[:, :, None] & (torch.arange(5) < torch.tensor([3, 5, 4])[:, None, None])
 
 
-def verdict(folder, cells, x=X, fill=9.0, **arguments):
+def verdict(folder, cells, x=X, fill=9.0, padding=(), **arguments):
     """The verdict on a model whose output changes in these cells."""
 
     def run(change):
         inner = Function(lambda _, x: torch.where(cells & change, fill, x))
         return lambda: Function(lambda m, x, **_: m.inner(x), inner=inner)(x, **arguments)
 
-    return compare_runs(folder, run(False), run(True)).verdict
+    return compare_runs(folder, run(False), run(True), padding=padding).verdict
 
 
 @pytest.mark.parametrize("fill", [9.0, math.nan])
@@ -36,25 +37,37 @@ def verdict(folder, cells, x=X, fill=9.0, **arguments):
         ({"pixel_mask": PIXELS}, PIXELS),
     ],
 )
-def test_padded_cells_do_not_count_and_real_ones_do(tmp_path, arguments, real, fill):
-    assert verdict(tmp_path, ~real, fill=fill, **arguments) == "same"
+def test_padded_cells_do_not_count_once_declared_and_real_ones_do(tmp_path, arguments, real, fill):
+    assert verdict(tmp_path, ~real, fill=fill, **arguments) == "unknown"
+    assert verdict(tmp_path, ~real, fill=fill, padding=list(arguments), **arguments) == "same"
     last_real = torch.zeros(3, 7, 5, dtype=torch.bool)
     last_real[tuple(real.expand(3, 7, 5).nonzero()[-1])] = True
-    assert verdict(tmp_path, last_real, fill=fill, **arguments) == "changes"
+    assert (
+        verdict(tmp_path, last_real, fill=fill, padding=list(arguments), **arguments) == "changes"
+    )
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2)])
 def test_a_mask_fits_any_order_of_the_axes(tmp_path, order):
     cells = ~REAL[..., None].permute(order)
-    assert verdict(tmp_path, cells, X.permute(order), attention_mask=REAL) == "same"
+    assert verdict(tmp_path, cells, X.permute(order), padding="mask", mask=REAL) == "same"
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [{}, {"loss_mask": REAL}, {"labels": N}, {"attention_mask": REAL, "decoder_mask": REAL | True}],
-)
-def test_without_a_sure_mask_every_cell_counts(tmp_path, arguments):
+@pytest.mark.parametrize("arguments", [{"loss_mask": REAL}, {"valid": REAL}, {"labels": N}])
+def test_an_argument_of_another_name_is_padding_only_if_declared(tmp_path, arguments):
     assert verdict(tmp_path, ~REAL[..., None], **arguments) == "changes"
+    assert verdict(tmp_path, ~REAL[..., None], padding=list(arguments), **arguments) == "same"
+
+
+def test_the_results_of_lengths_know_their_padding(tmp_path):
+    def run(fill):
+        model = nn.Tanh()
+        with rfpad.torch.lengths(model, N, axes=1, fill=fill):
+            model(X)
+
+    report = compare_runs(tmp_path, lambda: run(0), lambda: run(5))
+    assert report.verdict == "same"
+    assert "padded cells only" in str(report)
 
 
 def test_a_causal_mask_is_no_padding(tmp_path):
@@ -76,10 +89,7 @@ def test_a_mask_that_the_model_derives_covers_its_subsampled_output(tmp_path):
         model = Function(forward, front=nn.Tanh(), back=Function(lambda _, x, mask: x * 2))
         return lambda: model(X, attention_mask=REAL)
 
-    report = compare_runs(tmp_path, run(0.0), run(1.0))
+    assert "give --padding 'mask'" in str(compare_runs(tmp_path, run(0.0), run(1.0)))
+    report = compare_runs(tmp_path, run(0.0), run(1.0), padding="mask")
     assert report.verdict == "same"
     assert "padded cells only" in str(report)
-
-
-def test_pooled_features_as_many_as_the_positions_are_not_taken_for_padding(tmp_path):
-    assert verdict(tmp_path, ~REAL, X[..., 0], attention_mask=REAL) == "changes"
