@@ -90,7 +90,7 @@ def test_a_failure_under_a_mixture_is_a_finding(bisect, fail):
     [
         ("print('level', now.gain + time.time())", "nothing to compare"),
         (
-            "if not os.path.exists('c'): open('c', 'w').write(str(now.gain))\nprint(open('c').read())",
+            "os.path.exists('c') or open('c', 'w').write(str(now.gain))\nprint(open('c').read())",
             "read c, which an earlier run wrote",
         ),
         ("import pickle; pickle.dump(now.gain, open('y', 'wb'))", "rfpad cannot read it"),

@@ -124,10 +124,14 @@ def distance(old: Summary, new: Summary, cells: int) -> Distance:
     finite = np.isfinite(old.sample)
     change = norm(new.sample[finite].astype(float) - old.sample[finite]) * spread
     size = max(norm(old.sample) * spread, norm(old.sketch - old.sketch.mean(dtype=float)))
-    error = _share(max(change, norm(gaps - gaps.mean())), size or norm(new.sketch))
+    if old.outliers == new.outliers:  # Otherwise the sketches leave out other cells.
+        change = max(change, norm(gaps - gaps.mean()))
+    error = _share(change, size or norm(new.sketch))
     rows = math.sqrt(cells / old.sketch.size)
     if shared := old.compressed.keys() & new.compressed.keys():
         gaps = new.compressed[max(shared)] - old.compressed[max(shared)]
+        # The sample may hold none of the huge cells that moved.
+        error = error or norm(gaps) / math.sqrt(cells)
         return Distance(error, max(worst, _worst_bucket(abs(gaps), rows, 1.0)))
     if old.outliers != new.outliers:
         return Distance(error if worst else math.inf, math.inf)

@@ -77,7 +77,7 @@ class WeightRecorder:
             number, self._table_count = self._table_count, self._table_count + 1
             self._tables[call.module] = revisions, number
             self._unwritten = _Table(framework, call.name, weights, revisions)
-            # Weights that are not being trained can wait, and then be read once with the final ones.
+            # Weights that are not being trained can wait, to be read with the final ones.
             if None in revisions or getattr(call.module, "training", True):
                 self._write_table()
         return number  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from rfpad.measure.frameworks.base import concealed
 
 IGNORED = "\0"
 """It stands for each character that the user asked to ignore, and separates words."""
-WORD = re.compile(r"""[^\s,()\[\]{}=|'"\0]+|[,()\[\]{}=|'"]""")
+WORD = re.compile(r"""(?:\d:\d\d,\d{3}\b|[^\s,()\[\]{}=|'"\0])+|[,()\[\]{}=|'"]""")
 NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
@@ -25,7 +25,8 @@ _BARS = re.compile(rf"(?:{_KERAS}|{_TQDM}|\r +\r|\x08+)+(\r?\n)?")
 
 _UNIT = r"(?:[nuµm]?s|secs?|seconds?|mins?|minutes?|h|hours?|fps|[kMGT]i?B|\w*/(?:s|sec)|m?s/\w+)"
 _VARYING = re.compile(
-    rf"\d{_UNIT}\b|\d:\d\d|\d{{4}}[-/]?[01]\d[-/]?[0-3]\d|0x[\da-f]{{6}}|^1\d{{9}}(\.\d+|\d{{3,9}})?\W?$"
+    rf"\d{_UNIT}\b|\d:\d\d|0x[\da-f]{{6}}"
+    r"|(?<![\d.])20\d\d[-/]?[01]\d[-/]?[0-3]\d|^1[5-9]\d{8}(\.\d+|\d{3,9})?\W?$"
     r"|^(Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)$"
 )
 _VARYING_LABEL = re.compile(

@@ -526,11 +526,12 @@ def test_the_last_step_of_training_counts_although_the_model_is_gone(compare, is
 
 
 def test_a_snapshot_keeps_no_model_alive(tmp_path):
-    with rfpad.snapshot(tmp_path / "a"):
+    def run():
         (model := nn.Linear(300, 2))(X)
-        reference = weakref.ref(model)
-        del model
-        assert reference() is None
+        return weakref.ref(model)
+
+    with rfpad.snapshot(tmp_path / "a"):
+        assert run()() is None
 
 
 def test_a_model_is_walked_once_however_many_of_its_layers_are_called(tmp_path):

@@ -67,12 +67,12 @@ def test_other_printed_text_is_a_change(old, new):
     "lines",
     [
         ("took 1.21s", "took 1.3s"),
-        ("{'train_runtime': 0.41, 'steps_per_second': 9.7}", "{'train_runtime': 0.5, 'steps_per_second': 8.0}"),
+        ("{'runtime': 0.41, 'steps_per_second': 9.7}", "{'runtime': 0.5, 'steps_per_second': 8.0}"),
         ("2026-01-02 10:59:59,120 done", "2026-01-02 11:00:01,004 done"),
         ("read in 12 ms", "read in 130 ms"),
         ("<Model at 0x7f3a2c1d90>", "<Model at 0x7f99e01c10>"),
         ("loss 0.12345678", "loss 0.12345681"),
-        ("tensor([ 0.1726, -0.0012])", "tensor([ 0.1726, -0.0013])"),
+        ("tensor([0.1726, 0.3, -0.0012, 0.5])", "tensor([0.1726, 0.3, -0.0013, 0.5])"),
     ],
 )  # fmt: skip
 def test_what_could_be_a_time_or_rounding_is_unknown_and_the_advice_settles_it(lines):
@@ -216,7 +216,7 @@ def test_noise_is_skipped_and_listed_but_hides_nothing_beside_it():
 
     old, again = run("x", 1), run("yy", 1)
     report = compare_snapshots(old, run("zzz", 1), again)
-    assert (report.verdict, len(report.skipped)) == ("same", 3)
+    assert (report.verdict, len(report.skipped)) == ("same", 3), report
     assert len(compare_snapshots(old, run("zzz", 2), again).differences) == 2
 
 
