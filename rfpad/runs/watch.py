@@ -54,7 +54,9 @@ class Watch:
         """Give the processes that have reported in a moment to end."""
         deadline = time.monotonic() + seconds
         for log in self.folder.glob("*.log"):
-            while log.stem != MAIN and _is_running(log):
+            # A fork server stays for as long as the process that started it, and does no work.
+            is_server = (self.folder / f"server-{log.stem.partition('-')[2]}").exists()
+            while log.stem != MAIN and not is_server and _is_running(log):
                 if time.monotonic() > deadline:
                     self._doubts.append(
                         "A Python process that the program started was still running at its end. "

@@ -111,7 +111,8 @@ class _Driver:
             first = _first_difference(layers)
             return layers[first] if first and layers[first].error <= judge.most else None
 
-        if excusable_difference() and (keys := set(judge.fed_by_unknown_types(errors))):
+        if excusable_difference():
+            keys = {key for key in errors if _differs(errors, key)}
             inputs = self._record(None, inputs_of=keys)
             judge.inputs = self._compare(inputs, self._batch.rows, inputs_of=keys)
         # Some layers amplify rounding errors, as attention with huge scores does.

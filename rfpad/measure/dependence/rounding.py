@@ -1,7 +1,8 @@
 """Telling rounding errors from a dependence on the batch, call by call.
 
 The rule is that of `behavior_versions.distance`, for each result's own type. Rounding errors grow
-on their way through a model, so a call may also pass on those that were measured before it.
+on their way through a model, so a call may also pass on those that were measured in its inputs, or in
+the calls that it makes.
 """
 
 import dataclasses
@@ -14,9 +15,9 @@ from rfpad.measure.dependence.report import LayerError
 
 _MARGIN = 8
 """How many times a measured rounding error a call may move."""
-_MOST_AMPLIFIED = 100
+_MOST_AMPLIFIED = 500
 """How many times its type's tolerance a call may be excused for."""
-_NEVER_ROUNDING = 0.5
+_NEVER_ROUNDING = 1.0
 
 
 class TensorError(NamedTuple):
@@ -35,23 +36,15 @@ class RoundingJudge:
     calls: Mapping[CallKey, FinishedCall]
     """The batch's calls, in the order in which they returned."""
     inputs: Errors = dataclasses.field(default_factory=dict)
-    """The errors in the inputs of the calls that `fed_by_unknown_types` lists."""
+    """The errors in the inputs of the calls that exceed their type's tolerance."""
     noise: Errors = dataclasses.field(default_factory=dict)
     """How far each call moves when the last bit of the model's input changes."""
 
     def __post_init__(self) -> None:
         dtypes = (value.dtype for call in self.calls.values() for value in call.values)
-        self.coarsest = max(dtypes, key=epsilon, default="float32")
-        self.most = min(_MOST_AMPLIFIED * tolerance(self.coarsest), _NEVER_ROUNDING)
+        coarsest = max(dtypes, key=epsilon, default="float32")
+        self.most = min(_MOST_AMPLIFIED * tolerance(coarsest), _NEVER_ROUNDING)
         """No larger error counts as rounding."""
-
-    def fed_by_unknown_types(self, errors: Errors) -> list[CallKey]:
-        """List the calls whose error may be rounding in a coarser type, if that feeds them."""
-        return [
-            key
-            for key, results in errors.items()
-            if any(layer.differs and self._is_finer(dtype) for layer, dtype in results)
-        ]
 
     def judged(self, errors: Errors) -> Errors:
         """Clear `differs` wherever rounding explains the error."""
@@ -73,17 +66,12 @@ class RoundingJudge:
         """`earlier` is the largest rounding error so far, and `inner` that inside this call."""
         if not result.layer.differs or not epsilon(result.dtype):
             return result
-        dtype, inherited = result.dtype, earlier
-        if self._is_finer(dtype):  # Only what reaches this call can excuse it.
-            inputs = self.inputs.get(key, [])
-            dtype = max([dtype, *(given.dtype for given in inputs)], key=epsilon)
-            # An input that moved more than any earlier result was changed by the caller's code.
-            arriving = max((given.layer.error for given in inputs), default=0.0)
-            inherited = max(inner, min(arriving, earlier))
+        inputs = self.inputs.get(key, [])
+        dtype = max([result.dtype, *(given.dtype for given in inputs)], key=epsilon)
+        # An input that moved more than any earlier result was changed by the caller's code.
+        arriving = max((given.layer.error for given in inputs), default=0.0)
+        inherited = max(inner, min(arriving, earlier))
         noise = max((moved.layer.error for moved in self.noise.get(key, ())), default=0.0)
         measured = min(_MARGIN * max(inherited, noise), self.most)
         differs = result.layer.error > max(tolerance(dtype, inherited), measured)
         return result._replace(layer=result.layer._replace(differs=differs))
-
-    def _is_finer(self, dtype: str) -> bool:
-        return 0 < epsilon(dtype) < epsilon(self.coarsest)

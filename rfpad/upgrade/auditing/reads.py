@@ -111,8 +111,9 @@ def flags_that_keep_plan(reader: Reader, old: Any, new: Any) -> set[str]:
         for name in old.flags
         if plan(borrow(old, new, [name])) == before and plan(borrow(new, old, [name])) == after
     }
+    harmless |= {"version"} if before == after else set()
     # Flags may cover for each other, so all the harmless ones are also changed together.
-    return harmless if plan(borrow(old, new, harmless)) == before else set()
+    return harmless if plan(borrow(old, new, harmless - {"version"})) == before else set()
 
 
 def _planner(frame: FrameType) -> FrameType | None:
