@@ -79,8 +79,8 @@ class _Audit:
     def doubts(self, target: Behavior) -> list[str]:
         """List the reasons why a flag that the run seems not to need may matter all the same."""
         own, findings = self.file.behavior, self.findings
-        used = [read.active for read in findings.reads]
-        used += [record.setup.active for record in findings.records if not record.setup.is_given]
+        used = [record.setup.active for record in findings.records if not record.setup.is_given]
+        used += [read.active for read in findings.reads]
         versions = dict.fromkeys(_version(active.behavior) for active in used if active)
         if _version(own) not in versions:
             instead = f", but at {', '.join(versions)}" if versions else ""

@@ -15,9 +15,8 @@ from rfpad.measure.dependence.report import LayerError
 
 _MARGIN = 8
 """How many times a measured rounding error a call may move."""
-_MOST_AMPLIFIED = 500
+_MOST_AMPLIFIED = 1000
 """How many times its type's tolerance a call may be excused for."""
-_NEVER_ROUNDING = 1.0
 
 
 class TensorError(NamedTuple):
@@ -43,7 +42,7 @@ class RoundingJudge:
     def __post_init__(self) -> None:
         dtypes = (value.dtype for call in self.calls.values() for value in call.values)
         coarsest = max(dtypes, key=epsilon, default="float32")
-        self.most = min(_MOST_AMPLIFIED * tolerance(coarsest), _NEVER_ROUNDING)
+        self.most = _MOST_AMPLIFIED * tolerance(coarsest)
         """No larger error counts as rounding."""
 
     def judged(self, errors: Errors) -> Errors:

@@ -125,7 +125,7 @@ class _Probe:
         return result
 
     def on_returnn_news(self, run: ReturnnRun) -> None:
-        found = {"check": run.checks, "use": run.uses, "unwatched": run.unwatched}
+        found: dict[str, Any] = {"check": run.checks, "use": run.uses, "unwatched": run.unwatched}
         for kind, entries in found.items():
             for entry in tuple(entries):
                 self._send_once(f"returnn {kind}", entry)
