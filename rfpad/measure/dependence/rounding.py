@@ -1,8 +1,8 @@
 """Telling rounding errors from a dependence on the batch, call by call.
 
 The rule is that of `behavior_versions.distance`, for each result's own type. Rounding errors grow
-on their way through a model, so a call may also pass on those that were measured in its inputs, or in
-the calls that it makes.
+on their way through a model, so a call may also pass on those that were measured in its inputs,
+or in the calls that it makes.
 """
 
 import dataclasses

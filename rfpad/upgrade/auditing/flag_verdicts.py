@@ -43,7 +43,7 @@ def from_reads(
         for read in reads
     )
     keep, effect = (
-        _step_to_keep(old, new, flag),
+        old.flag_between(flag, new).keep,
         f"read in {len(places)} place{'s' * (len(places) != 1)}",
     )
     if any(read.raises for read in reads):
@@ -78,7 +78,7 @@ def from_layers(
 
 def unwatched(old: Behavior, new: Behavior, flag: str, cause: str) -> FlagReport:
     """Report a flag that could have been read where the audit cannot see."""
-    keep = _step_to_keep(old, new, flag)
+    keep = old.flag_between(flag, new).keep
     if keep is None and not can_be_pinned_unread(old, flag):
         keep = step_for_nested_key(flag, old.flag_values[flag])
     return _report(old, new, flag, "unknown", cause, keep=keep)
@@ -111,10 +111,6 @@ def merged(reports: Iterable[FlagReport]) -> tuple[FlagReport, ...]:
 
 
 _SEVERITY: Mapping[str, int] = {"unchanged": 0, "unknown": 1, "changes": 2}
-
-
-def _step_to_keep(old: Behavior, new: Behavior, flag: str) -> str | None:
-    return old.flag_between(flag, new).keep
 
 
 def _is_cause(old: Behavior, flag: str, layer: LayerReport) -> bool:

@@ -179,7 +179,7 @@ def test_objects_are_finalized_as_under_python():
 
 
 @pytest.mark.parametrize("argument", ["model.pt", "--init=./model.pt", "data=a.wav,model.pt"])
-@pytest.mark.parametrize("command", ["audit"])
+@pytest.mark.parametrize("command", ["audit", "bisect"])
 def test_the_report_never_replaces_an_argument_of_the_script(tmp_path, command, argument):
     (tmp_path / "model.pt").write_text("weights")
     done = rfpad_cli(command, "--output", "model.pt", script("pool()"), argument)
