@@ -166,7 +166,7 @@ class Capture:
 def _variables_in_reach(framework: Framework) -> list[Any]:
     scopes = {
         id(scope): scope
-        for frame in frames_from(sys._getframe())
+        for frame in frames_from(sys._getframe(1))  # This frame's own variables would form a cycle.
         for scope in (frame.f_locals, frame.f_globals)
     }
     variables = (value for scope in scopes.values() for value in list(scope.values()))

@@ -5,7 +5,8 @@ import decimal
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from behavior_versions.distance import relative_change, tolerance, typical_size
@@ -117,11 +118,25 @@ def _learn_extra_lines(
     found: Findings, source: str, key: str, old: list[_Line], new: list[_Line]
 ) -> None:
     if len(old) != len(new):
-        counts = [collections.Counter(line.shape for line in side) for side in (old, new)]
-        shapes = {*(counts[0] - counts[1]), *(counts[1] - counts[0])}
+        # A line in which only a word differs is no extra line, so a rough outline is counted too.
+        shapes, outlines = (
+            _unequal_counts(map(key, old), map(key, new)) for key in (attrgetter("shape"), _outline)
+        )
+        shapes &= {line.shape for line in (*old, *new) if _outline(line) in outlines}
         found.noise.line_shapes[key] = shapes
         for line in {line.shape: line for line in (*new, *old) if line.shape in shapes}.values():
             found.noise.listed[f"lines like {_excerpt(line.text, 0)} in {source}"] = None
+
+
+def _outline(line: _Line) -> str:
+    words = line.shape.split()
+    return f"{words[:1]} {len(words)}"
+
+
+def _unequal_counts(old: Iterable[str], new: Iterable[str]) -> set[str]:
+    counts = collections.Counter(old)
+    counts.subtract(new)
+    return {key for key, surplus in counts.items() if surplus}
 
 
 def _learn_words(
