@@ -15,8 +15,9 @@ from importlib.machinery import SourceFileLoader
 from types import FrameType
 from typing import Any, Protocol
 
-from rfpad.core.stack import package_of
+from rfpad.core.stack import frames_from, module_of, package_of
 from rfpad.measure.frameworks.base import Framework, wrap_method
+from rfpad.runs.events import listening
 
 _PROFILED = (
     "The program runs under a profiler, so the results of a model's methods cannot be seen. Run it "
@@ -75,6 +76,7 @@ def watching_methods(listener: MethodListener) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             loader = next(kind for kind in SourceFileLoader.__mro__ if "exec_module" in vars(kind))
             wrap_method(undo, loader, "exec_module", _on_import)
+            undo.enter_context(listening({"sys.setprofile": _on_new_profiler}))
             yield
     finally:
         _listeners.remove(listener)
@@ -94,6 +96,8 @@ def start() -> None:
 
 def pause() -> MethodCall | None:
     """Stop for the length of a module's call, and return the method that makes the call."""
+    if not _thread.pauses and sys.getprofile() is None and _thread.call is None:
+        _find_running_method()
     _thread.pauses += 1
     _stop()
     return _thread.call
@@ -120,6 +124,24 @@ def forget_calls() -> None:
     _resume()
 
 
+def _find_running_method() -> None:
+    """A thread that is older than the watching has had no hook so far."""
+    if threading.current_thread() is not threading.main_thread():
+        for frame in reversed(list(frames_from(sys._getframe(1)))):
+            _on_event(frame, "call", None)
+
+
+def _on_new_profiler() -> None:
+    if module_of(sys._getframe(2)) not in (__name__, "threading"):
+        _doubt_profiler()
+
+
+def _doubt_profiler() -> None:
+    for listener in _listeners:
+        if listener.frameworks:
+            listener.miss(_PROFILED)
+
+
 def _stop() -> None:
     if sys.getprofile() is _on_event:
         sys.setprofile(None)
@@ -131,8 +153,7 @@ def _resume() -> None:
     if sys.getprofile() in (None, _on_event):
         sys.setprofile(_on_event)
     else:
-        for listener in _listeners:
-            listener.miss(_PROFILED)
+        _doubt_profiler()
 
 
 def _on_import(original: Any, loader: Any, module: Any) -> None:

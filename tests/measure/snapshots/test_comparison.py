@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ X = torch.randn(2, 4, 300, generator=torch.Generator().manual_seed(1))
 
 @pytest.fixture
 def compare(tmp_path):
-    return lambda old, new: compare_runs(tmp_path, old, new)
+    return lambda old, new, **options: compare_runs(tmp_path, old, new, **options)
 
 
 def network(eps=1e-5, padding_mode="zeros", mode="nearest", names="abcd"):
@@ -288,7 +289,7 @@ def killed_worker():
 
 def profiled():
     with cProfile.Profile():
-        nn.Tanh()(X)
+        nn.Tanh().forward(X)
 
 
 def compiled():
@@ -503,6 +504,22 @@ class Scorer(nn.Module):
 def test_what_a_method_returns_is_the_result(compare, use, verdict):
     assert compare(lambda: use(1), lambda: use(1)).verdict == "same"
     assert compare(lambda: use(1), lambda: use(0.5)).verdict == verdict
+
+
+def test_a_method_is_seen_in_a_thread_that_is_older_than_the_snapshot(compare):
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        runs = [
+            lambda pool=pool, scale=scale: pool.submit(Scorer(scale).loss, X).result()
+            for pool, scale in [(first, 1), (second, 2)]
+            if pool.submit(int).result() == 0
+        ]
+        assert compare(*runs).verdict == "changes"
+
+
+def test_an_output_that_has_only_a_position_is_ignored_by_its_models_name(compare):
+    runs = returning((X, 1)), returning((X, 2))
+    assert compare(*runs, ignore=r"\d").verdict == "changes"
+    assert compare(*runs, ignore=r"Function\[1\]").verdict == "same"
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -29,8 +29,14 @@ class Source(NamedTuple):
     def title_of(self, path: str) -> str:
         return f'"{printable(path)}" of {self.title}' if path else self.title
 
+    def name_of(self, path: str) -> str:
+        """A bare position is no name, since a pattern for it would match digits in text too."""
+        if any(map(str.isalpha, path)):
+            return path
+        return f"{self.name}[{path}]" if path else self.name
+
     def option_for(self, path: str) -> str:
-        return option_to_ignore(pattern_of_name(path if path.strip("[]0123456789") else self.name))
+        return option_to_ignore(pattern_of_name(self.name_of(path)))
 
 
 class TensorGap(NamedTuple):
@@ -49,7 +55,10 @@ def compare_tensors(
     pairs: list[tuple[str, str]] | None = None,
 ) -> list[TensorGap]:
     """Judge the tensors that line up, and note a doubt for all that cannot be shown to agree."""
-    old, new = ({p: t for p, t in side.items() if not found.is_ignored(p)} for side in (old, new))
+    old, new = (
+        {p: t for p, t in side.items() if not found.is_ignored(source.name_of(p))}
+        for side in (old, new)
+    )
     if pairs is None:
         pairs = match_tensors(old, new, by_value=False)
         _doubt_unmatched(found, source, old, new, pairs)
@@ -88,7 +97,7 @@ def _doubt_unmatched(
         for path in (path for path in side if path not in matched):
             found.doubts[
                 f'Only the {run} run has "{printable(path)}" among the values of {source.title}. '
-                f"If it does not matter, give {option_to_ignore(pattern_of_name(path))}."
+                f"If it does not matter, give {source.option_for(path)}."
             ] = None
     for before, after in pairs:
         # A tuple may become a dict. But a key, such as a label, can be the result itself.
