@@ -36,6 +36,7 @@ from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems
+from rfpad.torch.ragged.values.shapes import has_values
 from rfpad_torch import internals
 
 
@@ -221,7 +222,9 @@ class WholeCall:
         with self._new_call(splitter, way) as call:
             batch = call.batch
             values = splitter.followed(batch)
-            outcome, reason = self._follow(call, splitter.arguments.replaced(values))
+            outcome, reason = None, _reason_in_values(splitter, values, way)
+            if reason is None:
+                outcome, reason = self._follow(call, splitter.arguments.replaced(values))
             if reason is None:
                 try:
                     outcome = checking.checked(batch, splitter, self._sampler, outcome)
@@ -278,6 +281,19 @@ class WholeCall:
         if call.batch.has_squeezed_rows and not call.batch.keeps_rows:
             raise _NeedsRows
         raise failures.of_sequence(splitter, self._sampler, row, error)
+
+
+def _reason_in_values(splitter: Splitter, values: list[Any], way: _Way) -> str | None:
+    """The rules count on finite padding, into which a NaN of a real cell could spread."""
+    pairs = zip(splitter.arguments.leaves, values, strict=True)
+    x = next(value for leaf, value in pairs if leaf.value is splitter.arguments.input)
+    cells = x.held.tensor.detach()
+    if way.keeps_padding or not splitter.has_padding or not x.dtype.is_floating_point:
+        return None
+    if not has_values(cells) or internals.has_func_transform():
+        return None
+    total = cells.sum(dtype=torch.promote_types(x.dtype, torch.float32))
+    return None if total.isfinite() else "its input holds NaN or infinity in real cells"
 
 
 _REPEATED_HOOKS = (
