@@ -1,9 +1,11 @@
 """Finds the line of the model's own code that is running, or that has raised."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
+from typing import Any
 
 Site = tuple[tuple[CodeType, int], ...]
 """The code and line of each frame in the running module's `forward`, the innermost first."""
@@ -33,6 +35,11 @@ def current_line() -> str:
 
 def line_of_error(error: BaseException) -> str:
     return _first_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def line_of_function(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
 def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str:

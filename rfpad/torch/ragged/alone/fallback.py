@@ -38,8 +38,8 @@ class _NeedsLockstep(BaseException):
 class _NeedsSurvey(BaseException):
     """A run has reached a random draw that may be meant for the whole batch."""
 
-    def __init__(self, run: SequenceRun) -> None:
-        self.run = run
+    def __init__(self, run: SequenceRun, site: Site) -> None:
+        self.run, self.site = run, site
 
 
 _MOST_SURVEYS = 3
@@ -130,7 +130,7 @@ def _as_one_call(
 
         def is_shared(site: Site) -> bool:
             if site not in habits.draws_once and surveys < _MOST_SURVEYS:
-                raise _NeedsSurvey(run)
+                raise _NeedsSurvey(run, site)
             return habits.draws_once.get(site, False)
 
         run.draws = Draws(tape, is_shared)
@@ -146,6 +146,7 @@ def _as_one_call(
         except _NeedsSurvey as need:
             batch.journal.undo_since(mark)
             survey(need.run.row, need.run.draws.own)
+            habits.draws_once.setdefault(need.site, False)
             surveys += 1
             continue
         if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1

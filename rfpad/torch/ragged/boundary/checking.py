@@ -11,7 +11,7 @@ from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary.choosing import telling_sequence
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
-from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.following import draws, loop
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import (
@@ -57,7 +57,7 @@ def _check_draws(batch: SequenceBatch, habits: Habits) -> None:
         habits.refuse_fork(batch.place())
     for site, for_each_row in batch.unsure_draws.items():
         if habits.draws_once.get(site, for_each_row) == for_each_row:
-            batch.diverge("it draws random numbers after it has made a number of the batch size")
+            batch.diverge(draws.UNSURE)
     if habits.has_hidden_draws:
         batch.diverge("it uses the batch size, and a random generator of its own")
 

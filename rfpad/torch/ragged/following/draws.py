@@ -31,6 +31,7 @@ _OF_NUMPY = """
     rand randn randint random random_sample ranf sample uniform normal standard_normal choice
     permutation shuffle binomial beta gamma poisson exponential geometric dirichlet multinomial
 """
+UNSURE = "it draws random numbers after it has made a number of the batch size"
 
 
 class Generator(NamedTuple):
@@ -99,7 +100,10 @@ def note_draw(*, for_each_row: bool) -> None:
     """Record how a followed model has drawn numbers that may be meant for its rows."""
     batch = THREAD.batch
     if batch is not None and batch.size_was_read and batch.is_one_call:
-        batch.unsure_draws[current_site()] = for_each_row
+        site = current_site()
+        batch.unsure_draws[site] = for_each_row
+        if batch.draws_once.get(site) == for_each_row:
+            batch.diverge(UNSURE, whole_model=True)
 
 
 def replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:

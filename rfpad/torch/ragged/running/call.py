@@ -21,6 +21,7 @@ from rfpad.torch.ragged.values.padding import split
 from rfpad.torch.ragged.values.shapes import has_padding
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import scope_of
+from rfpad_torch import internals
 
 _ATOMS = frozenset({Sequences, Tensor, type(None), bool, int, float, str})
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
@@ -89,7 +90,7 @@ class ModelCall:
         if not hooks.has_hooks(module):
             return self._forward(module, args, kwargs)
         batch = self.batch
-        self._hooks += 1
+        self._hooks += is_observed(module)
         invoke = None if self.is_rehearsal else functools.partial(showing.invoke, batch)
         return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, batch.journal)
 
@@ -201,6 +202,15 @@ class ModelCall:
 
         is_root = len(self.stack) == 1
         return run_alone(self.batch, module, forward, arguments, prepare, is_root=is_root)
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether it has forward hooks that are not a library's own part of the model."""
+    if not hooks.has_hooks(module):
+        return False
+    found = (*internals.hooks_before(module), *internals.hooks_after(module))
+    packages = {str(getattr(hook.function, "__module__", "")).partition(".")[0] for hook in found}
+    return bool(packages - {"torch", "transformers", "rfpad"})
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -11,8 +11,9 @@ from torch import nn
 
 from rfpad import engine
 from rfpad.torch.layers.base import VersionedLayer
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts
+from rfpad.torch.ragged.alone.habits import habits_of
 from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary import checking, choosing, given_lengths, outputs, results, rows
 from rfpad.torch.ragged.boundary.arguments import Arguments
@@ -30,8 +31,8 @@ from rfpad.torch.ragged.errors import (
 from rfpad.torch.ragged.following import draws, statistics
 from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.rules.windows import depends_on_padding
-from rfpad.torch.ragged.running import failures, hooks, patches
-from rfpad.torch.ragged.running.call import ModelCall, is_sharded
+from rfpad.torch.ragged.running import failures, patches
+from rfpad.torch.ragged.running.call import ModelCall, is_observed, is_sharded
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -146,7 +147,7 @@ class WholeCall:
         if not self._findings.get("risks hooks", True) or splitter.count == 1:
             return way
         parts = list(self._model.modules())
-        if not any(map(hooks.has_hooks, parts[1:])) or any(map(is_sharded, parts)):
+        if not any(map(is_observed, parts[1:])) or any(map(is_sharded, parts)):
             return way
         try:
             with draws.kept(), warnings.catch_warnings(action="ignore"):
@@ -189,6 +190,7 @@ class WholeCall:
     def _new_call(self, splitter: Splitter, way: _Way) -> Iterator[ModelCall]:
         batch = SequenceBatch(splitter.count, left=self._left, keeps_padding=way.keeps_padding)
         batch.is_one_call, batch.purpose = True, splitter.outline()
+        batch.draws_once = habits_of(self._model, batch.purpose).draws_once
         batch.keeps_rows, batch.answers_for_batch = way.keeps_rows, way.answers_for_batch
         call = ModelCall(self._model, batch, may_fall_back=self._options.fallback)
         call.scopes, call.before_change = list(self._scopes), self._sampler.before_change
@@ -267,7 +269,7 @@ class WholeCall:
             own = trees.map_leaves(lambda v: v() if type(v) is PerSequence else v, (args, kwargs))
             return self._sampler.forward(*own[0], **own[1])
 
-        line = call.line
+        line = call.line or places.line_of_function(self._forward)
         try:
             outcome = call.alone(self._model, forward, splitter.arguments.replaced(values), reason)
             return self._for_user(call, splitter, outcome, values, ran_alone=True)

@@ -38,6 +38,8 @@ class SequenceBatch:
         """The method that was called, and an outline of its arguments. Findings hold for that."""
         self.unsure_draws: dict[Site, bool] = {}
         """Draws after the batch size was read, and whether each was made for each row."""
+        self.draws_once: dict[Site, bool] = {}
+        """For the sites that trials have seen, whether they draw once for the whole batch."""
         self.has_guessed_layout = False
         """Whether an op without a rule has placed the batch axis of its result."""
         self.has_answered_unpadded = False
