@@ -34,7 +34,7 @@ class Behavior(behavior_versions.Behavior):
     has_pins: ClassVar[bool] = True
     """False for a toolkit without switches. Its reports advise a release or an edit instead."""
     steady_ops: ClassVar[frozenset[str] | None] = None
-    """For a toolkit whose releases may change any op, those beside conv and pool that were found
+    """For a toolkit whose releases may change any op, those beside conv and pool that are taken
     not to. A graph with another op is never called unchanged."""
     scope: ClassVar[str] = ""
     """A note on what the history covers, which each report shows."""

@@ -1,6 +1,6 @@
-"""The ops, beside conv and pool, whose results stay the same in all of a toolkit's releases.
+"""The ops, beside conv and pool, that `check` takes to stay the same in a toolkit's releases.
 
-A graph with any other op is `unknown`. Each toolkit's page in the manual says how these were tried.
+A graph with any other op is `unknown`. Each toolkit's page in the manual gives the evidence.
 """
 
 ONNX_RUNTIME = frozenset(
@@ -14,7 +14,7 @@ ONNX_RUNTIME = frozenset(
 )
 MXNET = frozenset(
     """
-    Activation BatchNorm Concat Dropout Flatten FullyConnected LRN LeakyReLU Reshape SliceChannel
+    Activation BatchNorm Concat Dropout Flatten FullyConnected LeakyReLU Reshape SliceChannel
     SoftmaxActivation SoftmaxOutput _copy _div_scalar _minus_scalar _mul_scalar _plus_scalar add_n
     broadcast_add broadcast_mul broadcast_sub clip elemwise_add elemwise_mul elemwise_sub relu
     sigmoid softmax tanh transpose

@@ -140,6 +140,8 @@ def test_a_model_may_bind_itself_before_it_has_parts():
         model = Early()
     assert model.layers[0](X) == 3
     assert list(model.state_dict()) == [KEY, "layers.0.weight"]
+    model.layers.insert(0, Amplifier())
+    assert model.layers[0](X) == 3
 
 
 def test_binding_leaves_the_class_its_other_instances_and_its_table_of_subclasses():

@@ -85,7 +85,8 @@ class BoundModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._kept_behaviors()
-        make, arguments, *state = super().__reduce_ex__(max(protocol, 2))
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
+        make, arguments, *state = reduced
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             arguments = (self._unbound_class, *arguments[1:])  # pickle cannot name the made class
             return blank, (self._unbound_class.__new__, arguments), *state
@@ -213,8 +214,10 @@ def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> 
     """Apply `swap` to the module's own class, under what `parametrize` and `bind` have added."""
 
     def swap_unbound(kind: Any) -> type[nn.Module]:
-        is_bound = "_unbound_class" in vars(kind)
-        return _bound_class(swap(kind._unbound_class)) if is_bound else swap(kind)
+        if "_unbound_class" not in vars(kind):
+            return swap(kind)
+        swapped: Any = swap(kind._unbound_class)
+        return _bound_class(swapped)
 
     kind: Any = type(module)
     if not internals.own_children(module) or not parametrize.is_parametrized(module):
@@ -228,12 +231,25 @@ def swapped_class(module: nn.Module, swap: Callable[[Any], type[nn.Module]]) -> 
 def _bound_class(kind: Any) -> type[nn.Module]:
     names = {name for base in _toolkit_classes(kind) for name in vars(base)}
     namespace = scoped_members(kind, (names | {"__call__", "forward"}) - vars(BoundModule).keys())
+    if issubclass(kind, (nn.Sequential, nn.ModuleList)):
+        namespace["insert"] = _taking_in(kind.insert)
     namespace |= {"_unbound_class": kind, "__doc__": kind.__doc__}
     namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     if (after_first_call := getattr(kind, "cls_to_become", None)) is not None:
         namespace["cls_to_become"] = _bound_class(after_first_call)
     made: type[nn.Module] = type(kind)(kind.__name__, (BoundModule, kind), namespace)
     return made
+
+
+def _taking_in(insert: Callable[..., Any]) -> Callable[..., Any]:
+    """A container's `insert` is the one way to add a part that goes around `add_module`."""
+
+    @functools.wraps(insert)
+    def inserting(self: BoundModule, index: int, module: nn.Module) -> Any:
+        self._take_in(module)
+        return insert(self, index, module)
+
+    return inserting
 
 
 def show_record(key: str) -> None:

@@ -235,3 +235,12 @@ def test_a_symbol_file_is_told_from_a_config_by_its_content(saved, tmp_path):
     assert not is_symbol_file(saved({"nodes": ["gpu1", "gpu2"], "heads": 8}))
     assert not is_symbol_file(tmp_path)
     assert not is_symbol_file(tmp_path / "absent.json")
+
+
+@pytest.mark.parametrize(
+    ("before", "verdict"), [("Flatten", "unchanged"), ("relu", "unknown"), ("sort", "unknown")]
+)
+def test_only_ops_that_stayed_the_same_in_each_release_are_cleared(saved, before, verdict):
+    pool = ("Pooling", {"kernel": "(2, 2)", "pool_type": "max"})
+    path = saved(symbol(pool, (before, {}), ("SoftmaxOutput", {})))
+    assert rfpad.check(path, "mxnet:1.6", "mxnet:1.7").verdict == verdict

@@ -62,12 +62,19 @@ def _walk(document: Document, graph: Table, findings: FoundLayers) -> None:
     """Collect a graph's layers. Nothing is assumed about the inputs of a subgraph."""
     tables = field(document, graph, "nodes", list)
     signed: list[tuple[str, bool]] = []
+    matrices: set[int] = set()  # the nodes whose output has two axes
     for table, start in zip(tables, tables.starts, strict=True):
         node = SymbolNode(document, _object(document, table, "a node", start), start)
         inputs = []
         for index, output in node.inputs(nodes_before=len(signed)):
             op, nonnegative = signed[index]
             inputs.append(nonnegative and (output == 0 or op == "SliceChannel"))
+            if node.op == "SoftmaxOutput" and len(inputs) == 1 and index not in matrices:
+                findings.other_ops.add("SoftmaxOutput over more than two axes")  # changed in 1.7
+        if node.op == "Flatten" or (
+            node.op == "FullyConnected" and node.switch("flatten") is not False
+        ):
+            matrices.add(len(signed))
         for subgraph in node.subgraphs:
             _walk(document, _object(document, subgraph, "a subgraph", start), findings)
         signed.append((node.op, not node.subgraphs and _visit(node, inputs, findings)))
