@@ -73,6 +73,10 @@ class Framework:
         """What tells this run's random numbers from another's, if the framework has its own."""
         return None
 
+    def random_position(self) -> object:
+        """Something that is unequal after random numbers were drawn, or may have been."""
+        return object()
+
     def install(self, interceptor: Interceptor, undo: ExitStack) -> None:
         """Route every call of a module through the interceptor, until `undo` is closed."""
         raise NotImplementedError

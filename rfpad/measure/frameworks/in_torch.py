@@ -71,6 +71,12 @@ class Torch(Framework):
     def random_state(self) -> str:
         return str(torch.initial_seed())
 
+    def random_position(self) -> object:
+        if torch.cuda.is_initialized():
+            return object()
+        with internals.no_torch_function(), internals.no_torch_dispatch():
+            return torch.get_rng_state().numpy().tobytes()
+
     def is_module(self, candidate: object) -> bool:
         # A module that stands for one of RETURNN or Keras is captured by that framework.
         kind = type(candidate)

@@ -5,13 +5,16 @@ change to the model's class. The hook is off while a module runs or a library is
 """
 
 import contextlib
+import functools
 import inspect
+import os
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
@@ -163,7 +166,16 @@ def _on_import(original: Any, loader: Any, module: Any) -> None:
 
 
 def _is_library(file: str) -> bool:
-    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    folders = (entry for entry in sys.path if isinstance(entry, str) and entry)
+    return file.startswith(_STANDARD_LIBRARY) or any(
+        file.startswith(folder + os.sep) and _holds_packages(folder) for folder in folders
+    )
+
+
+@functools.cache
+def _holds_packages(folder: str) -> bool:
+    """Whether an installer has put packages there, as it does in `site-packages`."""
+    return any(Path(folder).glob("*.dist-info"))
 
 
 def _on_event(frame: FrameType, event: str, result: Any) -> None:

@@ -44,6 +44,7 @@ class _Outermost:
     """The number of each tensor that was already written, by its revision."""
     weights: int | None = None
     is_brief: bool = False
+    random_position: object = None
 
 
 @dataclass
@@ -109,6 +110,7 @@ class Recorder:
             is_detailed = self._writer.size <= DETAILED_BYTES
             if not running.depth:
                 running.outermost.weights = self._weights.of_call(call, is_listed=is_detailed)
+                running.outermost.random_position = call.framework.random_position()
                 self._behaviors.update(dict.fromkeys(environment.behaviors()))
             if is_detailed or (not running.depth and self._writer.size <= RECORDED_BYTES):
                 running.inputs = self._inner_numbers(inputs(), running)
@@ -129,7 +131,12 @@ class Recorder:
             values = outputs() if outputs else self.capture.read({"raised an exception": True})
             options = {} if running.outermost.is_brief else call.framework.options(call.module)
             kind = type(call.module).__name__
-            self._record(running, values, name=call.name, kind=kind, options=options)
+            fields: dict[str, Any] = {"name": call.name, "kind": kind, "options": options}
+            if not running.depth:
+                fields["may_draw"] = (
+                    running.outermost.random_position != call.framework.random_position()
+                )
+            self._record(running, values, **fields)
         if not running.depth:
             methods.resume()
 

@@ -120,6 +120,8 @@ class CallRecord(_Record, frozen=True):
     weights: NonNegativeInt | None = None
     is_brief: bool = False
     """Whether inner calls were left out to bound the file's size."""
+    may_draw: bool = True
+    """False if the call is known to have drawn no random numbers."""
     is_method: bool = False
     """Whether this is a method such as `generate`. The calls that it made stand before it."""
     method: NonNegativeInt | None = None

@@ -462,7 +462,8 @@ def test_other_seeds_are_named_as_a_likely_cause(compare):
         return lambda: (torch.manual_seed(seed), nn.Dropout()(X))
 
     assert "random numbers in torch" in str(compare(run(1), run(2)))
-    assert "random" not in str(compare(returning(X), returning(-X)))
+    unseeded = [lambda y=y: (torch.seed(), returning(y)()) for y in (X, -X)]
+    assert "random" not in str(compare(*unseeded))
 
 
 class Scorer(nn.Module):

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 
-from rfpad.measure.snapshots.comparison.calls import CallComparison
+from rfpad.measure.snapshots.comparison.calls import Blame, CallComparison
 from rfpad.measure.snapshots.comparison.files import compare_files, doubts_about_caches
 from rfpad.measure.snapshots.comparison.rules import Findings, Names, Noise, Rules
 from rfpad.measure.snapshots.comparison.tensors import (
@@ -98,7 +98,7 @@ class Comparer:
                 "The run was too long to record the layers of this call. To learn the layer, "
                 "take snapshots of a shorter run that has this call's input."
             ] = None
-        if is_changed and not (blame and (blame.pair.options or blame.dtype)):
+        if is_changed and _may_be_random(found, blame):
             _note_seeds(found, old, new)
         result = change and change.result
         if calls.blame:
@@ -172,6 +172,17 @@ def _doubt_coverage(found: Findings, old: Snapshot, new: Snapshot) -> None:
             "There is nothing to compare: the models returned nothing, and the program keeps no "
             "value, writes no file and prints nothing that stays the same. Print its results."
         ] = None
+
+
+def _may_be_random(found: Findings, blame: Blame | None) -> bool:
+    """Whether other random numbers would explain the change."""
+    if blame is None:
+        return not found.compared["calls"] or found.changes[0].cause == "weights"
+    outermost = blame.pair.new
+    while outermost.parent is not None:
+        outermost = outermost.parent
+    is_explained = blame.pair.options or blame.dtype
+    return not is_explained and (blame.cause != "computation" or outermost.record.may_draw)
 
 
 def _note_seeds(found: Findings, old: Snapshot, new: Snapshot) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from rfpad.runs import Process
 from rfpad.runs.events import listening
 
 _NO_DATA = ("/proc/", "/sys/", "/dev/", os.path.join(sys.base_prefix, "lib", "python"))
+_OF_LIBRARIES = re.compile(r"[/\\](__pycache__|\.locks|(models|datasets)--[^/\\]+|torch.hub)[/\\]")
+"""Compiled code, and the downloads of Hugging Face and torch. No run computes these."""
 _CODE = (".py", ".pyc", ".so")
 _MOST_READS = 200_000
 
@@ -41,7 +44,7 @@ def watching_files(process: Process) -> Iterator[None]:
         with contextlib.suppress(OSError):  # the working directory may be gone
             path = os.path.abspath(os.fsdecode(name))
             is_ours = path.startswith(own_folder)
-            if not (is_ours or path.startswith(_NO_DATA) or "__pycache__" in path):
+            if not (is_ours or path.startswith(_NO_DATA) or _OF_LIBRARIES.search(path)):
                 return path
         return None
 
