@@ -100,8 +100,6 @@ COMPILER_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
 """The module and name of the function that each call of compiled code passes its callback to."""
 JIT_TRACE = "torch.jit._trace", "trace"
 """The module and name of the function behind `torch.jit.trace`."""
-COMPILER_WORKERS = "torch._inductor."
-"""The prefix of the modules that start the compiler's own processes."""
 MODEL_STATE_LOADER = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict.__wrapped__"
 """The module and name of the function behind `set_model_state_dict` and `set_state_dict`.
 

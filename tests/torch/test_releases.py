@@ -83,12 +83,24 @@ def test_a_stray_is_found(line):
     assert strays({"a.py": f"import torch\nself._own = self._own\n{line}"})[0].startswith("a.py:3")
 
 
-@pytest.mark.xfail(reason="they are being moved")
+def is_repeated_without_torch(stray):
+    """These files may not import torch, so they spell a name again that `internals` has."""
+    file, _, name = stray.replace(" ", "").split(":")
+    return name in {
+        "rfpad/core/hooks.py": ["torch._dynamo"],
+        "rfpad/upgrade/auditing/call_sites.py": ["_modules"],
+        "rfpad/upgrade/auditing/probe.py": [*internals.COMPILER_ENTRY, *internals.JIT_TRACE],
+    }.get(file, [])
+
+
 def test_only_internals_has_private_names_of_torch():
     folders = "rfpad", "behavior_versions", "backends"
     paths = {path for folder in folders for path in (ROOT / folder).rglob("*.py")}
     paths.remove(ROOT / "backends/rfpad_torch/internals.py")
-    found = strays({str(path.relative_to(ROOT)): path.read_text("utf-8") for path in sorted(paths)})
+    found = strays(
+        {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in sorted(paths)}
+    )
+    found = [line for line in found if not is_repeated_without_torch(line)]
     assert not found, "Move these to rfpad_torch.internals:\n" + "\n".join(found)
 
 

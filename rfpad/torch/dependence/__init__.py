@@ -11,6 +11,7 @@ from rfpad.measure.dependence.batch import Side, check_side
 from rfpad.measure.dependence.driver import check_tolerance, find_dependence
 from rfpad.torch.dependence.runner import TorchRunner, evaluation
 from rfpad.torch.ragged.boundary.options import Names, checked_options
+from rfpad_torch import internals
 
 __all__ = ["batch_dependence"]
 
@@ -77,7 +78,7 @@ def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     for name, module in model.named_modules():
-        is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+        is_compiled = internals.is_compiled(module)
         is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
         if is_compiled or is_spread or isinstance(module, torch.jit.ScriptModule):
             raise ValueError(

@@ -22,6 +22,7 @@ from rfpad.torch.ragged.boundary.splitting import Splitter
 from rfpad.torch.ragged.running import patches
 from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.scopes import SCOPES, scope_of, using
+from rfpad_torch import internals
 
 _NAMES = ("shared", "per_row")
 
@@ -83,18 +84,18 @@ class TorchRunner:
     @contextlib.contextmanager
     def state_kept(self) -> Iterator[None]:
         """The model works on copies of its buffers, since a batch norm writes into them."""
-        buffers = {module: dict(module._buffers) for module in self.model.modules()}
+        buffers = {module: dict(internals.own_buffers(module)) for module in self.model.modules()}
         python_state, numpy_state = random.getstate(), np.random.get_state()
         devices = {each.device for each in self.model.parameters()} - {torch.device("cpu")}
         kind = next((device.type for device in devices), "cuda")
         try:
             for module, own in buffers.items():
-                module._buffers.update(_cloned(own))
+                internals.own_buffers(module).update(_cloned(own))
             with torch.random.fork_rng([device.index for device in devices], device_type=kind):
                 yield
         finally:
             for module, own in buffers.items():
-                module._buffers.update(own)
+                internals.own_buffers(module).update(own)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
 

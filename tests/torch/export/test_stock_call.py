@@ -91,7 +91,7 @@ def test_asking_for_more_than_one_row_raises_in_training_only(run):
     [
         lambda _, x: x[:, 0, :2].T.squeeze(),
         lambda _, x: x[:, 0, :2].squeeze(),
-        lambda _, x: x[:, :3].permute(1, 2, 0).contiguous(),
+        lambda _, x: x.narrow(1, 0, 3).permute(1, 2, 0).contiguous(),
         lambda _, x: torch.zeros(len(x), 5),
     ],
 )
