@@ -1,6 +1,7 @@
 """The command line. Each command is a module, imported only when it runs."""
 
 import argparse
+import functools
 import gc
 import importlib
 import io
@@ -153,6 +154,8 @@ def _parser() -> argparse.ArgumentParser:
     bisect.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
     )
+    upgrade = command("upgrade", "say what an upgrade of any package changes in a script")
+    _add_upgrade(upgrade)
     summary = "run a script once, and store its results"
     snapshot = commands.add_parser(
         "snapshot", help=summary, description=summary, allow_abbrev=False
@@ -165,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.epilog = _MEASURED_STATUSES
     compare.add_argument("old", type=Path, metavar="OLD")
     compare.add_argument("new", type=Path, metavar="NEW")
-    for measuring in (bisect, compare):
+    for measuring in (bisect, upgrade, compare):
         measuring.add_argument(
             "--ignore",
             action="append",
@@ -196,3 +199,30 @@ def _parser() -> argparse.ArgumentParser:
             help="first import this module or .py file, for a toolkit that has no entry point",
         )
     return parser
+
+
+def _add_upgrade(upgrade: argparse.ArgumentParser) -> None:
+    upgrade.epilog = _MEASURED_STATUSES
+    repeatable = functools.partial(upgrade.add_argument, action="append", default=[])
+    repeatable(
+        "--from",
+        dest="old",
+        metavar="REQUIREMENT",
+        help="for the old side, such as librosa==0.9.2 (default: the environment as it is)",
+    )
+    repeatable(
+        "--to",
+        dest="new",
+        required=True,
+        metavar="REQUIREMENT",
+        help='for the new side, such as librosa, librosa==0.10.2 or "-r requirements.txt"',
+    )
+    upgrade.add_argument(
+        "--first", action="store_true", help="find the first release that changes the results"
+    )
+    upgrade.add_argument(
+        "--output", metavar="FILE", help="for the report (default: standard output)"
+    )
+    upgrade.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
+    )

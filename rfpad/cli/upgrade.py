@@ -1,0 +1,47 @@
+"""`rfpad upgrade`."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from rfpad.cli import output, status
+from rfpad.cli.compare import STATUSES
+from rfpad.cli.terminal import show_error, show_report
+from rfpad.measure.upgrades.installers import InstallError
+from rfpad.measure.upgrades.search import OldSideError, Upgrade
+from rfpad.runs import check_script
+from rfpad.runs.script import interrupted_by_signals
+
+_ERROR_LINES = 20
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.script[args.script[0] == "--" :]
+    check_script(command[0])  # What can be refused is refused before the first install.
+    path = None if args.output is None else output.writable(args.output, *command)
+    with interrupted_by_signals(), tempfile.TemporaryDirectory(prefix="rfpad-") as folder:
+        try:
+            report = Upgrade(
+                command,
+                (args.old, args.new),
+                Path(folder),
+                show_error,
+                ignore=args.ignore,
+                padding=args.padding,
+            ).run(finds_first=args.first)
+        except (InstallError, OldSideError) as error:
+            for line in error.reason[-_ERROR_LINES:]:
+                show_error(f"  {line}")
+            raise
+    is_json = args.format == "json"
+    text = json.dumps(report.to_json(), indent=2) if is_json else str(report)
+    if path is None:
+        print(text) if is_json else show_report(text)
+    else:
+        try:
+            output.write(path, text + "\n")
+        except OSError as error:
+            print(text)  # The search may have taken hours.
+            raise output.unwritable(args.output, error.strerror) from None
+    return status.FAILURE if report.is_interrupted else STATUSES[report.verdict]

@@ -1,0 +1,1 @@
+"""`rfpad upgrade`: what an upgrade of any package changes in a script, and how to keep it."""

@@ -1,0 +1,150 @@
+"""Putting the place of a change into words."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rfpad.measure.upgrades.differences import Difference, UserPair, shared_values
+from rfpad.measure.upgrades.explanation import Change
+from rfpad.measure.upgrades.pins import Pin, double_quoted
+from rfpad.measure.upgrades.source import brief_diff, function_diff
+from rfpad.measure.upgrades.walk import Location
+
+_MOST_DETAILS = 3
+_LONGEST_VALUE = 40
+
+
+class Call(NamedTuple):
+    name: str
+    place: str
+
+
+class Finding(NamedTuple):
+    user_call: Call
+    made_at: Call | None
+    function: str | None
+    diff: str | None
+    brief_diff: list[str]
+    """The diff for the text report. It is empty if a default says it all."""
+    sentences: list[tuple[str, list[str]]]
+    """Each place, with what is said about it."""
+    pins: tuple[Pin, ...]
+    nodes: Sequence[tuple[str, str]]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "user_call": self.user_call._asdict(),
+            "made_at": self.made_at and self.made_at._asdict(),
+            "function": self.function,
+            "diff": self.diff,
+            "nodes": [name for name, _ in self.nodes],
+        }
+
+
+def describe(change: Change, nodes: Sequence[tuple[str, str]] = ()) -> Finding:
+    """`nodes` has the name and the op of each ONNX node that is proved to change."""
+    location = change.location
+    user_call, origin = location.user_call.call, location.origin.call
+    innermost, keywords = location.path[-1].call, {pin.keyword for pin in change.pins}
+    defaults = [d for step in location.path for d in step.call.defaults if _is_readable(d)]
+    if keywords:  # other defaults have changed too, but without an effect
+        defaults = [default for default in defaults if default.root in keywords]
+    else:
+        defaults = [d for d in defaults if d in (*innermost.defaults, *origin.defaults)]
+    details = [_was(f"The default of {default.root}", default) for default in defaults]
+    details = details or _details(location, keywords)
+
+    function, diff, shown = origin.name, None, []
+    remarks = [f"Its node {name} ({op}) changes, as `rfpad check` proves." for name, op in nodes]
+    if functions := innermost.functions:
+        function, diff = functions[1]["name"], function_diff(*functions) or None
+    if functions and not nodes and not origin.newly_raises:
+        is_inner = functions[1]["key"].split(".")[-1] != origin.name.split(".")[-1]
+        if not defaults:
+            telling = (*location.passed, *location.path[-1].values, *innermost.locals)
+            names = {value.name for value in telling} - {"self", "return"}
+            shown = brief_diff(*functions, names | keywords)
+        if is_inner:
+            details.append(f"The change starts in {function}.")
+        if shown:
+            details.append("That function has changed:" if is_inner else "Its code has changed:")
+        elif not details[is_inner:]:
+            details.append("The cause lies in compiled code or in data, which cannot be traced.")
+    details = list(dict.fromkeys(details))
+
+    if user_call is origin:
+        sentences = [
+            (place_of(origin), [f"{origin.name} {_effect(location)}.", *remarks, *details])
+        ]
+    else:
+        is_object = shared_values(user_call.state, location.origin.values)
+        cause = "its object" if is_object else "its input"
+        first = f"{user_call.name} gives other values, because {cause} differs."
+        sentences = [
+            (place_of(user_call), [first, *remarks]),
+            (place_of(origin), [f"{origin.name} made it so.", *details]),
+        ]
+    calls = [Call(call.name, place_of(call)) for call in (user_call, origin)]
+    made_at = None if user_call is origin else calls[1]
+    return Finding(calls[0], made_at, function, diff, shown, sentences, change.pins, nodes)
+
+
+def place_of(call: UserPair) -> str:
+    return f"{shown_path(call.site.file)}:{call.site.line}"
+
+
+def shown_path(file: str) -> str:
+    return file.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _effect(location: Location) -> str:
+    call, values = location.origin.call, location.origin.values
+    if call.newly_raises:
+        return "raises an error"
+    if call.data:
+        return "is given other values, whose source could not be traced"
+    if values and all(value.root != "return" for value in values):
+        return "leaves its object in another state, for the same input"
+    return "returns other values for the same input"
+
+
+def _details(location: Location, keywords: set[str]) -> list[str]:
+    """What differs besides a default: attributes, the package's constants, or arguments."""
+    innermost = location.path[-1]
+    state = [value for value in location.origin.values if value.is_state]
+    pinned = [value for value in state if value.name.strip("_") in keywords]
+    dtypes = [value for value in location.origin.values if value.facet == "dtype"]
+    details = [_was(f"The dtype of {_label(value)}", value) for value in dtypes[:1]]
+    if not dtypes:
+        for value in (pinned or state)[:_MOST_DETAILS]:
+            subject = f"Its {_label(value)}"
+            details.append(_was(subject, value) if _is_readable(value) else f"{subject} differs.")
+    constants = [value for value in innermost.call.state if value.root == "global"]
+    details += [_was(f"The constant {_label(v)}", v) for v in _readable(constants)]
+    if not details:
+        passed = _readable(v for v in location.passed if not keywords or v.name in keywords)
+        details += [_was(f"The {_label(v)} that it passes on", v) for v in passed]
+    return details[:_MOST_DETAILS]
+
+
+def _label(value: Difference) -> str:
+    path = value.path.removesuffix(f":{value.facet}")
+    if value.is_state:
+        return path.partition(".")[2]
+    return "its result" if value.root == "return" else value.name
+
+
+def _is_readable(value: Difference) -> bool:
+    return not value.is_array and value.facet in ("", "literal", "dtype", "code")
+
+
+def _readable(values: Iterable[Difference]) -> list[Difference]:
+    return [value for value in values if _is_readable(value)]
+
+
+def _was(subject: str, value: Difference) -> str:
+    old, new = (
+        text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+        for text in map(double_quoted, value[1:])
+    )
+    return f"{subject} was {old}, and is {new}."

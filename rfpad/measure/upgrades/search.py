@@ -1,0 +1,191 @@
+"""The whole of `rfpad upgrade`: the sides, the verdict, and then the explanation."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from behavior_versions import ConfigError
+from behavior_versions.errors import printable
+from rfpad.measure.snapshots.comparison import Comparer
+from rfpad.measure.snapshots.comparison.rules import Rules
+from rfpad.measure.snapshots.report import CompareReport
+from rfpad.measure.snapshots.scripts import RecordedScript
+from rfpad.measure.snapshots.storage import Snapshot
+from rfpad.measure.upgrades.explanation import Change, Explanation
+from rfpad.measure.upgrades.findings import Finding, describe
+from rfpad.measure.upgrades.first import FirstSearch, Outcome
+from rfpad.measure.upgrades.installers import (
+    InstallError,
+    find_installer,
+    name_of,
+    requirement_lines,
+)
+from rfpad.measure.upgrades.onnx_nodes import changed_nodes
+from rfpad.measure.upgrades.pins import Pin
+from rfpad.measure.upgrades.report import UpgradeReport
+from rfpad.measure.upgrades.sides import Side, Store
+from rfpad.measure.upgrades.trials import Trials, conflicts
+
+
+class OldSideError(ConfigError):
+    """The script fails before the upgrade. `reason` holds its last lines."""
+
+    def __init__(self, message: str, reason: Sequence[str]) -> None:
+        super().__init__(message)
+        self.reason = list(reason)
+
+
+class Upgrade:
+    """Installs both sides when it is made. `folder` is scratch space that lasts as long as this."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        requirements: tuple[Sequence[str], Sequence[str]],
+        folder: Path,
+        progress: Callable[[str], object],
+        *,
+        ignore: Sequence[str] = (),
+        padding: Sequence[str] = (),
+    ) -> None:
+        self._comparer = Comparer(Rules(ignore, padding))
+        self._script, self._requirements = command[0], requirements
+        self._store, self._progress = Store(find_installer(), folder, progress), progress
+        self._trials = Trials(command, folder, progress, ignore=ignore)
+        self._set_sides(
+            self._store.side(requirements[0]), self._store.side(requirements[1], newest=True)
+        )
+        self._notes: list[str] = []
+        self._pinned: dict[tuple[Pin, ...], RecordedScript | None] = {}
+
+    def run(self, *, finds_first: bool) -> UpgradeReport:
+        """Once there is a verdict, an interruption still gives a report."""
+        self._baseline = self._run_old_side()
+        new = self._trials.record(self._new, "the new side")
+        old_side, new_side = self._sides
+        releases = {
+            n: (old_side.version(n), new_side.version(n)) for n in old_side.differing(new_side)
+        }
+        asked = {name_of(line) for line in requirement_lines(self._requirements[1])}
+        asked |= {release.name for release in new_side.releases if release.is_direct}
+        moved = [name for name, pair in releases.items() if all(pair)]
+        main = [name for name in moved if name in asked] or moved or list(releases)
+        report = UpgradeReport(self._script, self._compare(new, new_side), releases, main)
+        if new.run.failure:
+            report.failure, report.error_output = new.run.failure, new.run.error_output()
+            report.notes += [
+                f"The installed {name} requires {need}. To move it too, add --to {name}."
+                for name, need in conflicts(new.run, new_side).items()
+            ]
+        report.notes += self._notes
+        if not releases:
+            report.notes.append("If you have upgraded already, name the old release with --from.")
+        try:
+            if report.verdict == "changes" and releases:
+                self._explain(report)
+                if finds_first:
+                    self._find_first(report)
+        except KeyboardInterrupt:
+            report.is_interrupted = True
+            report.notes.append("The search was interrupted, so this is not all that it can find.")
+        report.runs = self._trials.runs
+        return report
+
+    def _set_sides(self, old: Side, new: Side) -> None:
+        self._old, self._new = self._sides = old, new
+        self._trials.set_sides(old, new)
+
+    def _run_old_side(self) -> Snapshot:
+        first = self._trials.record(self._old, "the old side")
+        if first.run.failure and (broken := conflicts(first.run, self._old)):
+            with contextlib.suppress(InstallError):  # the script's own error then says more
+                self._make_room(broken)
+                first = self._trials.record(self._old, "the old side")
+        old = self._whole(first)
+        again = self._whole(self._trials.record(self._old, "the old side, to learn its noise"))
+        self._comparer.learn(old, again)
+        return old
+
+    def _make_room(self, broken: Collection[str]) -> None:
+        """Move the installed packages that the releases of `--from` break, as they once were."""
+        self._progress(f"the installed {', '.join(broken)} cannot run with the old side")
+        old_lines, new_lines = self._requirements
+        old = self._store.side([*old_lines, *broken])
+        pins = {name: f"{name}=={old.version(name)}" for name in broken}
+        also = [pins[name] for name in pins if name in self._new.unmet()]
+        new = self._store.side([*new_lines, *also], newest=True) if also else self._new
+        self._requirements = [*old_lines, *pins.values()], new_lines
+        self._set_sides(old, new)
+        self._notes.append(
+            f"The old side runs with {', '.join(pins.values())}, since --from rules out the "
+            "installed release."
+        )
+
+    def _whole(self, recorded: RecordedScript) -> Snapshot:
+        if failure := recorded.run.failure:
+            raise OldSideError(
+                f"{printable(self._script)} {failure.rstrip('.')}. It has to run before the "
+                "upgrade, so repair it, or name the releases that it needs with --from.",
+                recorded.run.error_output(),
+            )
+        return recorded.snapshot()
+
+    def _compare(self, new: RecordedScript, side: Side) -> CompareReport:
+        if not new.run.failure:
+            versions = self._trials.versions(side)
+            return self._comparer.compare(self._baseline, new.snapshot(), versions)
+        nothing = self._comparer.compare(self._baseline, self._baseline)
+        return dataclasses.replace(
+            nothing,
+            verdict="changes",
+            result="how the script ends",
+            calls=0,
+            compared=dict.fromkeys(nothing.compared, 0),
+            layers=(),
+            doubts=(),
+        )
+
+    def _explain(self, report: UpgradeReport) -> None:
+        search = Explanation(
+            self._trials, self._sides, self._keeps_results, is_failure=bool(report.failure)
+        )
+        try:
+            search.complete()
+        finally:
+            report.findings = [self._describe(change) for change in search.changes]
+            report.pins = search.verified
+            report.notes += search.notes
+            if last_run := self._pinned.get(tuple(search.verified)):
+                used = {message.data for message in last_run.run.watch.messages("spare")}
+                report.pins_need = [n for n in self._old.aside if used & self._old.modules([n])]
+        if not report.findings and not report.failure:
+            report.notes.append("No call in the script's own code was seen to differ.")
+
+    def _describe(self, change: Change) -> Finding:
+        nodes = changed_nodes(change.location.user_call.call, self._trials.versions(self._new))
+        return describe(change, nodes)
+
+    def _keeps_results(self, pins: list[Pin]) -> bool:
+        if tuple(pins) not in self._pinned:
+            recording = self._trials.record(self._new, "the new side with the pins", pins)
+            is_same = self._compare(recording, self._new).verdict == "same"
+            self._pinned[tuple(pins)] = recording if is_same else None
+        return self._pinned[tuple(pins)] is not None
+
+    def _find_first(self, report: UpgradeReport) -> None:
+        def judge(side: Side, label: str) -> Outcome:
+            recording = self._trials.record(side, label)
+            return "fails" if recording.run.failure else self._compare(recording, side).verdict
+
+        search = FirstSearch(
+            self._store, self._sides, self._requirements, judge, is_failure=bool(report.failure)
+        )
+        causes = dict(search.causes())
+        report.main = list(causes) or report.main
+        for name, partners in causes.items():
+            try:
+                report.firsts.append(search.first_release(name, partners))
+            except InstallError as error:
+                reason = " ".join(error.reason[-1:])
+                report.notes.append(f"The releases of {name} could not be listed. {reason}")

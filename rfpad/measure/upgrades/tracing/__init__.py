@@ -1,0 +1,1 @@
+"""What runs inside the script's process, to record its calls."""

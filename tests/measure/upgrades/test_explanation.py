@@ -1,0 +1,263 @@
+"""Where a change starts and what pins it, for packages whose one change is known."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.upgrades import explain
+
+
+@pytest.fixture
+def upgrade(tmp_path, monkeypatch):
+    """`lib` is the package's code, with `OLD` and `NEW` filled in for each `{}`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(lib, old, new, script):
+        old, new = ([side] if isinstance(side, str) else side for side in (old, new))
+        return explain(tmp_path, lib.format(*old), lib.format(*new), script)
+
+    return run
+
+
+def test_a_changed_default_is_named_and_pinned_behind_a_decorator(upgrade):
+    lib = """
+        def checked(function):
+            def wrapper(*args, **kwargs):
+                return function(*args, **kwargs)
+            return wrapper
+
+        @checked
+        def scale(x, mode={}):
+            return x * (2.0 if mode == "double" else 3.0)
+    """
+    found = upgrade(lib, "'double'", "'triple'", "import lib\nprint(lib.scale(1.5) + 1)")
+    assert found.functions == ["lib.scale"]
+    assert found.findings[0].user_call.place == "script.py:2"
+    assert 'The default of mode was "double", and is "triple".' in found.text
+    assert found.pins == [(2, "mode", "'double'")]
+
+
+def test_the_innermost_function_is_blamed_with_its_diff(upgrade):
+    lib = """
+        import numpy as np
+        def _window(n):
+            return np.hanning(n + {})[:n]
+        def _frame(x):
+            return x * _window(len(x))
+        def energy(x):
+            return float((_frame(x) ** 2).sum())
+    """
+    found = upgrade(lib, "0", "1", "import lib, numpy as np\nprint(lib.energy(np.ones(8)))")
+    assert (found.findings[0].user_call.name, found.functions) == ("lib.energy", ["lib._window"])
+    assert "+    return np.hanning(n + 1)[:n]" in found.findings[0].diff
+    assert found.pins == []
+
+
+def test_a_difference_that_never_reaches_the_result_is_passed_over(upgrade):
+    lib = """
+        def workers(): return {0}
+        def _budget(): return {0} * 1.5
+        def _core(x): return x + {1}
+        def run(x):
+            y = _core(x)
+            _budget()
+            return y
+    """
+    script = "import lib\nlib.workers()\ny = lib.run(0.25)\nn = lib.workers()\nprint(f'{y:.2f}')"
+    assert upgrade(lib, ["4", "1.0"], ["8", "2.0"], script).functions == ["lib._core"]
+
+
+def test_a_time_inside_the_package_is_no_cause(upgrade):
+    lib = """
+        import random
+        def _now(): return random.random()
+        def run(x):
+            y = x + {}
+            _now()
+            return y
+    """
+    assert upgrade(lib, "1.0", "2.0", "import lib\nprint(lib.run(0.5))").functions == ["lib.run"]
+
+
+def test_a_call_that_only_changes_its_object_is_the_cause(upgrade):
+    lib = """
+        class Scheduler:
+            def __init__(self): self.release = {0}
+            def set_steps(self, n): self.steps = [{1} * i / n for i in range(n)]
+            def step(self, x, i): return x + self.steps[i]
+    """
+    script = """
+        import lib
+        scheduler, x = lib.Scheduler(), 0.0
+        scheduler.set_steps(4)
+        for i in range(4):
+            x = scheduler.step(x, i)
+        print(x)
+    """
+    (finding,) = upgrade(lib, ["1", "1.0"], ["2", "0.7"], script).findings
+    assert finding.user_call == ("lib.Scheduler.step", "script.py:5")
+    assert finding.made_at == ("lib.Scheduler.set_steps", "script.py:3")
+    assert finding.function == "lib.Scheduler.set_steps"
+
+
+def test_an_option_is_pinned_where_the_object_was_made(upgrade):
+    lib = """
+        class Base:
+            def __init__(self, *files, **options):
+                self.clean = options.pop("clean", {0})
+                self.fast = {0}
+            def decode(self, words):
+                return ("" if self.clean else " ").join(words)
+        class Tokenizer(Base):
+            def __init__(self, **options):
+                super().__init__({1}, **options)
+        def load(name, **options):
+            return Tokenizer(**options)
+    """
+    script = "import lib\ntok = lib.load('a')\nprint(tok.decode(['do', 'nt']))"
+    found = upgrade(lib, ["True", "'vocab'"], ["False", "file='vocab'"], script)
+    assert found.findings[0].made_at == ("lib.load", "script.py:2")
+    assert found.functions == ["lib.Base.__init__"]
+    assert "Its clean was True, and is False." in found.text
+    assert found.pins == [(2, "clean", "True")]
+
+
+def test_an_attribute_that_the_call_does_not_read_is_no_cause(upgrade):
+    lib = """
+        class Model:
+            def __init__(self): self.threads = {0}
+            def predict(self, x): return x * {0}.5
+    """
+    (finding,) = upgrade(lib, "1", "2", "import lib\nprint(lib.Model().predict(2.0))").findings
+    assert (finding.function, finding.made_at) == ("lib.Model.predict", None)
+
+
+def test_the_search_goes_on_to_the_next_change_and_keeps_no_spare_pin(upgrade):
+    lib = """
+        def shift(x, by={0}, verbose={1}): return x + by
+        def scale(x, by={0}): return x * by
+    """
+    script = "import lib\nx = lib.shift(1.0)\ny = lib.scale(x)\nprint(y, lib.scale(7.0))"
+    found = upgrade(lib, ["2.5", "False"], ["3.5", "True"], script)
+    assert sorted(found.pins) == [(2, "by", "2.5"), (3, "by", "2.5"), (4, "by", "2.5")]
+    assert sorted(found.functions) == ["lib.scale", "lib.shift"]
+
+
+def test_no_pin_is_reported_while_another_change_remains(upgrade):
+    lib = """
+        def shift(x, by={0}): return x + by
+        def scale(x): return x * {0}
+    """
+    found = upgrade(lib, "2.5", "3.5", "import lib\nprint(lib.scale(lib.shift(1.0)))")
+    assert (found.functions, found.pins) == (["lib.shift", "lib.scale"], [])
+
+
+def test_an_old_default_that_does_not_bring_the_results_back_is_no_pin(upgrade):
+    lib = "def scale(x, mode={}): return x * {}"
+    assert upgrade(lib, ["'a'", "2"], ["'b'", "3"], "import lib\nprint(lib.scale(1))").pins == []
+
+
+def test_a_dtype_is_pinned_with_the_scripts_own_name_for_numpy(upgrade):
+    lib = """
+        import numpy
+        def load(dtype=None): return numpy.full(3, 0.1, dtype or numpy.{})
+    """
+    script = "import lib, numpy as np\nprint(lib.load().tolist())"
+    assert upgrade(lib, "float64", "float16", script).pins == [(2, "dtype", "np.float64")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "pin"),
+    [
+        ("(x): return x", "(x, legacy=False): return x if legacy else -x", ("legacy", "True")),
+        (
+            "(x, keep=None): return [x]",
+            "(x, keep=False): return [x] if keep else x",
+            ("keep", "True"),
+        ),
+        ("(x, link='a'): return {link: x}", "(x, edge='b'): return {edge: x}", ("edge", "'a'")),
+    ],
+)
+def test_a_new_switch_and_a_renamed_option_are_tried(tmp_path, old, new, pin):
+    script = "import json, lib\nprint(json.dumps(lib.f(2)))"
+    found = explain(tmp_path, f"def f{old}", f"def f{new}", script)
+    assert (found.functions, found.pins) == (["lib.f"], [(2, *pin)])
+
+
+def test_an_old_default_that_is_gone_is_pinned_by_what_it_stood_for(upgrade):
+    lib = """
+        class Means:
+            def __init__(self, tries={0}): self.tries = tries
+            def fit(self):
+                self._tries = {1} if self.tries == {0} else int(self.tries)
+                self.loss = 1 / self._tries
+    """
+    script = "import lib\nmodel = lib.Means()\nmodel.fit()\nprint(model.loss)"
+    assert upgrade(lib, ["'warn'", "10"], ["'auto'", "1"], script).pins == [(2, "tries", "10")]
+
+
+def test_a_default_that_makes_the_script_fail_is_pinned(upgrade):
+    lib = "def load(strict={}): return 1 / (not strict)"
+    found = upgrade(lib, "False", "True", "import lib\nlib.load()")
+    assert "lib.load raises an error" in found.text
+    assert found.pins == [(2, "strict", "False")]
+
+
+def test_a_constant_of_the_package_is_named(upgrade):
+    lib = "FLOOR = {}\ndef clip(x): return max(x, FLOOR)"
+    found = upgrade(lib, "1e-05", "1e-10", "import lib\nprint(lib.clip(0.0))")
+    assert "The constant FLOOR was 1e-05, and is 1e-10." in found.text
+
+
+@pytest.mark.parametrize(
+    ("use", "function"),
+    [
+        ("print(lib.Box().size)", "lib.Box.size"),
+        ("print(lib.Box()[0])", "lib.Box.__getitem__"),
+        ("print(lib.Box() + 1)", "lib.Box.__add__"),
+        ("print([item for item in lib.items()])", "lib.items"),
+        ("if lib.Box().size > 2:\n    print('large')", "lib.Box.size"),
+    ],
+)
+def test_a_property_an_operator_and_a_loop_are_calls_too(upgrade, use, function):
+    lib = """
+        class Box:
+            @property
+            def size(self): return {0}
+            def __getitem__(self, index): return {0}
+            def __add__(self, other): return {0}
+        def items():
+            yield {0}
+    """
+    assert upgrade(lib, "1.5", "2.5", f"import lib\n{use}").functions == [function]
+
+
+def test_flipped_signs_and_a_change_in_the_last_cell_are_seen(upgrade):
+    lib = """
+        import numpy as np
+        def wave():
+            y = np.ones(100_000)
+            y[-2:] = {}
+            return y
+    """
+    script = "import lib\nprint(lib.wave()[-1])"
+    assert upgrade(lib, "1, -1", "-1, 1", script).functions == ["lib.wave"]
+
+
+@settings(max_examples=25)
+@given(data=st.data(), count=st.integers(2, 7))
+def test_the_one_changed_function_of_a_random_call_tree_is_found(tmp_path_factory, data, count):
+    parents = {child: data.draw(st.integers(0, child - 1)) for child in range(1, count)}
+    changed = data.draw(st.integers(0, count - 1))
+
+    def lib(step):
+        lines = []
+        for index in range(count):
+            calls = [f"    x = f{child}(x * 1.25)" for child in parents if parents[child] == index]
+            added = index + 0.5 + step * (index == changed)
+            lines += [f"def f{index}(x):", *calls, f"    return x + {added}"]
+        return "\n".join(lines)
+
+    folder = tmp_path_factory.mktemp("tree")
+    found = explain(folder, lib(0), lib(1), "import lib\nprint(lib.f0(1.0))")
+    assert found.functions == [f"lib.f{changed}"]
