@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from behavior_versions.errors import printable
-from rfpad.measure.snapshots import storage
+from rfpad.measure.snapshots import encoding, storage
 from rfpad.measure.snapshots.files.accesses import stamp
 from rfpad.measure.snapshots.files.contents import digest_of, read_parts
 from rfpad.measure.snapshots.files.search import MOST_FILES, FileSearch, Written
@@ -80,11 +80,11 @@ def assemble(watch: Watch, search: FileSearch, printed: Sequence[Path]) -> Recor
         "wrote": stamps,
         "read": read,
     }
-    room = storage.MAX_BYTES - len(storage.line("run", **run)) - 2**20
+    room = storage.MAX_BYTES - len(encoding.line("run", **run)) - 2**20
     parts = _fitting([*parts, *[watch.folder / "files"] * bool(writer.size)], room, doubts)
     doubts = list(dict.fromkeys(doubts))
     path = watch.folder / "snapshot"
-    path.write_bytes(storage.packed([*_lines(parts), storage.line("run", **run, doubts=doubts)]))
+    path.write_bytes(storage.packed([*_lines(parts), encoding.line("run", **run, doubts=doubts)]))
     calls, kept = (sum(each[key] for each in reports.values()) for key in ("calls", "kept"))
     return Recording(path, calls, kept, len(files), len(text.splitlines()), doubts)
 
@@ -104,7 +104,7 @@ def _fitting(parts: list[Path], room: int, doubts: list[str]) -> list[Path]:
 def _lines(parts: list[Path]) -> Iterator[bytes]:
     for index, part in enumerate(parts):
         if index:
-            yield storage.line("part")
+            yield encoding.line("part")
         yield part.read_bytes()
 
 

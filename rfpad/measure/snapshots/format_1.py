@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rfpad.measure.snapshots.records import ANY_ARGUMENT
+from rfpad.measure.snapshots.encoding import ANY_ARGUMENT
 
 _IN_CACHE = re.compile(r"(^|[.[])past_key_values\b")
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rfpad.measure.frameworks.base import Array, CapturedTensor
-from rfpad.measure.snapshots.records import ANY_ARGUMENT
+from rfpad.measure.snapshots.encoding import ANY_ARGUMENT
 from rfpad.measure.values import Values
 
 _MOST_MASKS = 16

@@ -10,9 +10,9 @@ from behavior_versions.errors import quote
 from rfpad.measure.capture import Capture, ModuleCall
 from rfpad.measure.frameworks.base import Framework
 from rfpad.measure.snapshots import environment, methods
+from rfpad.measure.snapshots.encoding import Numbers
 from rfpad.measure.snapshots.files.accesses import watching_files
 from rfpad.measure.snapshots.padding import PaddingMasks
-from rfpad.measure.snapshots.records import Numbers
 from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS
 from rfpad.measure.snapshots.weights import WeightRecorder
 from rfpad.measure.snapshots.writer import RecordWriter

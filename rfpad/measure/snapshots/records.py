@@ -10,12 +10,7 @@ from pydantic import Field, NonNegativeInt
 from rfpad.measure.frameworks.base import Array
 from rfpad.measure.snapshots.summary import Summary
 
-Numbers = dict[str, NonNegativeInt | None]
-"""The tensor at each path, or None for an object that could not be read."""
-
-ANY_ARGUMENT = "*"
-"""Stands for the masks and lengths of a call, where it does not matter which of them it was."""
-
+_Numbers = dict[str, NonNegativeInt | None]
 _Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _FloatType = Literal["<f4", "<f8"]
 _FORMAT_1_SUMMARY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
@@ -35,25 +30,6 @@ class _SummaryFields(_Record, frozen=True):
     outliers: tuple[str, _Size] | None = None
     exact: str = ""
     compressed: dict[int, str] = {}
-
-
-def encode_summary(summary: Summary) -> dict[str, Any]:
-    fields: dict[str, Any] = {"digest": summary.digest}
-    if summary.sample.itemsize == 8:
-        fields["dtype"] = "<f8"
-    for name, array in (("sample", summary.sample), ("sketch", summary.sketch)):
-        if array.size:
-            fields[name] = _encoded(array)
-    if summary.compressed:
-        fields["outliers"] = summary.outliers, summary.outlier_size
-        fields["compressed"] = {power: _encoded(each) for power, each in summary.compressed.items()}
-    if summary.exact:
-        fields["exact"] = summary.exact
-    return fields
-
-
-def _encoded(array: Array) -> str:
-    return base64.b64encode(array.astype(f"<f{array.itemsize}", copy=False).data).decode()
 
 
 def _decoded(text: str, dtype: str) -> Array:
@@ -114,8 +90,8 @@ class CallRecord(_Record, frozen=True):
     outermost: NonNegativeInt
     """The number of the outermost call that this one is, or is part of."""
     depth: NonNegativeInt
-    inputs: Numbers
-    outputs: Numbers
+    inputs: _Numbers
+    outputs: _Numbers
     options: dict[str, str] = {}
     weights: NonNegativeInt | None = None
     is_brief: bool = False
@@ -133,7 +109,7 @@ class ValuesRecord(_Record, frozen=True):
 
     record: Literal["final weights", "kept"]
     name: str
-    values: Numbers
+    values: _Numbers
     order: NonNegativeInt = 0
 
 
@@ -146,7 +122,7 @@ class FileRecord(_Record, frozen=True):
     """Which of the program's arguments leads to it, and the rest of its path."""
     digest: str
     texts: dict[str, str] = {}
-    values: Numbers = {}
+    values: _Numbers = {}
     unread: dict[str, str] = {}
     """The digest of each part that could not be read."""
 

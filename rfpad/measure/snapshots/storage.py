@@ -10,14 +10,14 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import pydantic
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
 from rfpad.measure.snapshots import format_1
+from rfpad.measure.snapshots.encoding import MAGIC
 from rfpad.measure.snapshots.records import (
     AnyRecord,
     CallRecord,
@@ -37,33 +37,17 @@ MAX_LINES = MAX_BYTES // 64
 
 Tensors = Mapping[str, TensorRecord | None]
 
-_MAGIC = b'{"rfpad_snapshot":'
 _LINE: pydantic.TypeAdapter[AnyRecord] = pydantic.TypeAdapter(
     Annotated[AnyRecord, pydantic.Field(discriminator="record")]
 )
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-
-
-def line(record: str, **fields: Any) -> bytes:
-    return _ENCODER.encode({"record": record, **fields}).encode() + b"\n"
 
 
 def packed(lines: Iterable[bytes]) -> bytes:
     """The content of the file that holds these lines."""
     # Most of it is base64 of floats, in which a search for repetitions only costs time.
     compressor = zlib.compressobj(1, wbits=31, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-    header = compressor.compress(_MAGIC + b"%d}\n" % FORMAT)
+    header = compressor.compress(MAGIC + b"%d}\n" % FORMAT)
     return b"".join([header, *map(compressor.compress, lines), compressor.flush()])
-
-
-def is_snapshot(path: Path) -> bool:
-    """Whether a file starts as a snapshot does, be it whole or not."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4096)
-        return zlib.decompressobj(wbits=31).decompress(start, len(_MAGIC)) == _MAGIC
-    except (OSError, zlib.error):
-        return False
 
 
 @dataclass(eq=False)
@@ -126,7 +110,7 @@ def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
             if not start.startswith(b"\x1f\x8b"):
                 raise ConfigError(f"{foreign}.")
             with gzip.open(file) as lines:
-                if not (header := lines.readline(100)).startswith(_MAGIC):
+                if not (header := lines.readline(100)).startswith(MAGIC):
                     raise ConfigError(f"{foreign}.")
                 if type(version := json.loads(header)["rfpad_snapshot"]) is not int or version < 1:
                     raise ValueError("the format is no number")

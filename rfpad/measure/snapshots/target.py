@@ -9,7 +9,7 @@ from pathlib import Path
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
 from behavior_versions.files import check_replaceable, replace_file
-from rfpad.measure.snapshots.storage import is_snapshot
+from rfpad.measure.snapshots.encoding import is_snapshot
 
 
 class Target:

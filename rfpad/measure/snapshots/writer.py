@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from rfpad.measure.frameworks.base import Array, CapturedTensor
-from rfpad.measure.snapshots.records import Numbers, encode_summary
-from rfpad.measure.snapshots.storage import line
+from rfpad.measure.snapshots.encoding import Numbers, encode_summary, line
 from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS, WEIGHT_BUCKETS, Summary, summarize
 from rfpad.measure.values import TEXT, Values
 

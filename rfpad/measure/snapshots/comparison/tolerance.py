@@ -10,8 +10,9 @@ import numpy as np
 
 from behavior_versions.distance import AMPLIFICATION, epsilon, tolerance
 from rfpad.measure.snapshots.comparison.rules import Rules
+from rfpad.measure.snapshots.encoding import ANY_ARGUMENT
 from rfpad.measure.snapshots.padding import suggests_padding
-from rfpad.measure.snapshots.records import ANY_ARGUMENT, TensorRecord
+from rfpad.measure.snapshots.records import TensorRecord
 from rfpad.measure.snapshots.summary import Summary, distance
 
 RoundingErrors = Mapping[str, float]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rfpad.measure.snapshots.storage import is_snapshot
+from rfpad.measure.snapshots.encoding import is_snapshot
 from rfpad.runs import Watch
 from rfpad.runs.process import RUNS_VARIABLE
 
