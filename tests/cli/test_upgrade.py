@@ -120,3 +120,11 @@ def test_an_old_side_that_cannot_be_installed_or_run_is_a_failure(upgrade, scrip
     outcome = upgrade(script, old, "toy")
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err.splitlines()[-1]
+
+
+def test_a_side_may_have_any_release_of_a_package_that_rfpad_uses(upgrade, wheels):
+    for version in ("0.1", "0.2"):
+        build_wheel(wheels, "pydantic", version, SCALE.format(version))
+    script = "import os, pydantic\nos.chdir('.')\nprint(pydantic.scale(10))"
+    report = upgrade(script, "pydantic==0.1", "pydantic==0.2", "--format", "json").json
+    assert report["pins"] == [{"place": "run.py:3", "keyword": "by", "value": "0.1"}]

@@ -135,7 +135,7 @@ class Upgrade:
         if not new.run.failure:
             versions = self._trials.versions(side)
             return self._comparer.compare(self._baseline, new.snapshot(), versions)
-        nothing = self._comparer.compare(self._baseline, self._baseline)
+        nothing = self._comparer.compare(self._baseline, self._baseline, {})
         return dataclasses.replace(
             nothing,
             verdict="changes",
