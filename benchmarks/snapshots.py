@@ -31,6 +31,14 @@ def main() -> None:
                 plain, recorded = (min(each[index] for each in times[key]) for key in times)
                 print(f"{name}: {plain:.2f} s, {recorded:.2f} s recorded ({clock} time)")
             print(f"{name}: {path.stat().st_size / 1e6:.1f} MB")
+        for count in (100, 1000):
+            layers = [torch.nn.Linear(8, 8) for _ in range(count)]
+            start = time.process_time()
+            with rfpad.snapshot(path):
+                x = torch.ones(1, 8)
+                for layer in layers:
+                    x = layer(x)
+            print(f"{count} layers, called directly: {time.process_time() - start:.2f} s")
         model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh())
         for steps in (2_000, 10_000):
             tracemalloc.start()

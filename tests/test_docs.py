@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from docs.generate import GENERATED
-from tests.support.manual import FENCE, matches_in_any_order, run_page
+from tests.support.manual import FENCE, examples_of, matches_in_any_order, run_page
 from tests.support.shared import ROOT, unavailable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -28,8 +28,17 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     run_page(page, ROOT / "examples", tmp_path, monkeypatch)
 
 
+def changed_released_pages():
+    """The released pages whose examples are not those of a later page, which runs anyway."""
+    seen = {examples_of(page) for page in PAGES}
+    for page in sorted(RELEASED.glob("*/*.txt"), reverse=True):
+        if examples_of(page) not in seen:
+            seen.add(examples_of(page))
+            yield page
+
+
 @pytest.mark.parametrize(
-    "page", sorted(RELEASED.glob("*/*.txt")), ids=lambda page: str(page.relative_to(RELEASED))
+    "page", list(changed_released_pages()), ids=lambda page: str(page.relative_to(RELEASED))
 )
 def test_the_examples_of_a_released_manual_still_run(page, tmp_path, monkeypatch):
     """Each file holds the code blocks of one page, exactly as they were released."""

@@ -67,6 +67,8 @@ class Capture:
         self.frameworks: list[Framework] = []
         self.on_framework: Callable[[], object] = lambda: None
         """It is called when a framework has been imported."""
+        self.aside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """It encloses the capture's own calls of a model's methods."""
 
     @contextlib.contextmanager
     def running(self, *packages: str) -> Iterator[None]:
@@ -106,10 +108,11 @@ class Capture:
         if parent is not None and id(module) in names:
             model = parent.model
         else:
-            model, name = self.place_of(framework, module, may_search=parent is None)
+            with self.aside():
+                model, name = self.place_of(framework, module, may_search=parent is None)
+                inside = dict(framework.named_modules(module))
             if parent is None and self._model is not None and model is not self._model:
                 return run()
-            inside = dict(framework.named_modules(module))
             if parent is not None and model is not parent.model:
                 if len(inside) == 1:
                     return run()  # a layer made on the spot counts as its caller's own code

@@ -21,6 +21,15 @@ def matches_in_any_order(expected, output):
     return all(matches(f"...{line}\n...", output) for line in expected.splitlines())
 
 
+def examples_of(page):
+    """The language, the title and the code of each block that is run or saved."""
+    return tuple(
+        (language, info, code)
+        for language, info, code in FENCE.findall(page.read_text())
+        if language in ("python", "console", "toml") or "title=" in info
+    )
+
+
 def run_console(block, is_expected):
     for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
         program, *arguments = shlex.split(command)
@@ -43,7 +52,7 @@ def run_page(page, examples, tmp_path, monkeypatch, is_expected=matches):
     )
     monkeypatch.setattr("rfpad.histories.HISTORIES", sys.modules["rfpad.histories.base"].HISTORIES)
     namespace = {"__name__": "__main__"}
-    for language, info, code in FENCE.findall(page.read_text()):
+    for language, info, code in examples_of(page):
         if title := re.search(r'title="(.*)"', info):
             (tmp_path / title[1]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / title[1]).write_text(code)

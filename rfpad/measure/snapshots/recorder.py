@@ -62,7 +62,7 @@ def install(process: Process, _: object) -> None:
     process.undo.enter_context(watching_files(process))
     of_methods = process.undo.enter_context(contextlib.ExitStack())
     of_methods.enter_context(methods.watching_methods(recorder))
-    recorder.capture.on_framework = methods.start
+    recorder.capture.on_framework, recorder.capture.aside = methods.start, methods.paused
     process.undo.enter_context(recorder.capture.running())
     process.after_fork(recorder.start_again)
     process.at_end(recorder.finish)

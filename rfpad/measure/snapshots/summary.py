@@ -81,12 +81,13 @@ def summarize(array: Array, buckets: int, *, is_result: bool = False) -> Summary
     if cells.size <= 2 * buckets:
         digest.update(cells.data)
         return Summary(digest.hexdigest()[:24], cells.copy())
-    sample, sketch = cells.take(_sample_places(cells.size, buckets // 2)), np.zeros(buckets)
+    sketch = np.zeros(buckets)
     bits, described = np.uint32 if cells.itemsize == 4 else np.uint64, (_NO_OUTLIERS, 0.0)
     with np.errstate(all="ignore"):
         for start, chunk in _chunks(cells, buckets):
             digest.update(np.add.reduce(chunk.view(bits), dtype=np.uint32))
             _add_to_buckets(sketch, chunk, start)
+        sample = cells.take(_sample_places(cells.size, buckets // 2))  # They are in the cache now.
         if not np.maximum.reduce(abs(sketch)) < _HUGE / 10:
             sketch, outliers = np.zeros(buckets), _Outliers()
             for start, chunk in _chunks(cells, buckets):
