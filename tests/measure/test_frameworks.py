@@ -99,7 +99,8 @@ def test_the_outputs_of_an_onnx_runtime_session_are_compared(tmp_path, use):
 
     assert compare_runs(tmp_path, run(0.5), run(0.5)).verdict == "same"
     report = compare_runs(tmp_path, run(0.5), run(0.25))
-    assert (report.verdict, report.module, report.weights) == ("changes", "", ("model file",))
+    node = "" if use is run_bound else "y"  # A binding does not show its inputs.
+    assert (report.verdict, report.module, report.weights) == ("changes", node, ("model file",))
 
 
 @pytest.mark.usefixtures("tensorflow_hidden")

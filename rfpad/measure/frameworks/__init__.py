@@ -3,6 +3,7 @@
 ADAPTERS = {
     "torch": "rfpad.measure.frameworks.in_torch",
     "keras": "rfpad.measure.frameworks.in_keras",
+    "tf_keras": "rfpad.measure.frameworks.in_tf_keras",
     "returnn.frontend": "rfpad.measure.frameworks.in_returnn",
     "onnxruntime": "rfpad.measure.frameworks.in_onnxruntime",
 }

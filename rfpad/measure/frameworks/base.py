@@ -57,6 +57,8 @@ class Framework:
 
     has_masks = False
     """Whether its tensors can carry a mask."""
+    is_channels_last = False
+    """Whether its layers usually hold the channels on the last axis."""
     packages: tuple[str, ...] = ()
     """The packages that define the framework's own layers."""
     separator = "."
@@ -114,11 +116,17 @@ class Framework:
                 continue
             parts = value if type(value) in (tuple, list) else (value,)
             kinds = set(map(type, parts))
+            if tuple in kinds or list in kinds:  # such as a pair of paddings for each axis
+                kinds = {kind for part in parts for kind in _kinds_in(part)}
             if kinds and kinds <= {bool, int, float, str}:
                 text = repr(list(parts) if parts is value else value)[:_LONGEST_OPTION]
                 is_own = str not in kinds or name in _own_options(type(module), self.packages)
                 options[name] = text if is_own else concealed(text)
         return options
+
+
+def _kinds_in(value: Any) -> set[type]:
+    return set(map(type, value)) if type(value) in (tuple, list) else {type(value)}
 
 
 def concealed(text: str) -> str:

@@ -51,5 +51,9 @@ def encode_summary(summary: Summary) -> dict[str, Any]:
     return fields
 
 
+def encode_grid(grid: Array) -> str:
+    return _encoded(grid.astype("<f4", copy=False))
+
+
 def _encoded(array: Array) -> str:
     return base64.b64encode(array.astype(f"<f{array.itemsize}", copy=False).data).decode()

@@ -38,6 +38,12 @@ def behaviors() -> list[str]:
     return found
 
 
+def behavior_of(module: object) -> str:
+    """The behavior of one of rfpad's own layers, or else no text."""
+    is_own = type(module).__module__.startswith("rfpad.")
+    return str(getattr(module, "behavior", "")) if is_own else ""
+
+
 def random_states(frameworks: Iterable[Framework]) -> dict[str, str]:
     """For each global generator that may have been used, what tells its seed from another."""
     states = {each.packages[0]: state for each in frameworks if (state := each.random_state())}

@@ -51,6 +51,7 @@ class _Outermost:
 class _Running:
     outermost: _Outermost
     depth: int
+    framework: Framework
     inputs: Numbers | None = None
     """None for a call that is not recorded."""
 
@@ -102,10 +103,10 @@ class Recorder:
 
     def enter(self, call: ModuleCall, inputs: Callable[[], Values]) -> None:
         if call.parent is None:
-            call.state = running = _Running(self._begin(methods.pause()), 0)
+            call.state = running = _Running(self._begin(methods.pause()), 0, call.framework)
         else:
             outer = call.parent.state
-            call.state = running = _Running(outer.outermost, outer.depth + 1)
+            call.state = running = _Running(outer.outermost, outer.depth + 1, call.framework)
         with self._guarded(call.name):
             is_detailed = self._writer.size <= DETAILED_BYTES
             if not running.depth:
@@ -132,6 +133,8 @@ class Recorder:
             options = {} if running.outermost.is_brief else call.framework.options(call.module)
             kind = type(call.module).__name__
             fields: dict[str, Any] = {"name": call.name, "kind": kind, "options": options}
+            if behavior := environment.behavior_of(call.module):
+                fields["behavior"] = behavior
             if not running.depth:
                 fields["may_draw"] = (
                     running.outermost.random_position != call.framework.random_position()
@@ -150,7 +153,7 @@ class Recorder:
             model, name = self.capture.place_of(call.framework, call.module)
             self._weights.follow(call.framework, model)
             number = call.numbers[self] if has_steps else self._begin(None).number
-            running = _Running(_Outermost(number, self._writer), 0)
+            running = _Running(_Outermost(number, self._writer), 0, call.framework)
             if self._writer.size <= RECORDED_BYTES:
                 given = self.capture.read(call.arguments, is_shallow=True)
                 running.inputs = self._inner_numbers(given, running)
@@ -165,7 +168,7 @@ class Recorder:
                 f"an empty {type(value).__name__}"
             )
             self._kept += 1
-            if numbers := self._writer.results(values):
+            if numbers := self._writer.results(values, is_sorted=True):
                 self._writer.write("kept", name=name, values=numbers)
 
     def finish(self) -> None:
@@ -223,11 +226,18 @@ class Recorder:
             numbers = {}
             for path, value in outputs.items():
                 numbers[path] = value and writer.tensor(
-                    value, ACTIVATION_BUCKETS, outermost.masks.by_argument(value), is_result=True
+                    value,
+                    ACTIVATION_BUCKETS,
+                    outermost.masks.by_argument(value),
+                    is_result=True,
+                    is_sorted=True,
                 )
                 numbers |= writer.mask_beside(path, value)
             fields.update(
-                weights=outermost.weights, is_brief=outermost.is_brief, method=outermost.method
+                weights=outermost.weights,
+                is_brief=outermost.is_brief,
+                method=outermost.method,
+                framework=running.framework.packages[0],
             )
         writer.write(
             "call",
@@ -250,7 +260,13 @@ class Recorder:
             # One layer's output is the next one's input.
             key = value.revision, masks.count
             if value.revision is None or key not in known:
-                known[key] = self._writer.tensor(value, ACTIVATION_BUCKETS, masks.together(value))
+                known[key] = self._writer.tensor(
+                    value,
+                    ACTIVATION_BUCKETS,
+                    masks.together(value),
+                    is_sorted=not running.depth,
+                    is_channels_last=running.framework.is_channels_last,
+                )
             numbers[path] = known[key]
             numbers |= self._writer.mask_beside(path, value)
         return numbers

@@ -1,13 +1,15 @@
 """The lines of a snapshot file. Each refers to earlier tensors and tables by their numbers."""
 
 import base64
-from typing import Annotated, Any, Literal
+import math
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt
 
 from rfpad.measure.frameworks.base import Array
+from rfpad.measure.snapshots.axes import Order, grid_shape, natural_order
 from rfpad.measure.snapshots.summary import Summary
 
 _Numbers = dict[str, NonNegativeInt | None]
@@ -30,6 +32,10 @@ class _SummaryFields(_Record, frozen=True):
     outliers: tuple[str, _Size] | None = None
     exact: str = ""
     compressed: dict[int, str] = {}
+
+
+def _decode_grid(stored: Any) -> Array:
+    return _decoded(stored, "<f4")
 
 
 def _decoded(text: str, dtype: str) -> Array:
@@ -70,6 +76,18 @@ class TensorRecord(_Record, frozen=True):
     """The summary of those real cells."""
     by_argument: dict[str, tuple[str, _StoredSummary]] = {}
     """The same two for each argument that would make some cells padding, if it were a mask."""
+    turned: tuple[tuple[Order, _StoredSummary], ...] = ()
+    """The summary of a large tensor with its axes in other orders."""
+    grid: Annotated[Array, pydantic.PlainValidator(_decode_grid)] | None = None
+    """The grid of a large weight with several axes."""
+
+    @pydantic.model_validator(mode="after")
+    def _fits_its_shape(self) -> Self:
+        if any(tuple(sorted(order)) != natural_order(self.shape) for order, _ in self.turned) or (
+            self.grid is not None and self.grid.size != math.prod(grid_shape(self.shape))
+        ):
+            raise ValueError("a tensor's axes do not fit its shape")
+        return self
 
 
 class WeightsRecord(_Record, frozen=True):
@@ -102,6 +120,10 @@ class CallRecord(_Record, frozen=True):
     """Whether this is a method such as `generate`. The calls that it made stand before it."""
     method: NonNegativeInt | None = None
     """The `outermost` of the method that made this call."""
+    framework: str = ""
+    """The package of an outermost call's module. Format 1 does not have it."""
+    behavior: str = ""
+    """That of one of rfpad's own layers."""
 
 
 class ValuesRecord(_Record, frozen=True):

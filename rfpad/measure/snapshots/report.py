@@ -55,6 +55,10 @@ class CompareReport:
         verdict: `"same"`, `"changes"` or `"unknown"`.
         module: The first module whose output differs although its inputs do not, named as in the
             new model's `named_modules()`. The model itself is `""`. It is None if there is none.
+        old_module: Its partner in the old run. In a port it may have another name.
+        old_kind: The class of `old_module`.
+        is_port: Whether the models of the two runs belong to different frameworks.
+        explanation: For a port, lines on why `module` differs and on what to write.
         error: The Euclidean norm of the change in that output, as a share of the old output's. It
             is infinite if the shape changed or a NaN appeared. Without a `module`, it is the change
             in `result`.
@@ -90,6 +94,10 @@ class CompareReport:
 
     verdict: Literal["same", "changes", "unknown"]
     module: str | None
+    old_module: str | None
+    old_kind: str | None
+    is_port: bool
+    explanation: tuple[str, ...]
     error: float
     cause: str | None
     kind: str | None
@@ -121,17 +129,23 @@ class CompareReport:
                 self.cause == "computation"
                 and self.kind
                 and len(self.layers) > 1
-                and not self.options
+                and not (self.options or self.is_port)
             ):
                 lines.append(
                     "  Its weights are the same, and so are the inputs that both runs pass."
                 )
         if self.verdict == "changes":
+            if self.is_port and self.old_module is not None:
+                partner = title(self.old_module, self.old_kind or "")
+                lines.insert(1, f"  Its partner on the old side is {partner}.")
             lines += [
                 f"  Its {n} was {old}, and is {new}." for n, (old, new) in self.options.items()
             ]
+            lines += [f"  {text}".rstrip() for text in self.explanation]
             lines += [f"  Also, {text}." for text in self.differences[not is_in_model :]]
         lines += [f"  {sentence}" for sentence in (*self.doubts, *self.notes)]
+        if self.is_port and self.verdict == "same":
+            lines.append("  Across frameworks, only returned and kept values are compared.")
         if self.skipped:
             lines.append(f"  Skipped: {_some(self.skipped)}.")
         differences = {

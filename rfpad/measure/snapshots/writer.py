@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rfpad.measure.frameworks.base import Array, CapturedTensor
-from rfpad.measure.snapshots.encoding import Numbers, encode_summary, line
+from rfpad.measure.snapshots.axes import grid_of, other_orders, turned
+from rfpad.measure.snapshots.encoding import Numbers, encode_grid, encode_summary, line
 from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS, WEIGHT_BUCKETS, Summary, summarize
 from rfpad.measure.values import TEXT, Values
 
@@ -56,14 +57,18 @@ class RecordWriter:
                 text = f"{path!a}{value.array.shape}{summary.digest}{summary.exact}"
                 self.further_digest.update(text.encode())
 
-    def results(self, values: Values, buckets: int = ACTIVATION_BUCKETS) -> Numbers:
+    def results(
+        self, values: Values, buckets: int = ACTIVATION_BUCKETS, *, is_sorted: bool = False
+    ) -> Numbers:
         """Write the tensors of a result, and return their numbers."""
         if not self.has_room_for(values):
             self.add_to_digest(values)
             return {"": None} if None in values.values() else {}
         numbers: Numbers = {}
         for path, value in values.items():
-            numbers[path] = value and self.tensor(value, buckets, is_result=True)
+            numbers[path] = value and self.tensor(
+                value, buckets, is_result=True, is_sorted=is_sorted
+            )
             numbers |= self.mask_beside(path, value)
         return numbers
 
@@ -80,8 +85,13 @@ class RecordWriter:
         masks: Mapping[str, Array] | None = None,
         *,
         is_result: bool = False,
+        is_sorted: bool = False,
+        is_channels_last: bool = False,
     ) -> int:
-        """Write a tensor's record, unless an equal one was written lately, and give its number."""
+        """Write a tensor's record, unless an equal one was written lately, and give its number.
+
+        `is_sorted` and `is_channels_last` choose the `other_orders` that it is summarized in.
+        """
 
         def summary_of(cells: Array) -> Summary:
             summary = summarize(cells, buckets, is_result=is_result)
@@ -94,15 +104,24 @@ class RecordWriter:
         masks, whole = masks or {}, summary_of(value.array)
         own = None if value.mask is None or value.mask.all() else value.mask
         digests = {name: _mask_digest(mask) for name, mask in masks.items()}
-        cells = value.array.shape, value.dtype, whole.digest, whole.exact, bool(whole.compressed)
-        key = *cells, None if own is None else _mask_digest(own), *digests.items()
+        shape, is_large = value.array.shape, bool(whole.sketch.size)
+        orders = other_orders(
+            shape, is_sorted=is_sorted and is_large, is_channels_last=is_channels_last and is_large
+        )
+        cells = shape, value.dtype, whole.digest, whole.exact, bool(whole.compressed)
+        key = *cells, orders, None if own is None else _mask_digest(own), *digests.items()
         if key not in self._recent:
             fields: dict[str, Any] = {"whole": encode_summary(whole)}
             if own is not None:
                 fields.update(mask=_mask_digest(own), real=real_part(own))
             if masks:
                 fields["by_argument"] = {n: (digests[n], real_part(masks[n])) for n in masks}
-            self.write("tensor", shape=value.array.shape, dtype=value.dtype, **fields)
+            if orders:
+                summaries = (encode_summary(summary_of(turned(value.array, o))) for o in orders)
+                fields["turned"] = list(zip(orders, summaries, strict=True))
+            if is_large and buckets == WEIGHT_BUCKETS and len(shape) > 1 and "float" in value.dtype:
+                fields["grid"] = encode_grid(grid_of(value.array))
+            self.write("tensor", shape=shape, dtype=value.dtype, **fields)
             self._recent[key] = self._tensor_count
             self._tensor_count += 1
             if len(self._recent) > _REMEMBERED_TENSORS:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from rfpad.core.axes import GlobalAxis, SlidingAxis
 from rfpad.core.plan import PastLength, Plan
-from rfpad.upgrade.prover.move import Move
 from rfpad.upgrade.prover.proof import PlanDifference
 from rfpad.upgrade.prover.receptive_field import OutputPosition, axis_plan, fold
 
@@ -21,12 +20,14 @@ _Row = tuple[int, list[str], str]
 """A window: where it starts, what it holds, and a note."""
 
 
-def draw(move: Move, difference: PlanDifference, labels: tuple[str, str]) -> list[str]:
+def draw(
+    plans: tuple[Plan, Plan], difference: PlanDifference, labels: tuple[str, str]
+) -> list[str]:
     """Draw the windows of the axis that differs. Return no lines if they would be too wide."""
-    plans = move.plans()
     index = _axis_to_draw(plans, difference)
     position = difference.positions[index]
-    if position.size > _WIDEST or any(window.span > _WIDEST for window in move.layer.windows):
+    spans = (axis.window.span for axis in plans[0].axes if not isinstance(axis, GlobalAxis))
+    if max([position.size, *spans]) > _WIDEST:
         return []
     if plans[0].op == "conv_transpose":
         return _draw_transposed(plans, index, position, labels)
@@ -42,7 +43,7 @@ def draw(move: Move, difference: PlanDifference, labels: tuple[str, str]) -> lis
     if high - low > 2 * _WIDEST:
         return []
 
-    title = "input" if move.layer.rank == 1 else f"axis {index}"
+    title = "input" if len(plans[0].axes) == 1 else f"axis {index}"
     width = max(map(len, (title, *labels))) + 3
     header = [_cell(at, position) if 0 <= at < position.size else "." for at in range(low, high)]
     lines = [f"{title:{width}} {' '.join(header)}"]

@@ -180,7 +180,7 @@ def _proof_blocks(move: Move) -> list[list[str]]:
         for name, y in arrays[-2:]:
             fact = f"y has shape {list(y.shape)}" if is_resized else f"y{list(at)} = {y[at]:g}"
             proof.append(f"  {name:{width}}{fact}")
-    drawing = [f"    {line}" for line in draw(witness.move, witness.difference, labels)]
+    drawing = [f"    {line}" for line in draw(witness.move.plans(), witness.difference, labels)]
     return [block for block in (drawing, [f"  {line}" for line in proof]) if block]
 
 

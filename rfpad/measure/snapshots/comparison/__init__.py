@@ -5,6 +5,12 @@ from collections.abc import Mapping
 
 from rfpad.measure.snapshots.comparison.calls import Blame, CallComparison
 from rfpad.measure.snapshots.comparison.files import compare_files, doubts_about_caches
+from rfpad.measure.snapshots.comparison.ports import (
+    LayoutTolerance,
+    PortComparison,
+    is_port,
+    keeps_what_was_written,
+)
 from rfpad.measure.snapshots.comparison.rules import Findings, Names, Noise, Rules
 from rfpad.measure.snapshots.comparison.tensors import (
     capitalized,
@@ -34,7 +40,7 @@ def compare_snapshots(
     versions: Versions | None = None,
 ) -> CompareReport:
     """Compare two runs. `again` is a second run of the old side, which shows what is noise."""
-    comparer = Comparer(Rules(ignore, padding))
+    comparer = Comparer(Rules(ignore, padding), allows_ports=True)
     if again is not None:
         comparer.learn(old, again)
     return comparer.compare(old, new, versions or {})
@@ -43,8 +49,9 @@ def compare_snapshots(
 class Comparer:
     """Compares runs of one program, and remembers what differs even between equal runs."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules, self._noise = rules, Noise()
+    def __init__(self, rules: Rules, *, allows_ports: bool = False) -> None:
+        """Two runs of one program are no port, even if an upgrade has swapped their framework."""
+        self._rules, self._noise, self._allows_ports = rules, Noise(), allows_ports
         self._unrepeatable: list[str] = []
         self._doubts: list[str] = []
         self._again: Snapshot | None = None
@@ -73,12 +80,11 @@ class Comparer:
         }
         found = Findings(self._rules, self._noise, {**packages, **versions}, is_learning)
         found.doubts.update(dict.fromkeys(self._unrepeatable + self._doubts))
+        is_across = self._allows_ports and is_port(old, new)
         for earlier, later in ((old, new), (new, old), (self._again or old, new)):
-            found.doubts.update(dict.fromkeys(doubts_about_caches(earlier.run, later.run)))
-        tolerance = Tolerance(self._rules)
-        calls = CallComparison(found, tolerance)
-        calls.compare(old, new)
-        final_weights = _compare_other_results(found, tolerance, old, new)
+            if not is_across or keeps_what_was_written(earlier, later):
+                found.doubts.update(dict.fromkeys(doubts_about_caches(earlier.run, later.run)))
+        calls, final_weights = (_compare_port if is_across else _compare_runs)(found, old, new)
         _doubt_coverage(found, old, new)
 
         change = found.changes[0] if found.changes else None
@@ -98,7 +104,7 @@ class Comparer:
                 "The run was too long to record the layers of this call. To learn the layer, "
                 "take snapshots of a shorter run that has this call's input."
             ] = None
-        if is_changed and _may_be_random(found, blame):
+        if is_changed and not is_across and _may_be_random(found, blame):
             _note_seeds(found, old, new)
         result = change and change.result
         if calls.blame:
@@ -107,6 +113,10 @@ class Comparer:
         return CompareReport(
             verdict="changes" if is_changed else "unknown" if found.doubts else "same",
             module=blamed.new.record.name if blamed else None,
+            old_module=blamed.old.record.name if blamed else None,
+            old_kind=blamed.old.record.kind if blamed else None,
+            is_port=is_across,
+            explanation=blame.explanation if blame else (),
             error=blame.pair.outputs.error if blame else change.error if change else error,
             cause=blame.cause if blame else change.cause if change else None,
             kind=blamed.new.record.kind if blamed else None,
@@ -131,6 +141,26 @@ class Comparer:
             doubts=tuple(found.doubts)[:_MOST_SENTENCES],
             notes=tuple(found.notes)[:_MOST_SENTENCES],
         )
+
+
+def _compare_runs(
+    found: Findings, old: Snapshot, new: Snapshot
+) -> tuple[CallComparison, list[str]]:
+    tolerance = Tolerance(found.rules)
+    calls = CallComparison(found, tolerance)
+    calls.compare(old, new)
+    return calls, _compare_other_results(found, tolerance, old, new)
+
+
+def _compare_port(
+    found: Findings, old: Snapshot, new: Snapshot
+) -> tuple[CallComparison, list[str]]:
+    """Weights, printed text and files differ between frameworks by their nature."""
+    tolerance = LayoutTolerance(found.rules)
+    calls = PortComparison(found, tolerance)
+    calls.compare(old, new)
+    compare_kept(found, tolerance, old, new)
+    return calls, []
 
 
 def _compare_other_results(

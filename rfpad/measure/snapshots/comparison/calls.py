@@ -54,6 +54,7 @@ class Blame(NamedTuple):
     run: list[Pair]
     """The calls in the order in which they returned. The last is the outermost."""
     dtype: tuple[str, str] | None = None
+    explanation: tuple[str, ...] = ()
 
 
 class CallComparison:
@@ -75,12 +76,12 @@ class CallComparison:
     def compare(self, old: Snapshot, new: Snapshot) -> None:
         runs = outermost_runs(old, new)
         self._is_ordered = not (old.run.is_threaded or new.run.is_threaded)
-        matched = match_runs(*runs, is_ordered=self._is_ordered)
+        matched = self._match_runs(*runs)
         if len(matched) < max(map(len, runs)):
             self._found.doubts[
                 f"The old run made {len(runs[0])} calls of a model and the new run "
-                f"{len(runs[1])}, of which {len(matched)} could be lined up. Run the same script "
-                "in both environments."
+                f"{len(runs[1])}, of which {len(matched)} could be lined up. Make the same calls "
+                "in both runs."
             ] = None
         for index, (before, after) in enumerate(matched):
             record = after.call.record
@@ -93,10 +94,15 @@ class CallComparison:
             if not self.largest or run[-1].outputs.error > self.largest[-1].outputs.error:
                 self.largest = run
 
+    def _match_runs(
+        self, old: list[ModelRun], new: list[ModelRun]
+    ) -> list[tuple[ModelRun, ModelRun]]:
+        return match_runs(old, new, is_ordered=self._is_ordered)
+
     def _compare_outermost(self, old: ModelRun, new: ModelRun) -> tuple[list[Pair], Blame | None]:
         steps = [
             self._compare_run(*pair, {}, is_result=False)
-            for pair in match_runs(old.steps, new.steps, is_ordered=self._is_ordered)
+            for pair in self._match_runs(old.steps, new.steps)
         ]
         inherited = merged(*(step[-1].outputs.rounding for step in steps))
         run = self._compare_run(old, new, inherited, is_result=True)

@@ -1,0 +1,168 @@
+"""Comparing a port or an export with its original, where names, layers and layouts all differ."""
+
+import functools
+import math
+
+from behavior_versions.distance import epsilon
+from rfpad.measure.snapshots.comparison.alignment import digests, match
+from rfpad.measure.snapshots.comparison.calls import Blame, CallComparison, Pair
+from rfpad.measure.snapshots.comparison.ports.flow import Side, find_twins, learn_layouts
+from rfpad.measure.snapshots.comparison.ports.layers import floats, framework_of
+from rfpad.measure.snapshots.comparison.ports.layouts import LayoutTolerance, cells, squeezed
+from rfpad.measure.snapshots.comparison.ports.search import Fault, Search
+from rfpad.measure.snapshots.comparison.tensors import Source, compare_tensors
+from rfpad.measure.snapshots.comparison.tolerance import Gap, RoundingErrors, changes_type, worst
+from rfpad.measure.snapshots.storage import ModelRun, RecordedCall, Snapshot, Tensors
+from rfpad.measure.wording import title
+
+__all__ = ["LayoutTolerance", "PortComparison", "is_port", "keeps_what_was_written"]
+
+
+def is_port(old: Snapshot, new: Snapshot) -> bool:
+    """Whether the models of two runs belong to different frameworks. Format 1 does not say."""
+    before, after = (
+        {framework_of(run.call.record.framework) for run in side.calls} for side in (old, new)
+    )
+    return bool(before and after and before != after and "" not in before | after)
+
+
+def keeps_what_was_written(earlier: Snapshot, later: Snapshot) -> bool:
+    """Whether a kept value could come from the other run's files.
+
+    A port is bound to read such files, for its weights. What its models return is its own work.
+    """
+    written = {digest for file in earlier.files for digest in digests(file.values)}
+    computed = {
+        digest
+        for run in later.calls
+        for tensors in (run.call.inputs, run.call.outputs)
+        for digest in digests(tensors)
+    }
+    return any(not (written - computed).isdisjoint(digests(kept.values)) for kept in later.kept)
+
+
+class PortComparison(CallComparison):
+    """Lines layers up by their values. The verdict rests on the models' results, as ever."""
+
+    _tolerance: LayoutTolerance
+
+    def _match_runs(
+        self, old: list[ModelRun], new: list[ModelRun]
+    ) -> list[tuple[ModelRun, ModelRun]]:
+        if len(old) == len(new):
+            return list(zip(old, new, strict=True))
+        return match(old, new, [_sizes])
+
+    def _compare_outermost(self, old: ModelRun, new: ModelRun) -> tuple[list[Pair], Blame | None]:
+        sides = Side(old), Side(new)
+        learn_layouts(*sides, self._tolerance)
+        rounding = find_twins(*sides, self._tolerance)
+        model = Pair(old.call, new.call, Gap(), self._result_gap(old.call, new.call, rounding), {})
+        search = Search(*sides, self._tolerance, rounding)
+        pairs = search.agreeing_pairs()
+        fault = search.small_fault(pairs)
+        if model.outputs.differs and self.blame is None:
+            fault = self._first_fault(sides, search, model, fault)
+            pairs += search.differing_pairs()
+        elif not model.outputs.differs and not (
+            fault and fault.pair.options and model.outputs.error
+        ):
+            fault = None
+        by_call = {pair.new: pair for pair in (*pairs, *([fault.pair] if fault else []))}
+        run = [by_call[call] for call in sides[1].calls if call in by_call and call is not new.call]
+        run.append(model)
+        if fault is None:
+            return run, Blame("computation", model, run) if model.outputs.differs else None
+        if retyped := _retyped(model):
+            return run, Blame("dtype", model, run, retyped)
+        self.weights.update(dict.fromkeys(fault.weights))
+        cause = "input" if fault.is_in_input else "weights" if fault.weights else "computation"
+        return run, Blame(cause, fault.pair, run, explanation=tuple(fault.sentences))
+
+    def _first_fault(
+        self, sides: tuple[Side, Side], search: Search, model: Pair, small: Fault | None
+    ) -> Fault:
+        if small and small.is_explained:
+            return small
+        fault = search.fault(model)
+        # Only one side may hold the preprocessing, so an input counts if the layers tell nothing.
+        has_start = any(
+            map(sides[1].is_landmark, (t for t in sides[1].tensors() if epsilon(t.dtype)))
+        )
+        if not (fault.is_explained and has_start) and (
+            inputs := _differing_inputs(*sides, has_start)
+        ):
+            self.inputs.update(dict.fromkeys(inputs))
+            return Fault(model, [], is_in_input=True)
+        if (
+            small
+            and not fault.is_explained
+            and fault.pair.outputs.error < 100 * small.pair.outputs.error
+        ):
+            return small
+        return fault
+
+    def _result_gap(self, old: RecordedCall, new: RecordedCall, rounding: RoundingErrors) -> Gap:
+        source = Source(f"the result of {title(new.record.name, new.record.kind)}", new.record.kind)
+        before, after = (self._results(*both) for both in ((old, new), (new, old)))
+        paths = dict(_paired(before, after))
+        before = {paths.get(path, path + "'" * (path in after)): t for path, t in before.items()}
+        judge = functools.partial(self._tolerance.gap, inherited=rounding, is_result=True)
+        gaps = compare_tensors(self._found, source, before, after, judge)
+        for path, gap, a, b in gaps:
+            if not gap.differs and squeezed(a) != squeezed(b):
+                self._found.notes[
+                    f"The axes of {source.title_of(path)} were lined up: its shape was "
+                    f"{list(a.shape)}, and is {list(b.shape)}."
+                ] = None
+        return worst(each.gap for each in gaps)
+
+    def _results(self, call: RecordedCall, other: RecordedCall) -> Tensors:
+        """A mask that travels with a tensor is no result if the other framework has none."""
+        has_masks = any(path.endswith(".mask") for path in other.outputs)
+        return {
+            path: tensor
+            for path, tensor in call.outputs.items()
+            if not self._found.is_ignored(path)
+            if has_masks or not (path.endswith(".mask") and path[:-5] in call.outputs)
+        }
+
+
+def _paired(old: Tensors, new: Tensors) -> list[tuple[str, str]]:
+    """By name, and else in order. Values are not asked, since two results may have been swapped."""
+    is_even = len(old) == len(new)
+    pairs = match(
+        list(old.items()),
+        list(new.items()),
+        [
+            lambda item: item[0] if item[0].strip("[]0123456789") else None,
+            lambda item: item[1] and tuple(sorted(squeezed(item[1]))),
+            lambda _: is_even or None,
+        ],
+    )
+    return [(before[0], after[0]) for before, after in pairs]
+
+
+def _differing_inputs(old: Side, new: Side, has_start: bool) -> list[str]:
+    """The arguments that both models take, with values that the other run has nowhere."""
+    olds, news = (
+        [
+            (name, tensor)
+            for name, tensor in side.model.inputs.items()
+            if tensor and tensor.shape and not side.is_shared(tensor)
+            if epsilon(tensor.dtype) or not has_start  # Masks follow other conventions.
+        ]
+        for side in (old, new)
+    )
+    pairs = match(olds, news, [lambda item: cells(item[1]), lambda _: not has_start or None])
+    return [after[0] for _, after in pairs]
+
+
+def _retyped(model: Pair) -> tuple[str, str] | None:
+    pairs = zip(floats(model.old.outputs), floats(model.new.outputs), strict=False)
+    return next(((old.dtype, new.dtype) for old, new in pairs if changes_type(old, new)), None)
+
+
+def _sizes(run: ModelRun) -> tuple[int, ...]:
+    tensors = (next(iter(side.values()), None) for side in (run.call.inputs, run.call.outputs))
+    return tuple(math.prod(tensor.shape) for tensor in tensors if tensor)

@@ -1,0 +1,385 @@
+"""Finding the layer at which a port parts from the original, and the reason."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from behavior_versions.distance import AMPLIFICATION, epsilon
+from rfpad.measure.snapshots.comparison.alignment import match
+from rfpad.measure.snapshots.comparison.calls import Pair
+from rfpad.measure.snapshots.comparison.ports import options, weights
+from rfpad.measure.snapshots.comparison.ports.flow import Side
+from rfpad.measure.snapshots.comparison.ports.layers import ONNX, WINDOWED, Layer, Stage, floats
+from rfpad.measure.snapshots.comparison.ports.layouts import APART, LayoutTolerance, cells, squeezed
+from rfpad.measure.snapshots.comparison.ports.reason import Reason
+from rfpad.measure.snapshots.comparison.ports.windows import differing_windows
+from rfpad.measure.snapshots.comparison.tolerance import Agreement, Gap, RoundingErrors
+from rfpad.measure.snapshots.records import TensorRecord
+from rfpad.measure.snapshots.storage import RecordedCall
+from rfpad.measure.wording import title
+
+_LOOK_AHEAD = 4
+
+
+class Fault(NamedTuple):
+    pair: Pair
+    sentences: list[str]
+    weights: tuple[str, ...] = ()
+    is_explained: bool = False
+    is_in_input: bool = False
+
+
+class Search:
+    def __init__(
+        self, old: Side, new: Side, judge: LayoutTolerance, rounding: RoundingErrors
+    ) -> None:
+        self._old, self._new, self._judge, self._rounding = old, new, judge, rounding
+
+    def agreeing_pairs(self) -> list[Pair]:
+        """Each layer of the new side whose output the old side has too, with its partner."""
+        old, new, pairs = self._old, self._new, []
+        for layer in new.layers.values():
+            twins = new.twins.get(layer.outputs[0].whole.digest, [])
+            makers = [(m, t.gap) for t in twins if (m := old.maker.get(t.tensor.whole.digest))]
+            if makers:
+                maker, gap = next((m for m in makers if m[0].family == layer.family), makers[0])
+                given = (new.twins.get(tensor.whole.digest) for tensor in layer.inputs)
+                inputs = max((t[0].gap for t in given if t), key=lambda g: g.error, default=APART)
+                pairs.append(Pair(maker.call, layer.call, inputs, gap, {}))
+        return pairs
+
+    def differing_pairs(self) -> list[Pair]:
+        """A guess at the partners of the other layers, to show how the error grows."""
+        sides = [
+            [side.layers[call] for call in side.unsettled(may_guess=True) if call in side.layers]
+            for side in (self._old, self._new)
+        ]
+        partners = match(*sides, [lambda layer: (layer.family, cells(layer.outputs[0]))])
+        return [self._pair(old, new) for old, new in partners if new.family != "view"]
+
+    def small_fault(self, agreeing: list[Pair]) -> Fault | None:
+        """A layer whose error is within the tolerance, but far more than it was given."""
+        unexplained, largest = None, 0.0
+        for pair in agreeing:
+            old, new = self._old.layers[pair.old], self._new.layers[pair.new]
+            error, least = pair.outputs.error, 16 * epsilon(new.outputs[0].dtype)
+            if error > max(least, 4 * pair.inputs.error) and old.family == new.family:
+                pair = pair._replace(outputs=pair.outputs._replace(agreement=Agreement.DIFFERENT))
+                if reason := next(self._reasons(Stage(old), Stage(new)), None):
+                    pair = pair._replace(options=dict(reason.options))
+                    return Fault(pair, reason.sentences, reason.weights, is_explained=True)
+                if error > max(10 * least, AMPLIFICATION * largest):
+                    unexplained = unexplained or Fault(pair, [])
+            largest = max(largest, error)
+        return unexplained
+
+    def fault(self, model: Pair) -> Fault:
+        """The first layer that differs although its inputs do not."""
+        if starts := self._first_partners():
+            return self._explained(*starts)
+        if fault := self._reordered_result():
+            return fault
+        starts_at = [self._first_unsettled(side) for side in (self._old, self._new)]
+        if None in starts_at:
+            return self._one_sided(*starts_at, model)
+        before, after = (call for call in starts_at if call)
+        old, new = self._old.layers.get(before), self._new.layers.get(after)
+        if old and new:
+            stages = Stage.starting_at(old), Stage.starting_at(new)
+            if _are_alike(*stages) and (reason := next(self._reasons(*stages), None)):
+                return self._fault(reason, stages)
+        return self._in_unseen_code(before, after)
+
+    def _first_partners(self) -> tuple[Layer, Layer] | None:
+        """The first two layers, one on each side, that get a shared tensor and return none."""
+        old, new = self._old, self._new
+        waiting = collections.defaultdict(list)
+        for layer, landmarks in _starts(old):
+            for digest in landmarks:
+                waiting[digest].append(layer)
+        likely = {*old.unsettled(may_guess=True), *new.unsettled(may_guess=True)}
+        for layer, landmarks in _starts(new):
+            twins = (twin.tensor.whole.digest for d in sorted(landmarks) for twin in new.twins[d])
+            partners = [partner for digest in twins for partner in waiting.get(digest, ())]
+            if partners := [p for p in partners if p.call in likely or layer.call in likely]:
+                stage = Stage.starting_at(layer)
+                return max(partners, key=lambda p: _likeness(Stage.starting_at(p), stage)), layer
+        return None
+
+    def _explained(self, old: Layer, new: Layer) -> Fault:
+        # An idle layer, such as a norm that got no weights, still agrees with its input.
+        new = _idle_before(self._new, new, old) or new
+        old = _idle_before(self._old, old, new) or old
+        stages = before, after = Stage.starting_at(old), Stage.starting_at(new)
+        if before.core.family != after.core.family:
+            return self._of_other_kinds(before, after)
+        if fault := self._reordered_input(before, after):
+            return fault
+        if reason := next(self._reasons(before, after), None):
+            return self._fault(reason, stages)
+        if weights.is_folded(before, after):
+            return self._folded(before, after)
+        return Fault(self._pair(old, new), [])
+
+    def _reasons(self, old: Stage, new: Stage) -> Iterator[Reason]:
+        if old.core.family in WINDOWED:
+            yield from differing_windows(old, new)
+        yield from options.differing_options(old.core, new.core)
+        yield from weights.differing_weights(old, new)
+        if old.core.family not in ("activation", "recurrent"):
+            yield from options.built_in_activations(old, new)
+
+    def _folded(self, old: Stage, new: Stage) -> Fault:
+        """One side has a batch norm, and the other has it in the weights of the layer before."""
+        is_norm = weights.have_one_kernel(old, new)
+        before, after = (
+            stage.norm if is_norm and stage.norm else stage.core for stage in (old, new)
+        )
+        if reason := next(options.lone_training(before, after), None):
+            return self._fault(reason, (old, new))
+        side, norm, folded = ("old", old.norm, new) if old.norm else ("new", new.norm, old)
+        assert norm is not None
+        sentences = [
+            f"Only the {side} side has {norm.title}. The other side must have folded it into the "
+            f"weights of {folded.core.title}."
+        ]
+        if is_norm:
+            sentences.append(
+                "The kernels agree but for a factor in each channel. That leaves these factors and "
+                "the bias, which come from the norm's weights and epsilon."
+            )
+        pair = self._pair(old.core, new.core)
+        return Fault(pair._replace(old=old.core.call, new=after.call), sentences)
+
+    def _of_other_kinds(self, old: Stage, new: Stage) -> Fault:
+        pair = self._pair(old.core, new.core)
+        if reason := next(options.lone_training(old.core, new.core), None):
+            return self._fault(reason, (old, new))
+        if _comes_later(new, old):
+            sentence = f"The old side runs {old.core.title} before it, and the new side does not."
+            return Fault(pair, [sentence], is_explained=True)
+        if _comes_later(old, new):
+            sentence = f"The old side has no such layer before {old.core.title}."
+            return Fault(pair, [sentence], is_explained=True)
+        sentences = [f"The old side gives the same input to {old.core.title}."]
+        if ONNX in (old.core.framework, new.core.framework):
+            sentences.append("If several nodes stand for one layer, any of them may be the cause.")
+        return Fault(pair, sentences)
+
+    def _reordered_input(self, old: Stage, new: Stage) -> Fault | None:
+        """Both layers get the same values, but not in the same order."""
+        if old.pad or new.pad or not len(old.core.inputs) == len(new.core.inputs) == 1:
+            return None
+        before, after = old.core.inputs[0], new.core.inputs[0]
+        gap = self._judge.gap(before, after, self._rounding)
+        # Weights in another order could make up for it.
+        may_be_meant = weights.weights_of(new) and not weights.have_one_kernel(old, new)
+        if gap.error < 0.01 or math.isinf(gap.error) or may_be_meant:
+            return None
+        pair = Pair(old.core.call, new.core.call, gap, gap, {})
+        return self._reordered(pair, before, after, f"the input of {new.core.title}")
+
+    def _reordered_result(self) -> Fault | None:
+        old, new = self._old, self._new
+        for before, after in zip(
+            floats(old.model.outputs), floats(new.model.outputs), strict=False
+        ):
+            gap = self._judge.gap(before, after, self._rounding, is_result=True)
+            origins = {t.whole.digest for t in _viewed(old, before)}
+            twins = [
+                twin for t in _viewed(new, after) for twin in new.twins.get(t.whole.digest, ())
+            ]
+            is_shared = any(twin.tensor.whole.digest in origins for twin in twins)
+            if is_shared and gap.differs and gap.error > 0.01:
+                pair = Pair(old.model, new.model, Gap(), gap, {})
+                return self._reordered(pair, before, after, "the result")
+        return None
+
+    def _reordered(self, pair: Pair, before: TensorRecord, after: TensorRecord, what: str) -> Fault:
+        old, new = _reshaper(self._old, before), _reshaper(self._new, after)
+        sentences = [f"Both sides have the same values in {what}, in another order."]
+        if before.shape != after.shape:
+            sentences[0] += f" Its shape was {list(before.shape)}, and is {list(after.shape)}."
+        sources = [
+            t
+            for side, end in ((self._old, before), (self._new, after))
+            for t in _viewed(side, end)[-1:]
+        ]
+        if len(after.shape) < len(sources[1].shape) and (order := _order_of(*sources)):
+            sentences.append(
+                f"The old side flattens a tensor of shape {list(sources[0].shape)}, and the new "
+                f"side one of {list(sources[1].shape)}. Put its axes in the order {order} first, "
+                f"as x.permute{order} does in torch."
+            )
+        is_input = not new and any(
+            after.whole.digest == t.whole.digest for t in floats(self._new.model.inputs)
+        )
+        if is_input:
+            sentences.append(
+                "Move the input's axes with a transpose, and keep height before width."
+            )
+        old_call = old.call if old else pair.old.parent or pair.old
+        new_call = new.call if new else pair.new.parent or pair.new
+        pair = pair._replace(old=old_call, new=new_call, inputs=Gap())
+        return Fault(pair, sentences, is_explained=True, is_in_input=is_input)
+
+    def _first_unsettled(self, side: Side) -> RecordedCall | None:
+        for call in side.unsettled(may_guess=True):
+            layer = side.layers.get(call)
+            if layer is None or layer.framework != ONNX:
+                if layer is None or layer.family != "view" or not side.landmarks_before(layer):
+                    return call
+            elif layer.family != "view" and layer.inputs and side.landmarks_before(layer):
+                return call
+        return None
+
+    def _one_sided(self, old: RecordedCall | None, new: RecordedCall | None, model: Pair) -> Fault:
+        """One side goes on where the other ends."""
+        last = new or old
+        if last is None or last.children or last.parent is None:
+            return Fault(model, [])
+        side = "new" if new else "old"
+        sentence = f"Only the {side} side goes on with {title(last.record.name, last.record.kind)}."
+        return Fault(model._replace(old=old or model.old, new=new or model.new), [sentence])
+
+    def _in_unseen_code(self, before: RecordedCall, after: RecordedCall) -> Fault:
+        """On one side at least, the difference starts in code between the layers."""
+        sentences, holders = [], []
+        for name, side, call in (("old", self._old, before), ("new", self._new, after)):
+            layer = side.layers.get(call)
+            if layer and call.parent and not side.landmarks_before(layer):
+                holders.append(call.parent)
+                holder = title(call.parent.record.name, call.parent.record.kind)
+                sentences.append(
+                    f"On the {name} side, it starts in the code of {holder} that computes the "
+                    f"input of {layer.title}."
+                )
+            else:
+                holders.append(call)
+                if layer and layer.framework == ONNX:
+                    sentences.append(
+                        f"On the {name} side, it starts at {layer.title} or in a node that follows."
+                    )
+        gaps = [self._gap(before, after), self._gap(*holders)]
+        gap = next((gap for gap in gaps[::-1] if math.isfinite(gap.error)), self._next_gap(after))
+        return Fault(Pair(holders[0], holders[1], Gap(), gap, {}), sentences)
+
+    def _next_gap(self, call: RecordedCall) -> Gap:
+        return next((pair.outputs for pair in self.differing_pairs()), APART)
+
+    def _fault(self, reason: Reason, stages: tuple[Stage, Stage]) -> Fault:
+        pair = self._pair(stages[0].core, stages[1].core)
+        pair = pair._replace(old=reason.old.call, new=reason.new.call, options=dict(reason.options))
+        return Fault(pair, reason.sentences, reason.weights, is_explained=True)
+
+    def _pair(self, old: Layer, new: Layer) -> Pair:
+        """Measure two layers where their outputs stand for the same thing."""
+        before, after = Stage.starting_at(old), Stage.starting_at(new)
+        ends = []
+        for stage, other in ((before, after), (after, before)):
+            end = stage.norm if stage.norm and not other.norm else stage.bias or stage.core
+            is_built_in = other.core.option("activation", "linear") != "linear"
+            ends.append((stage.activation if is_built_in and stage.activation else end).call)
+        return Pair(before.core.call, after.core.call, Gap(), self._gap(*ends), {})
+
+    def _gap(self, old: RecordedCall, new: RecordedCall) -> Gap:
+        pairs = zip(floats(old.outputs)[:1], floats(new.outputs), strict=False)
+        return next((self._judge.loose_gap(a, b, self._rounding) for a, b in pairs), APART)
+
+
+def _starts(side: Side) -> Iterator[tuple[Layer, set[str]]]:
+    """The unsettled layers that get a shared tensor, and nothing from another unsettled one."""
+    tainted: set[Layer] = set()
+    for call in side.unsettled(may_guess=False):
+        if layer := side.layers.get(call):
+            is_tainted = not tainted.isdisjoint(layer.sources)
+            landmarks = set() if is_tainted else side.landmarks_before(layer)
+            if layer.family != "view" or not landmarks:
+                tainted.add(layer)
+                if landmarks:
+                    yield layer, landmarks
+
+
+def _likeness(old: Stage, new: Stage) -> tuple[bool, ...]:
+    shapes = [sorted(squeezed(stage.core.outputs[0])) for stage in (old, new)]
+    return (
+        weights.have_one_kernel(old, new),
+        old.core.family == new.core.family,
+        shapes[0] == shapes[1],
+    )
+
+
+def _are_alike(old: Stage, new: Stage) -> bool:
+    has_kernel, is_related, has_shape = _likeness(old, new)
+    return is_related and (has_kernel or has_shape)
+
+
+def _comes_later(stage: Stage, other: Stage) -> bool:
+    """Whether a layer's partner is not `other`, but follows it."""
+    layer = other.core
+    for _ in range(_LOOK_AHEAD):
+        if not layer.users:
+            break
+        for user in layer.users:
+            later = Stage.starting_at(user)
+            has_weights = "weight" in weights.weights_of(stage)
+            is_alike = _are_alike(later, stage) and not has_weights and layer is other.core
+            if is_alike or weights.have_one_kernel(later, stage):
+                return other.core.framework != ONNX or other.core.family != other.core.kind
+        layer = layer.users[0]
+    return False
+
+
+def _idle_before(side: Side, layer: Layer, other: Layer) -> Layer | None:
+    """The layer just before this one that changes nothing, if that is the other's real partner."""
+    family = Stage.starting_at(other).core.family
+    is_partner = Stage.starting_at(layer).core.family == family
+    for source in layer.sources[:1] if not is_partner else ():
+        given, made = (
+            {
+                twin.tensor.whole.digest
+                for t in tensors
+                for twin in side.twins.get(t.whole.digest, ())
+            }
+            for tensors in (source.inputs, source.outputs)
+        )
+        if given & made and (source.family == family or source.kind == "Identity"):
+            return source
+    return None
+
+
+def _views_before(side: Side, tensor: TensorRecord) -> list[Layer]:
+    """The views through which a tensor came, the last one first."""
+    makers = [
+        layer
+        for layer in side.layers.values()
+        if any(
+            (t.whole.digest, t.shape) == (tensor.whole.digest, tensor.shape) for t in layer.outputs
+        )
+    ]
+    views, layer = [], makers[0] if makers else None
+    while layer and layer.family == "view" and layer.inputs:
+        views.append(layer)
+        layer = layer.sources[0] if layer.sources else None
+    return views
+
+
+def _reshaper(side: Side, tensor: TensorRecord) -> Layer | None:
+    return next(iter(_views_before(side, tensor)), None)
+
+
+def _viewed(side: Side, tensor: TensorRecord) -> list[TensorRecord]:
+    """A tensor and those that it is a view of, back to the first one of another shape."""
+    found = [tensor, *(view.inputs[0] for view in _views_before(side, tensor))]
+    if len(found) == 1 and (maker := side.maker.get(tensor.whole.digest)):
+        found += [t for t in maker.outputs if t.whole.digest == tensor.whole.digest]
+    return found
+
+
+def _order_of(old: TensorRecord, new: TensorRecord) -> tuple[int, ...] | None:
+    """The move of the channels that gives the new tensor the old one's shape, if just one does."""
+    last = len(new.shape) - 1
+    orders = {(0, *range(2, last + 1), 1), (0, last, *range(1, last))} if last > 1 else set()
+    fitting = [order for order in orders if tuple(new.shape[axis] for axis in order) == old.shape]
+    return fitting[0] if len(fitting) == 1 else None

@@ -1,0 +1,229 @@
+"""Comparing two layers' weights, which each framework names and lays out in its own way."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from behavior_versions.distance import epsilon, is_rounding
+from rfpad.measure.frameworks.base import Array
+from rfpad.measure.snapshots.axes import Order, Shape, grid_of, grid_shape, natural_order
+from rfpad.measure.snapshots.comparison.ports.layers import KERAS, ONNX, Layer, Stage
+from rfpad.measure.snapshots.comparison.ports.layouts import cells
+from rfpad.measure.snapshots.comparison.ports.reason import Reason
+from rfpad.measure.snapshots.records import TensorRecord
+from rfpad.measure.snapshots.summary import distance
+
+_ROLES = {
+    "weight": "weight kernel depthwise_kernel gamma embeddings alpha weight_ih_l0 W scale Scale "
+    "slope data",
+    "bias": "bias beta B C",
+    "mean": "running_mean moving_mean input_mean",
+    "variance": "running_var moving_variance input_var",
+    "recurrent weight": "recurrent_kernel weight_hh_l0",
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
+_INITIAL = {"weight": 1, "bias": 0, "mean": 0, "variance": 1}
+
+
+class Weight(NamedTuple):
+    layer: Layer
+    name: str
+    tensor: TensorRecord
+    order: Order
+    """The order of its axes that gives torch's layout."""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(size for axis in self.order if (size := self.tensor.shape[axis]) != 1)
+
+    @property
+    def is_turned(self) -> bool:
+        return natural_order(self.tensor.shape) != tuple(
+            axis for axis in self.order if self.tensor.shape[axis] != 1
+        )
+
+    def sample(self, *, is_whole: bool) -> Array | None:
+        """All cells or their grid, in torch's layout."""
+        tensor = self.tensor
+        if tensor.whole.sample.size == cells(tensor):
+            array = tensor.whole.sample.reshape(tensor.shape)
+            return (array if is_whole else grid_of(array)).transpose(self.order)
+        if tensor.grid is None:
+            return None
+        return tensor.grid.reshape(grid_shape(tensor.shape)).transpose(self.order)
+
+    def holds_only(self, value: float | None) -> bool:
+        return bool((self.tensor.whole.sample == value).all())
+
+
+def weights_of(stage: Stage) -> dict[str, Weight]:
+    """The weights whose part in the computation is known, by that part."""
+    found = {}
+    for layer in filter(None, (stage.core, stage.bias)):
+        for path, tensor in layer.call.weights.items():
+            role, name = _role(layer, path)
+            if role and epsilon(tensor.dtype) and tensor.whole.sample.size:
+                found[role] = Weight(layer, name, tensor, _order(layer, len(tensor.shape)))
+    return found
+
+
+def have_one_kernel(old: Stage, new: Stage) -> bool:
+    before, after = weights_of(old).get("weight"), weights_of(new).get("weight")
+    return bool(before and after and _agree(before, after, is_folded=is_folded(old, new)))
+
+
+def is_folded(old: Stage, new: Stage) -> bool:
+    """Whether just one side has a batch norm next, so that the other's weights may hold it."""
+    return (old.norm is None) != (new.norm is None)
+
+
+def differing_weights(old: Stage, new: Stage) -> Iterator[Reason]:
+    olds, news, folded = weights_of(old), weights_of(new), is_folded(old, new)
+    for role in ["weight"] if folded else _ROLES:
+        before, after = olds.get(role), news.get(role)
+        if before and after:
+            is_equal = _agree(before, after, is_folded=folded)
+            if "GRU" in (old.core.kind, new.core.kind):
+                if is_equal:
+                    yield _reason(before, after, _GATES)
+            elif is_equal is False:
+                yield _reason(before, after, _how(role, before, after, folded))
+        elif role == "bias" and "weight" in olds.keys() & news.keys():
+            yield from _lone_bias(old, new, before, after)
+
+
+_GATES = (
+    "has its gates in the old side's order. Keras has update, reset, new, and torch has reset, "
+    "update, new: swap the first two thirds of each weight and bias."
+)
+
+
+def _lone_bias(
+    old: Stage, new: Stage, before: Weight | None, after: Weight | None
+) -> Iterator[Reason]:
+    lacking = new if before else old
+    # Code that no module shows may add the bias, and so may a later node.
+    if (not lacking.core.users and lacking.core.framework == ONNX) or lacking.core.next("add"):
+        return
+    if before and not before.holds_only(0):
+        sentence = f"It has no bias, and the old side has one, {before.name}. Add it."
+        yield Reason(old.core, new.core, [sentence], weights=(before.name,))
+    elif after and not after.holds_only(0):
+        sentence = f"It has a bias, {after.name}, and the old side has none. Leave it out."
+        yield Reason(old.core, after.layer, [sentence], weights=(after.name,))
+
+
+def _reason(old: Weight, new: Weight, how: str) -> Reason:
+    return Reason(old.layer, new.layer, [f"Its weight {new.name} {how}"], weights=(new.name,))
+
+
+def _how(role: str, old: Weight, new: Weight, folded: bool) -> str:
+    if samples := _samples(old, new):
+        before, after = samples
+        kernel = tuple(range(2, before.ndim))
+        swapped = before.transpose(0, 1, *kernel[::-1]) if kernel else before
+        back = np.argsort(new.order).tolist()
+        needed = tuple(old.order[axis] for axis in back) if len(back) == before.ndim else None
+        copy = f"Copy {old.name} with its axes in the order {needed}." if needed else ""
+        guesses = {
+            f"is transposed: its inputs and outputs are swapped. {copy}": before.swapaxes(0, 1)
+            if before.ndim > 1
+            else before,
+            f"is transposed: its spatial axes are swapped. {copy}": swapped,
+            "is flipped along its spatial axes. Copy it without reversing them.": np.flip(
+                before, kernel
+            ),
+            **{
+                f"is flipped along axis {new.order[axis]}. Copy it without reversing that axis.": (
+                    np.flip(before, axis)
+                )
+                for axis in range(min(before.ndim, len(new.order)))
+            },
+        }
+        for how, guess in guesses.items():
+            if _is_close(guess, after, _coarser(old, new), folded):
+                return how.strip()
+        if (old.is_turned or new.is_turned) and _has_equal_cells(old, new):
+            return f"was reshaped, where it has to be transposed. {copy}".strip()
+    if new.holds_only(value := _INITIAL.get(role)) or new.holds_only(value := 0):
+        return f"was left out: it holds only {value}. Copy {old.name} into it."
+    scaled = ", even allowing for the batch norm that is folded into one of them" * folded
+    return f"holds other values than {old.name} of the old side{scaled}."
+
+
+def _agree(old: Weight, new: Weight, *, is_folded: bool) -> bool | None:
+    """None if the snapshots cannot tell."""
+    if old.shape != new.shape:
+        return None
+    if not (is_folded or old.is_turned or new.is_turned):
+        return _has_equal_cells(old, new)
+    samples = _samples(old, new)
+    if samples is None or (is_folded and old.layer.family == "conv_transpose"):
+        return None
+    return _is_close(*samples, _coarser(old, new), is_folded)
+
+
+def _has_equal_cells(old: Weight, new: Weight) -> bool:
+    gap = distance(old.tensor.whole, new.tensor.whole, cells(old.tensor))
+    return gap.error <= 8 * epsilon(_coarser(old, new))
+
+
+def _samples(old: Weight, new: Weight) -> tuple[Array, Array] | None:
+    is_whole = all(w.tensor.whole.sample.size == cells(w.tensor) for w in (old, new))
+    before, after = old.sample(is_whole=is_whole), new.sample(is_whole=is_whole)
+    if before is None or after is None or before.size != after.size:
+        return None
+    return before, after.reshape(before.shape)
+
+
+def _is_close(old: Array, new: Array, dtype: str, is_folded: bool) -> bool:
+    if old.shape != new.shape:
+        return False
+    if is_folded and old.ndim:  # A batch norm scales each output channel.
+        old, new = (array.reshape(len(array), -1).astype(float) for array in (old, new))
+        old, new = (_unit_rows(array) for array in (old, new))
+        old = old * np.sign((old * new).sum(1, keepdims=True))
+        new = new * old.any(1, keepdims=True)
+    return is_rounding(old, new, dtype)
+
+
+def _unit_rows(array: Array) -> Array:
+    norms = np.linalg.norm(array, axis=1, keepdims=True)
+    return np.asarray(array / np.where(norms > 1e-20, norms, np.inf))
+
+
+def _coarser(old: Weight, new: Weight) -> str:
+    return max(old.tensor.dtype, new.tensor.dtype, "float32", key=epsilon)
+
+
+def _role(layer: Layer, path: str) -> tuple[str | None, str]:
+    """A weight's part in the layer, and the name by which users know it."""
+    own = path.removeprefix(f"{layer.call.record.name}.")
+    if layer.framework == ONNX:
+        formal, _, name = own.partition(":")
+        if layer.family == "recurrent":  # Its gates are in another order.
+            return None, name
+        if layer.family == "linear" and formal == "B":
+            return "weight", name
+        return "bias" if layer.family == "bias" else _ROLE_OF.get(formal), name
+    if layer.framework == KERAS:
+        own = own.partition(":")[2]
+        path = f"{layer.call.record.name}/{own}".lstrip("/")
+    is_stacked = layer.kind == "Bidirectional" or layer.option("num_layers", 1) > 1
+    if layer.family == "recurrent" and (own == "bias" or is_stacked):  # torch has two biases.
+        return None, path
+    return _ROLE_OF.get(own), path
+
+
+def _order(layer: Layer, rank: int) -> Order:
+    axes = tuple(range(rank))
+    if layer.framework == ONNX:
+        is_turned = layer.family == "linear" and rank == 2 and not layer.option("transB")
+        return (1, 0) if is_turned else axes
+    if layer.framework != KERAS or rank < 2:
+        return axes
+    if layer.kind.startswith("Depthwise"):
+        return (*axes[-2:], *axes[:-2])
+    is_kernel = layer.family in ("conv", "conv_transpose", "linear", "recurrent")
+    return (axes[-1], axes[-2], *axes[:-2]) if is_kernel else axes
