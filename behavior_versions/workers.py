@@ -6,6 +6,7 @@ worker imports the main module again, which may repeat a `set` that has since be
 variables also travel inside each `Process`, and are applied after those imports.
 """
 
+import contextvars
 import functools
 import json
 import os
@@ -44,6 +45,9 @@ def _in_environment() -> dict[str, Any]:
 _from_parent = _in_environment()
 """It is read once, so that a setting never inherits from another one in its own process."""
 _members: "weakref.WeakKeyDictionary[Member, None]" = weakref.WeakKeyDictionary()
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_pool_contexts: "weakref.WeakKeyDictionary[Any, contextvars.Context]" = weakref.WeakKeyDictionary()
+"""Each pool's scopes, by the queue that its workers share."""
 
 
 def join(setting: Member) -> None:
@@ -77,6 +81,12 @@ def _wrap_process_start() -> None:
     start = BaseProcess.start
 
     @functools.wraps(start)
+    def start_in_scopes(process: BaseProcess) -> None:
+        if (context := _context_of_pool(process)) is None:
+            start_with_behaviors(process)
+        else:
+            context.copy().run(start_with_behaviors, process)
+
     def start_with_behaviors(process: BaseProcess) -> None:
         choices = {setting.variable: setting._for_children() for setting in list(_members)}
         variables = {name: os.environ.get(name) for name in (*choices, ALLOW_RETIRED)}
@@ -89,7 +99,14 @@ def _wrap_process_start() -> None:
         finally:
             del vars(process)[first], vars(process)[last]
 
-    BaseProcess.start = start_with_behaviors  # type: ignore[method-assign, assignment]
+    BaseProcess.start = start_in_scopes  # type: ignore[method-assign, assignment]
+
+
+def _context_of_pool(process: object) -> contextvars.Context | None:
+    """A pool replaces its workers from a thread of its own, which is outside every scope."""
+    if getattr(vars(process).get("_target"), "__module__", None) not in _POOLS:
+        return None
+    return _pool_contexts.setdefault(vars(process)["_args"][0], contextvars.copy_context())
 
 
 class _Parcel:

@@ -80,3 +80,23 @@ def test_set_leaves_the_users_variable_and_other_settings_alone(monkeypatch):
     assert "TOK_BEHAVIOR" not in os.environ
     assert Setting(Tokenizer, "TOK_BEHAVIOR").choice() == (Tokenizer.at(1), False)
     first.reset()
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_worker_that_a_pool_replaces_stays_in_the_pools_scope(run, method):
+    main = [
+        "S.set(2); context = multiprocessing.get_context(sys.argv[1])",
+        "with S.scope(3), context.Pool(1, maxtasksperchild=1) as pool:",
+        "    pool.apply(show); pool.apply(show)",
+        "with context.Pool(1) as pool: pool.apply(show)",
+    ]
+    assert run(main, method) == ["tk:3 True", "tk:3 True", "tk:2 True"]
+
+
+def test_a_worker_that_an_executor_replaces_stays_in_the_executors_scope(run):
+    main = [
+        "from concurrent.futures import ProcessPoolExecutor",
+        "with S.scope(3), ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:",
+        "    [call.result() for call in [pool.submit(show), pool.submit(show)]]",
+    ]
+    assert run(main) == ["tk:3 True", "tk:3 True"]
