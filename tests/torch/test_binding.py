@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import functools
+import inspect
 import io
 import pickle
 import subprocess
@@ -56,6 +57,14 @@ class Net(nn.Module):
     def encode(self, x):
         return amplify(x)
 
+    @staticmethod
+    def prepare(x):
+        return amplify(x)
+
+    @classmethod
+    def prepare_all(cls, *inputs):
+        return [cls.prepare(x) for x in inputs]
+
     @property
     def gain(self):
         return SETTING.current().gain
@@ -91,6 +100,8 @@ async def first_of(items):
 
 ENTRIES = {
     "method": lambda model: model.encode(X),
+    "static method": lambda model: model.prepare(X),
+    "class method": lambda model: model.prepare_all(X)[0],
     "property": lambda model: model.gain,
     "cached property": lambda model: model.cached_gain,
     "partial method": lambda model: model.encode_one(),
@@ -363,3 +374,23 @@ def test_stored_bound_models_and_checkpoints_still_open():
     for loaded in (model, fresh):
         loaded.register_forward_hook(lambda *_: rfpad.current_behavior())
         assert loaded(X) == saved["behavior"]
+
+
+class Preparing(Net):
+    def __init__(self):
+        super().__init__()
+        rt.bind(self, SETTING)
+        self.activation = self.prepare
+
+    def forward(self, x):
+        return self.prepare(x) + self.prepare_all(x)[0] + self.activation(x)
+
+
+def test_static_and_class_methods_still_compile_pickle_and_show_their_arguments():
+    with SETTING.scope(2):
+        model = Preparing()
+    assert torch.compile(model, backend="eager", fullgraph=True)(X) == 9
+    assert pickle.loads(pickle.dumps(model)).activation(X) == 3
+    assert type(model).prepare(X) == 2
+    assert str(inspect.signature(model.prepare)) == "(x)"
+    assert str(inspect.signature(model.prepare_all)) == "(*inputs)"

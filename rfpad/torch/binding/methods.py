@@ -6,16 +6,19 @@ import types
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
+
 from rfpad.torch.binding.kept import run_under
 
 _LEFT_ALONE = frozenset(
     f"__{name}__"
     for name in """
-        init del getattr getattribute setattr delattr dir eq hash repr
+        new init init_subclass class_getitem subclasshook torch_function
+        del getattr getattribute setattr delattr dir eq hash repr
         getstate setstate reduce reduce_ex copy deepcopy
     """.split()  # noqa: SIM905
 )
-"""These run while a module is incomplete, or for every attribute."""
+"""These run while a module is incomplete, for every attribute, or for the class alone."""
 _METHOD_LIKE = (functools.partialmethod, functools.singledispatchmethod, type(functools.cache(id)))
 
 
@@ -30,9 +33,35 @@ def scoped_members(kind: type, names: set[str]) -> dict[str, Any]:
                 members[name] = members[name].setter(_scoped(member.fset))
         elif isinstance(member, functools.cached_property):
             members[name] = functools.cached_property(_scoped(member.func))
+        elif isinstance(member, (staticmethod, classmethod)):
+            if isinstance(member.__func__, types.FunctionType):
+                members[name] = _ScopedOnInstance(kind, name, member)
         elif isinstance(member, (types.FunctionType, *_METHOD_LIKE)):
             members[name] = _scoped(member, _looked_up(kind, name, member))
     return members
+
+
+class _ScopedOnInstance:
+    """A static or class method. It runs under a module's behavior if it is called on one."""
+
+    def __init__(self, kind: type, name: str, member: Any) -> None:
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(kind, name)(*args, **kwargs)
+
+        self._member = member
+        self._scoped: Any = _scoped(member.__func__, call)
+        self._scoped.__name__ = name  # a method is pickled by its name
+        signature = inspect.signature(getattr(kind, name))
+        first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [first, *signature.parameters.values()]
+        self._scoped.__signature__ = signature.replace(parameters=parameters)
+
+    def __get__(self, module: Any, kind: Any = None) -> Any:
+        if module is None:
+            return self._member.__get__(None, kind)
+        if torch.compiler.is_dynamo_compiling():  # it cannot make a method
+            return functools.partial(self._scoped, module)
+        return types.MethodType(self._scoped, module)
 
 
 def _looked_up(kind: type, name: str, member: Any) -> Callable[..., Any]:

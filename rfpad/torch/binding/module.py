@@ -186,7 +186,8 @@ def _warn_of_adoption(key: str, saved: str, adopted: str, own: str) -> None:
     # `warnings.warn` would show this for the first model only, and point into torch.
     warnings.warn_explicit(
         f'{printable(key)}: the weights were saved under behavior "{saved}"{retired}, so the model '
-        f'now has {taken} in place of "{own}". Build the model under "{adopted}" to silence this.',
+        f'now has {taken} in place of "{own}". Flags that it read when it was built do not '
+        f'follow, so build the model under "{adopted}".',
         advice.BehaviorWarning,
         *advice.call_site(),
     )
