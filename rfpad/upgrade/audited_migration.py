@@ -45,6 +45,13 @@ def migrate_by_run(
             "migrate without --run."
         )
     audit = _Audit(file, findings, command[0], new, tuple(accept))
+    used = dict.fromkeys(behavior.history for behavior in audit.used_behaviors())
+    if used and file.behavior.history not in used and not (file.pinned or file.pins or new):
+        raise file.document.error(
+            f"not migrated: no version was found in it, and {command[0]} uses {', '.join(used)} "
+            f"but not {file.behavior.history}. Give --to {next(iter(used))}:latest, and --import "
+            "MODULE if that toolkit is not installed."
+        )
 
     if not (doubts := audit.doubts(furthest)):
         result = audit.migrate(audit.report(furthest))
@@ -76,12 +83,16 @@ class _Audit:
         findings = dataclasses.replace(self.findings, upgrade=Upgrade(None, target))
         return summarize(findings, self.script, None)
 
-    def doubts(self, target: Behavior) -> list[str]:
-        """List the reasons why a flag that the run seems not to need may matter all the same."""
-        own, findings = self.file.behavior, self.findings
+    def used_behaviors(self) -> list[Behavior]:
+        findings = self.findings
         used = [record.setup.active for record in findings.records if not record.setup.is_given]
         used += [read.active for read in findings.reads]
-        versions = dict.fromkeys(_version(active.behavior) for active in used if active)
+        return [active.behavior for active in used if active]
+
+    def doubts(self, target: Behavior) -> list[str]:
+        """List the reasons why a flag that the run seems not to need may matter all the same."""
+        own = self.file.behavior
+        versions = dict.fromkeys(map(_version, self.used_behaviors()))
         if _version(own) not in versions:
             instead = f", but at {', '.join(versions)}" if versions else ""
             return [

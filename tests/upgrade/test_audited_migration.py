@@ -120,3 +120,12 @@ def test_a_toolkits_retired_config_gets_the_pins_of_the_flags_that_are_read(read
     options = ["--import", "melrun.py", "--format", "json", "--run", "run.py"]
     command = [sys.executable, "-m", "rfpad", "migrate", "model.toml", *options]
     assert json.loads(subprocess.run(command, capture_output=True).stdout)["to"] == reached
+
+
+def test_the_config_of_a_toolkit_that_was_not_imported_gets_no_pins_of_rfpads():
+    Path("melrun.py").write_text(TOOLKIT.replace('_BEHAVIOR"', '_BEHAVIOR", key="era"'))
+    Path("model.toml").write_text("era = 2\n")
+    prelude = "from melrun import SETTING\nSETTING.configure('model.toml').floor"
+    done = migrate("model.toml", "--write", prelude=prelude)
+    assert (done.status, settings_in(Path("model.toml"))) == (2, {"era": 2})
+    assert "--to melrun:latest, and --import" in done.err
