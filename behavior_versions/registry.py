@@ -5,7 +5,7 @@ import numbers
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, Protocol, Self, dataclass_transform
 
 from behavior_versions import pickling
 from behavior_versions.declaration import (
@@ -31,7 +31,13 @@ _registries: "weakref.WeakKeyDictionary[type[Behavior], None]" = weakref.WeakKey
 on_new_registry: list[Callable[[type["Behavior"]], None]] = []
 
 
-class _Registry(type):
+class _Registry(type(Protocol)):  # type: ignore[misc]
+    """Its base lets a registry inherit from an abstract class or a protocol too."""
+
+    # Those of an abstract class are slower, and keep a cache.
+    __instancecheck__ = type.__instancecheck__
+    __subclasscheck__ = type.__subclasscheck__
+
     @classmethod
     def __prepare__(cls, name: str, bases: tuple[type, ...], /, **options: Any) -> ClassBody:
         return ClassBody()
@@ -85,7 +91,7 @@ class Behavior(_Frozen):
         retired: Collection[Version] = (),
     ) -> None:
         frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_name == "__init_subclass__":
+        while frame.f_back and frame.f_code.co_name in ("__init_subclass__", "__new__"):
             frame = frame.f_back
         inherited = [vars(base).get("_declared", {}) for base in reversed(cls.__mro__[1:])]
         own = declare_flags(cls, frame.f_locals, _RESERVED)

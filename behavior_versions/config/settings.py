@@ -12,6 +12,8 @@ from behavior_versions.registry import Behavior
 
 B = TypeVar("B", bound=Behavior)
 
+_SHORT_WORD = 7
+
 
 class Config(NamedTuple, Generic[B]):
     """The version and the flags that a config sets. `Setting.read` returns one.
@@ -222,13 +224,19 @@ def _refuse_outside(document: Document, ours: list[str], keys: tuple[str, ...]) 
     outer = document.root
     for depth, inner in enumerate(keys):
         for name in outer if keys[:depth] != ("tool",) else ():  # those are other tools' names
-            if name != inner and near_miss(name, ours):
+            if name != inner and _is_misplaced(name, ours):
                 where = f"in {'.'.join(keys[:depth])}" if depth else "at the top level"
                 problem = (
                     f"{quote(name)} is not read {where}, as there is a {'.'.join(keys)} table."
                 )
                 raise document.error_at(outer, name, f"{problem} Move it into that table.")
         outer = outer[inner]
+
+
+def _is_misplaced(name: object, ours: list[str]) -> bool:
+    """Out here the keys are the user's, and a short word such as `model` resembles many flags."""
+    meant, word = near_miss(name, ours), str(name).rpartition(".")[2]
+    return meant is not None and (len(meant) > _SHORT_WORD or word.lower() == meant.lower())
 
 
 def _refuse_nested(

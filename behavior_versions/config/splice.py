@@ -33,6 +33,9 @@ class Entry(NamedTuple):
         """Write the key and its value in `"toml"`, `"yaml"`, `"json"` or `"python"`."""
         if format == "python":
             return f"{self.key} = {self.value!r}"
+        if format == "toml" and _holds_null(self.value):
+            pin = f",{self.key}={json.dumps(self.value)}"
+            return f"# TOML has no null, so write the version as text that ends in {pin}"
         key = json.dumps(self.key) if format == "json" else self.key
         return f"{key}{' =' if format == 'toml' else ':'} {_literal(self.value, format)}"
 

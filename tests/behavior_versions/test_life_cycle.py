@@ -1,6 +1,9 @@
+import abc
 import json
 import re
+import tomllib
 import warnings
+from typing import Protocol
 
 import pydantic
 import pytest
@@ -17,6 +20,7 @@ from behavior_versions import (
     flag,
 )
 from behavior_versions.bisection import describe, stand_in
+from behavior_versions.config import Entry, load
 
 
 class Mel(Behavior, history="mel", versions=[1, 2, 3, 4], deprecated=[2], retired=[1]):
@@ -190,3 +194,45 @@ def test_the_json_schema_of_a_field_is_text_or_a_number():
         "integer",
         "object",
     ]
+
+
+def test_a_registry_may_inherit_from_an_abstract_class_and_a_protocol():
+    class Scaled(abc.ABC):
+        @abc.abstractmethod
+        def scale(self): ...
+
+    class HasGain(Protocol):
+        def gain(self): ...
+
+    class Mixed(Behavior, Scaled, HasGain, history="mixed", versions=[1, 2]):
+        eps: float = flag(since=2, old=1.0, new=2.0, why="Why.")
+
+        def scale(self):
+            return 3 * self.eps
+
+    class Unfinished(Behavior, Scaled, history="unfinished", versions=[1]): ...
+
+    assert (Mixed.at(2).scale(), isinstance(Mixed.at(2), Scaled)) == (6, True)
+    with pytest.raises(TypeError, match="abstract"):
+        Unfinished.at(1)
+
+
+def test_a_users_key_outside_the_table_may_resemble_a_short_flag():
+    class Image(Behavior, history="image", versions=[1, 2]):
+        mode: str = flag(since=2, old="nearest", new="linear", why="Why.")
+        mean: float = flag(since=2, old=0.0, new=0.5, why="Why.")
+
+    setting = Setting(Image, "IMAGE_BEHAVIOR", key="compat", table="data.image")
+    config = {"model": {}, "data": {"name": "a", "compact": True, "image": {"compat": 2}}}
+    assert setting.read(load(config)).behavior == Image.at(2)
+    with pytest.raises(ConfigError, match="Move it into that table"):
+        setting.read(load({**config, "Mode": "nearest"}))
+
+
+def test_a_pin_of_null_is_shown_in_a_form_that_a_toml_file_can_hold():
+    class Clip(Behavior, history="clip", versions=[1, 2]):
+        limit: float | None = flag(since=2, old=None, new=1.0, why="Why.")
+
+    advice = Entry("limit", None).spelt("toml")
+    assert tomllib.loads(advice) == {}
+    assert Clip.parse("2" + advice.rpartition("ends in ")[2]).limit is None
