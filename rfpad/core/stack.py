@@ -1,7 +1,9 @@
 """Walking the call stack, to find the line of the user's code that led to a call."""
 
+import functools
+import itertools
 from collections.abc import Collection, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 Line = tuple[str, int]
 """A file's name and a line number."""
@@ -36,3 +38,14 @@ def first_outside(frame: FrameType, packages: Collection[str]) -> FrameType:
     ):
         frame = frame.f_back
     return frame
+
+
+def columns_of(frame: FrameType) -> tuple[int | None, ...]:
+    """Return where the call that a frame is making stands in the source: its lines and columns."""
+    return _position(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    # The offset itself will not do, because Python moves it as code warms up.
+    return next(itertools.islice(code.co_positions(), offset // 2, None), ())

@@ -82,6 +82,8 @@ class Value:
         self.sources = NO_SOURCES
         self.padding: Value | None = None
         """If the model has just set the padded cells with a mask, the value that has them."""
+        self.multiplied_by: Value | None = None
+        """The mask that the model has just multiplied it with."""
 
     @property
     def rank(self) -> int:

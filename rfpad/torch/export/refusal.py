@@ -1,11 +1,9 @@
 """Says why a model is refused, and where."""
 
-import functools
-import itertools
 import linecache
 import os
 from collections.abc import Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ from torch import nn
 import rfpad
 import rfpad_torch
 from behavior_versions.errors import printable
+from rfpad.core.stack import columns_of
 
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (rfpad, rfpad_torch))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -61,12 +60,6 @@ class Step(NamedTuple):
 Site = tuple[Step, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def _columns(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    """Where a call stands in its line. Its offset will not do: Python moves it as code warms up."""
-    return next(itertools.islice(code.co_positions(), offset // 2, None), ())
-
-
 class Places:
     """Describes a place in a model by its module and its line."""
 
@@ -82,8 +75,7 @@ class Places:
             owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
             owner = owner if owner in self._modules else 0
             if owner or not code.co_filename.startswith(_LIBRARIES):
-                columns = _columns(code, frame.f_lasti)
-                steps.append(Step(code.co_filename, line, columns, code.co_name, owner))
+                steps.append(Step(code.co_filename, line, columns_of(frame), code.co_name, owner))
         return tuple(steps)
 
     def __call__(self, frames: Iterable[tuple[FrameType, int]]) -> str:

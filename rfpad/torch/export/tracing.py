@@ -279,7 +279,8 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             x = x.origin.parent
         if value is not written:
             value = copy.copy(value)  # It may be the base's old value, which others still hold.
-            value.sources, value.padding = written.sources | x.value.sources, None
+            value.sources = written.sources | x.value.sources
+            value.padding = value.multiplied_by = None
         if x.stored_at is not None:
             if value.shared is None:
                 raise CannotFollowError("it stores something from the input in a buffer or weight")

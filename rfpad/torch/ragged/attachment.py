@@ -160,6 +160,8 @@ class Attachment:
                     "function handle the arguments of this method too, or name the argument."
                 ) from error
             return None
+        if n is not None and _is_mask_of_another(n, call.x) and (call.is_on_result() or n.all()):
+            return call.lengths_of_result()  # `decode` gets the mask of what it is to return
         if n is None and call.is_on_result():
             return call.lengths_of_result()
         if n is None and call.is_innermost and not call.calls_model:
@@ -269,6 +271,11 @@ def _uncompiled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     if internals.is_compiler_loaded() and not (THREAD.run or THREAD.call):
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
     return function(args, kwargs)
+
+
+def _is_mask_of_another(n: NDArray[Any], x: Tensor) -> bool:
+    """Whether `n` is a mask with a size that this tensor lacks. Lengths have few columns."""
+    return n.ndim > 1 and n.max() <= 1 and any(size > 3 and size not in x.shape for size in n.shape)
 
 
 def _free_key(model: nn.Module) -> str:

@@ -30,7 +30,7 @@ from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of
 from rfpad.torch.ragged.values.padding import LAYOUTS
-from rfpad.torch.ragged.values.shapes import BatchAxis, ragged_axes
+from rfpad.torch.ragged.values.shapes import BatchAxis, has_padding, ragged_axes
 from rfpad.torch.scopes import scope_of
 
 Method = Callable[..., Any]
@@ -168,6 +168,8 @@ class MethodCall:
         if layout is None or (n := layout.lengths()) is None:
             return None
         if layout.batch_axis != BatchAxis(0) or layout.is_packed:
+            if not has_padding(layout.extents):
+                return None
             raise self.error(
                 "gets a result whose first axis is not the batch. Give its lengths to the "
                 "submodule that takes it, or run both steps in one function of batch_map."

@@ -7,24 +7,20 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-Site = tuple[tuple[CodeType, int], ...]
-"""The code and line of each frame in the running module's `forward`, the innermost first."""
+from rfpad.core.stack import columns_of, first_outside, frames_from, package_of
 
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+Site = tuple[tuple[CodeType, tuple[int | None, ...]], ...]
+"""The code and columns of each call in the running module's `forward`, the innermost first."""
 
 
 def current_site() -> Site:
     """It is the same whether the module is followed, runs for one sequence, or is in a trial."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _package(frame) == "rfpad":
-        frame = frame.f_back
     site = []
-    while frame is not None and _package(frame) != "rfpad":
-        if _package(frame) != "torch" or frame.f_code.co_name == "forward":
-            site.append((frame.f_code, frame.f_lineno))
-        frame = frame.f_back
+    for frame in frames_from(first_outside(sys._getframe(1), ("rfpad",))):
+        if (package := package_of(frame)) == "rfpad":
+            break
+        if package != "torch" or frame.f_code.co_name == "forward":
+            site.append((frame.f_code, columns_of(frame)))
     return tuple(site)
 
 
@@ -44,7 +40,7 @@ def line_of_function(function: Callable[..., Any]) -> str:
 
 def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     for frame, line in frames:
-        if _package(frame) not in ("rfpad", "rfpad_torch", "torch", "numpy", "contextlib"):
+        if package_of(frame) not in ("rfpad", "rfpad_torch", "torch", "numpy", "contextlib"):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
 

@@ -122,6 +122,8 @@ def assigned(model, tokens):
         lambda m, tokens: scores(m, tokens).masked_fill_(tokens == 1, -torch.inf).T.double(),
         lambda m, tokens: scores(m, tokens) + torch.where(tokens == 1, -torch.inf, 0),
         lambda m, tokens: torch.where(tokens != 1, scores(m, tokens), 3),
+        lambda m, tokens: scores(m, tokens) * (tokens != 1) + -9 * (tokens == 1),
+        lambda m, tokens: scores(m, tokens) - 1e30 * (tokens == 1),
         assigned,
     ],
 )

@@ -75,6 +75,42 @@ def test_results_have_the_stock_shapes(build, function):
     assert_close(inside(model, X), model(X))
 
 
+def packed(x):
+    return rnn.pack_padded_sequence(x.mT, (x != 0).any(1).sum(1), True, enforce_sorted=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.permute(2, 0, 1).flatten(0, 1),
+        lambda x: x.permute(2, 0, 1).reshape(-1, 3),
+        lambda x: x.permute(2, 0, 1).flatten(),
+        lambda x: x.mT.reshape(-1, 3),
+        lambda x: x[..., 0].repeat(2, 1),
+        lambda x: x[..., 0].repeat_interleave(2, 0),
+        lambda x: torch.cat([x[..., 0], x[..., 1]]),
+        lambda x: x.mT[(x != 0).any(1)],
+        lambda x: x.permute(2, 0, 1)[(x != 0).any(1).T],
+        lambda x: packed(x).data,
+        lambda x: rnn.pad_sequence(rnn.unpack_sequence(packed(x)), batch_first=True),
+    ],
+)
+def test_rows_that_share_an_axis_with_other_cells_are_in_the_stock_order(build, function):
+    model = build(function)
+    inside(model, torch.ones_like(X), n=[8, 8, 8])  # a batch that shows nothing of the order
+    assert_close(inside(model, X), model(X))
+
+
+def test_a_tensor_from_an_old_style_constructor_belongs_to_its_sequence(build):
+    model = build(lambda x: torch.DoubleTensor(len(x), 3).zero_().add_(x[..., 0]))
+    assert_close(inside(model, X), X[..., 0])
+
+
+def test_a_shape_that_cannot_be_joined_is_refused():
+    with pytest.raises(ValueError, match="returns a shape"):
+        inside(Model(lambda x: x[..., : int(x.shape[2])].shape), X)
+
+
 def test_squeeze_leaves_the_batch_where_the_stock_call_has_it():
     model = Model(lambda x: x.permute(2, 0, 1).squeeze())
     assert_close(inside(model, X), model(X))
@@ -144,7 +180,9 @@ OWN_GENERATOR = np.random.default_rng(0)
         (lambda x: torch.tensor(OWN_GENERATOR.random(len(x))), 3),
         (lambda x: torch.rand(1), 1),
         (lambda x: torch.rand(1) * len(x), 1),
+        (lambda x: torch.rand(len(x)) * 0 + torch.rand(()), 1),
         (lambda x: np.random.random(), 1),
+        (lambda x: np.random.laplace(), 1),
         (lambda x: torch.rand(x.shape[2])[0], 1),
     ],
 )
@@ -175,6 +213,7 @@ def test_layers_are_dropped_for_the_whole_batch_while_each_row_gets_its_own_mask
         lambda x, is_padding: is_padding.double() * -1e4,
         lambda x, is_padding: x.cos().masked_fill(is_padding, -torch.inf).mT,
         lambda x, is_padding: torch.where(is_padding, 7, x.cos()),
+        lambda x, is_padding: x.cos() * ~is_padding - 9 * is_padding,
         lambda x, is_padding: x.cos() + torch.zeros_like(x).masked_fill(is_padding, -torch.inf),
     ],
 )
@@ -234,6 +273,13 @@ def test_an_argument_with_two_readings_is_refused_until_it_is_named(build):
     assert_close(inside(model, X, other, per_row=("other",)), X * other[:, None, None])
     with pytest.raises(ValueError, match="has no argument 'others'"):
         inside(model, X, other, shared="others")
+
+
+def test_a_table_that_was_split_by_mistake_is_named_in_the_error():
+    model = Model(lambda x, table: table[(x[:, 0, 0] > 9).long()] if len(table) == 2 else table[1])
+    with pytest.raises(ValueError, match=r'shared=\("other",\)'):
+        inside(model, X, X[:, 0, :2])
+    assert_close(inside(model, X, X[:, 0, :2], shared=("other",)), X[1, 0, :2])
 
 
 def test_features_with_unmarked_padding_are_refused_until_they_are_marked_or_named(build):

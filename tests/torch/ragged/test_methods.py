@@ -272,3 +272,25 @@ def test_a_codecs_encode_gives_each_recording_its_codes_alone():
         alone = model.encode(x[row : row + 1, :, :own]).audio_codes
         assert lengths_of(codes)[row] == alone.shape[2]
         assert torch.equal(codes[row : row + 1, :, : alone.shape[2]], alone)
+
+
+class Trimming(Codec):
+    """As in the codecs of transformers, `decode` gets the mask of the recordings."""
+
+    def forward(self, x, mask=None):
+        mask = torch.ones_like(x[:, 0]) if mask is None else mask
+        return self.decode(self.encode(x, mask), mask)
+
+    def encode(self, x, mask=None):
+        return self.encoder(x)
+
+    def decode(self, z, mask=None):
+        return self.head(z.mean(2))
+
+
+def test_a_method_that_gets_the_mask_of_another_tensor_goes_by_its_own_input():
+    model, mask = Trimming(), torch.arange(8) < torch.tensor(N)[:, None]
+    attach(model, "mask")
+    expected = joined(Trimming(), X, N)
+    torch.testing.assert_close(model.decode(model.encode(X, mask), mask), expected)
+    torch.testing.assert_close(model(X[1:2]), expected[1:2])

@@ -167,3 +167,16 @@ def test_a_write_that_has_no_derivative_keeps_the_gradient_that_torch_gives_it()
 def test_labels_are_not_split_by_row_because_their_number_is_the_batch_size():
     rows, labels = sequences(padded((2, 2, 5), [3, 3]), [3, 3]), torch.tensor([0, 2])
     compare_with_alone(lambda x: F.nll_loss(x[0], labels, reduction="none"), rows, [2], extra=2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.nansum(torch.tensor(2)),
+        lambda x: x.argmax(torch.tensor(2)),
+        lambda x: x.subtract(3, torch.tensor(x.shape[2] % 3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:This overload")
+def test_a_rare_form_of_an_op_is_left_to_the_loop(function):
+    compare_with_alone(function, sequences(padded((3, 2, SIZE), N), N), [2])

@@ -35,13 +35,24 @@ def padding_after(b: Builder, y: Value, args: Sequence[Any], kwargs: Any) -> Val
             cells = [_padded_cells(b, x, y.dtype) for x in choices]
             where = torch.ops.aten.where.self
             return expand(b, combine(b, where, [condition, *cells], {}, y.dtype), y.shape)
-    if name == "add" and y.dtype.is_floating_point and not kwargs:
-        for mask in (x for x in args if isinstance(x, Value) and is_mask(x)):
-            # Only a mask of -inf, or of the lowest number, leaves a constant behind.
-            huge = torch.finfo(y.dtype).min / 2
-            lowest = cellwise(cast(b, mask, y.dtype), lambda x: x.where(x < huge, 0))  # noqa: B023
-            return expand(b, lowest, y.shape)
+    masks = [x for x in args if isinstance(x, Value) and is_mask(x)]
+    if name == "mul" and masks:
+        y.multiplied_by = masks[0]
+    if name in ("add", "sub") and masks and y.dtype.is_floating_point and not kwargs:
+        return expand(b, _after_sum(b, name, args, masks[0], y.dtype), y.shape)
     return None
+
+
+def _after_sum(b: Builder, name: str, args: Sequence[Any], mask: Value, dtype: Any) -> Value:
+    """A mask leaves a constant behind where it is huge, or where the other term was set to 0."""
+    other = args[0] if mask is args[1] else args[1]
+    sign, huge = -1 if name == "sub" and mask is args[1] else 1, 10 / torch.finfo(dtype).eps
+    term = cellwise(cast(b, mask, dtype), lambda x: x * sign)
+    padding = cellwise(term, lambda x: x.where(x < -huge, 0))
+    if (factor := getattr(other, "multiplied_by", None)) is None:
+        return padding
+    is_zero = cellwise(factor, lambda x: x == 0, torch.bool)
+    return combine(b, torch.ops.aten.where.self, [is_zero, term, padding], {}, dtype)
 
 
 def _is_constant(x: Any) -> bool:

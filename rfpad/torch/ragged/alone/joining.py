@@ -1,5 +1,6 @@
 """Joins what the sequences' runs have returned, and what they have changed."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,6 +44,7 @@ class Joiner:
         self._refusal = functools.partial(self._batch.diverge, reason, whole_model=True)
 
     def join(self, results: dict[int, Any]) -> Any:
+        self._keep_own_writes()
         is_complete = self._is_root and len(results) == self._batch.count
         parts = trees.walk(results[self._tried]) if is_complete else ()
         lists = {path for path, each in parts if self._trials.has_item_for_each(path, each)}
@@ -68,6 +70,16 @@ class Joiner:
                     if tensor is not None and id(tensor) not in joined:
                         self._batch.escaped[tensor] = self._refusal
         return result
+
+    def _keep_own_writes(self) -> None:
+        """Torch hides who has made `torch.FloatTensor(3)`, but only that run writes into it."""
+        writers = collections.Counter(key for run in self._runs.values() for key in run.before)
+        kept = set(map(loop.memory_of, (*self._module.buffers(), *self._module.parameters())))
+        for run in self._runs.values() if len(self._runs) > 1 else ():
+            for key, saved in list(run.before.items()):
+                if isinstance(saved, SavedValues) and writers[key] == 1 and key not in kept:
+                    self._batch.journal.add(run.before.pop(key))
+                    run.after.pop(key)()
 
     def _leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
         rows, first = dict(zip(self._runs, leaves, strict=True)), leaves[0]

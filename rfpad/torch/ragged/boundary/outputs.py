@@ -98,7 +98,7 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
 
     def plain(value: Any) -> Any:
         if type(value) is torch.Size:
-            return torch.Size(getattr(each, "plain", each.__int__)() for each in value)
+            return torch.Size(map(_padded_size, value))
         if _is_list_of_sizes(value):
             return list(value[0].values)
         if type(value) in SIZE_TYPES:
@@ -165,6 +165,14 @@ def _shared_if_equal(value: Sequences) -> Sequences:
         return value
     held = Padded(Apart([longest]).padded(tuple(ragged([0], size) for size in sizes), 1))
     return Sequences.make(value.batch, held, value.extents, None)
+
+
+def _padded_size(size: Any) -> int:
+    if type(size) not in SIZE_TYPES:
+        return int(size)
+    if size.padded is None and size.together is None and not size.is_uniform:
+        raise _unjoinable("a shape", "it differs between the sequences")
+    return int(size.plain())
 
 
 def _number(size: Any) -> Any:

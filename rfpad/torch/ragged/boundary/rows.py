@@ -5,6 +5,7 @@ tried on a batch of another size, in which a wrong reading fails or gives other 
 """
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ def choose_batch_axes(splitter: Splitter, sampler: Sampler) -> None:
     findings = findings_about(sampler.model)
     if (found := findings.get(key)) is None:
         search = _Search(splitter, sampler)
-        found = search.run()
+        with warnings.catch_warnings(action="ignore"):  # most of its readings are wrong
+            found = search.run()
         if search.is_conclusive:
             findings[key] = found
     splitter.use_batch_axes(found)

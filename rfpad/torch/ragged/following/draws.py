@@ -25,11 +25,13 @@ _OF_TORCH = """
 """
 _OF_PYTHON = """
     random uniform randint randrange choice choices sample shuffle gauss normalvariate betavariate
-    expovariate triangular getrandbits
+    expovariate triangular getrandbits gammavariate lognormvariate paretovariate weibullvariate
 """
 _OF_NUMPY = """
     rand randn randint random random_sample ranf sample uniform normal standard_normal choice
     permutation shuffle binomial beta gamma poisson exponential geometric dirichlet multinomial
+    laplace logistic lognormal gumbel triangular multivariate_normal chisquare pareto power rayleigh
+    weibull zipf vonmises wald standard_cauchy standard_exponential standard_gamma standard_t
 """
 UNSURE = "it draws random numbers after it has made a number of the batch size"
 

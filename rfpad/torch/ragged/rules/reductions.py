@@ -109,8 +109,8 @@ def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
 
 @rule("sum nansum prod any all count_nonzero max amax argmax logsumexp min amin argmin")
 def with_neutral_padding(op: Op) -> Any:
-    if len(op.tensors) == 2:
-        return elementwise(op)
+    if len(op.tensors) == 2:  # `max` and `min` take a second operand, and the others an axis
+        return elementwise(op) if op.name in ("max", "min") else decline()
     dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
     name, options = op.name, {} if dtype is None else {"dtype": dtype}
     if name == "logsumexp" and not op.x.dtype.is_floating_point:

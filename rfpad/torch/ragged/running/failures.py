@@ -36,11 +36,17 @@ def of_sequence(
             "attachment."
         )
     elif splitter.count > 1 and sampler.outcome(splitter.whole(), is_stock=True):
+        triples = zip(splitter.arguments.leaves, splitter.batch_axes, splitter.chosen, strict=True)
+        advice = "".join(
+            f'If all sequences share {leaf.name}, pass shared=("{leaf.name}",) to rfpad. '
+            for leaf, axes, reading in triples
+            if None in axes and reading.batch_axis is not None
+        )
         explained = LengthsError(
             f"sequence {row} has no result alone: the model runs on the whole batch, but on a "
-            f"batch of one it {raises}. If it keeps a tensor with a row for each sequence, pass "
-            "that as an argument. If it needs the other rows, call it outside lengths, or remove() "
-            "the attachment."
+            f"batch of one it {raises}. {advice}If it keeps a tensor with a row for each sequence, "
+            "pass that as an argument. If it needs the other rows, call it outside lengths, or "
+            "remove() the attachment."
         )
     else:
         return error

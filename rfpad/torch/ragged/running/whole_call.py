@@ -15,7 +15,15 @@ from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts
 from rfpad.torch.ragged.alone.habits import habits_of
 from rfpad.torch.ragged.alone.trials import findings_about
-from rfpad.torch.ragged.boundary import checking, choosing, given_lengths, outputs, results, rows
+from rfpad.torch.ragged.boundary import (
+    checking,
+    choosing,
+    given_lengths,
+    merged,
+    outputs,
+    results,
+    rows,
+)
 from rfpad.torch.ragged.boundary.arguments import Arguments
 from rfpad.torch.ragged.boundary.options import Options as Options
 from rfpad.torch.ragged.boundary.results import Results
@@ -261,6 +269,7 @@ class WholeCall:
         if fill is None and not call.batch.ran_old_layer:
             fill = 0
         outcome = checking.in_stock_form(call.batch, splitter, self._sampler, outcome)
+        outcome = merged.in_stock_order(splitter, self._sampler, outcome)
         outcome = outputs.for_user(call.batch, outcome, fill, ran_alone=ran_alone)
         return Results(outcome, results.written_leaves(splitter, values), call.one_by_one)
 

@@ -47,13 +47,12 @@ def role_after(
     if is_bool:
         return Role.FEATURES if is_computed and Role.MASK not in roles else Role.MASK
     if Role.MASK in roles:
-        masks = [tensor for tensor, role in operands if role is Role.MASK]
         others = [role for tensor, role in operands if role is not Role.MASK and tensor.dim()]
         if not others and not is_computed:
             return Role.MASK
         is_zero = any(type(arg) in (int, float) and arg == 0 for arg in args[1:])
         is_filled = name in _FILLS and (not is_zero or Role.MASKED in roles)
-        is_biased = name in _SUMS and any(mask.dtype.is_floating_point for mask in masks)
+        is_biased = name in _SUMS and result.dtype.is_floating_point
         if is_filled or is_biased:
             return Role.MASKED
     if name in _SUMS and Role.MASKED in roles and len(roles) > 1:
