@@ -28,6 +28,8 @@ _LEFT_OUT = re.compile(
     # Kernels that do not check their arguments.
     "|^(native|cudnn|miopen|mkldnn|fbgemm|batch_norm)_|_cell$|^(lstm|gru|rnn_)|unpool|embedding_"
     "|ctc_loss|lu_|ldl_|ormqr|orgqr|householder|segment_reduce|qparams|fused|grid_sampler|unsafe"
+    # Kernels that never end for some infinite inputs.
+    "|binomial|matrix_exp"
     # Batch norms use the whole batch on purpose, and these factors are not unique.
     "|batch_norm|svd$|qr|eig|lstsq|lobpcg|lowrank"
 )

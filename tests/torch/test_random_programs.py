@@ -14,6 +14,7 @@ from tests.support.engines import DeclinedError, eager, traced
 from tests.support.programs import FUNCTIONS, WITH_RULES, random_program
 
 COUNT = int(os.environ.get("RFPAD_PROGRAMS", "100"))
+TRACED_COUNT = int(os.environ.get("RFPAD_PROGRAMS", "50"))
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -50,5 +51,5 @@ def test_a_random_program_keeps_both_rules_inside_lengths(strategy):
 
 
 def test_a_random_program_keeps_both_rules_under_with_lengths_or_is_refused():
-    programs = [check(f"traced {seed}", traced) for seed in range(COUNT // 2)]
-    assert sum(program is not None for program in programs) >= COUNT // 8
+    programs = [check(f"traced {seed}", traced) for seed in range(TRACED_COUNT)]
+    assert sum(program is not None for program in programs) >= TRACED_COUNT // 4
