@@ -57,6 +57,17 @@ def test_the_progress_bars_of_keras_are_no_result(tmp_path, verbose):
     assert report.compared["lines"] == 3
 
 
+def test_two_saved_copies_of_a_keras_model_differ_only_in_their_date(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models = []
+    for _ in range(2):
+        keras.backend.clear_session()  # Both models get the same names.
+        models.append(keras_model())
+    saves = [lambda model=model: model.save("model.keras") for model in models]
+    report = compare_runs(tmp_path, *saves, ignore="date_saved")
+    assert (report.verdict, report.compared["files"]) == ("same", 1), report
+
+
 def test_cells_that_a_keras_mask_hides_do_not_count(tmp_path):
     def run(fill):
         x = np.where(np.arange(6)[:, None] < 4, X, fill).astype("float32")

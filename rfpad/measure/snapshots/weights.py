@@ -13,6 +13,9 @@ from rfpad.measure.snapshots.writer import RecordWriter
 
 _REMEMBERED_WEIGHTS = 10_000
 
+_Numbers = dict[str, dict[str, int]]
+"""The number of each weight's record, by its module and its name."""
+
 
 @dataclass(eq=False)
 class _Model:
@@ -50,6 +53,7 @@ class WeightRecorder:
         self._numbers: dict[object, int] = {}
         """The tensors that were written lately, by their revisions."""
         self._unwritten: _Table | None = None
+        self._latest: tuple[_Numbers | None, int] = None, 0
 
     def follow(self, framework: Framework, model: Any, *, is_walked: bool = False) -> _Model:
         """See to it that a model's final weights get written, without keeping it alive."""
@@ -71,15 +75,19 @@ class WeightRecorder:
         held.hold(weights, call.name)
         if not is_listed or not weights:
             return None
-        revisions = [framework.revision(weight.tensor) for weight in weights]
+        # A fused optimizer, like `w.data -= step`, changes a weight and leaves its revision.
+        if is_training := getattr(call.module, "training", True):
+            self._tables.clear()
+            self._numbers.clear()
+        revisions = [None if is_training else framework.revision(w.tensor) for w in weights]
+        table = _Table(framework, call.name, weights, revisions)
+        if None in revisions:
+            return self._number_of(self._read(table))
         known, number = self._tables.get(call.module, (None, None))
-        if None in revisions or revisions != known:
+        if revisions != known:
             number, self._table_count = self._table_count, self._table_count + 1
             self._tables[call.module] = revisions, number
-            self._unwritten = _Table(framework, call.name, weights, revisions)
-            # Weights that are not being trained can wait, to be read with the final ones.
-            if None in revisions or getattr(call.module, "training", True):
-                self._write_table()
+            self._unwritten = table  # It can wait, to be read with the final weights.
         return number  # type: ignore[no-any-return]
 
     def finish(self) -> None:
@@ -92,10 +100,19 @@ class WeightRecorder:
         self._write_table()
 
     def _write_table(self) -> None:
-        if (table := self._unwritten) is None:
-            return
-        self._unwritten = None
-        modules: dict[str, dict[str, int]] = {}
+        if (table := self._unwritten) is not None:
+            self._unwritten = None
+            self._writer.write("weights", modules=self._read(table))
+
+    def _number_of(self, modules: _Numbers) -> int:
+        """Write a table, unless the same one was the last to come here."""
+        if modules != self._latest[0]:
+            self._latest, self._table_count = (modules, self._table_count), self._table_count + 1
+            self._writer.write("weights", modules=modules)
+        return self._latest[1]
+
+    def _read(self, table: _Table) -> _Numbers:
+        modules: _Numbers = {}
         for (module, name, tensor, _), revision in zip(table.weights, table.revisions, strict=True):
             if (number := self._numbers.get(revision)) is None:
                 value = self._capture.read(tensor).get("")
@@ -103,7 +120,7 @@ class WeightRecorder:
                     continue  # It has changed since the call.
                 number = self._remembered(revision, self._writer.tensor(value, WEIGHT_BUCKETS))
             modules.setdefault(table.framework.path(table.prefix, module), {})[name] = number
-        self._writer.write("weights", modules=modules)
+        return modules
 
     def _write_final(self, held: _Model) -> None:
         numbers = {}

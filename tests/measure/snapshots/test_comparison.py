@@ -565,3 +565,19 @@ def test_a_model_is_walked_once_however_many_of_its_layers_are_called(tmp_path):
         for layer in layers:
             layer(X)
     assert len(walks) < 10 * len(layers)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_weights_that_training_moved_are_the_cause_however_they_are_updated(compare, is_fused):
+    def train(rate):
+        model = nn.Sequential(nn.Conv1d(4, 2, 3))
+        model.eval()(X)
+        model.train()(X).sum().backward()
+        if is_fused:
+            torch.optim.Adam(model.parameters(), rate, fused=True).step()
+        else:
+            model[0].weight.data -= rate * model[0].weight.grad
+        model.eval()(X)
+
+    report = compare(lambda: train(0.1), lambda: train(0.2))
+    assert (report.module, report.cause, report.call) == ("0", "weights", 2)

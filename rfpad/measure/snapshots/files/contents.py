@@ -77,6 +77,7 @@ def _text(file: IO[bytes], name: str, _: int) -> _Parts:
 def _fields(data: Any, name: str, read: Callable[[Any], Values] | None = None) -> _Parts:
     """Each tensor by its path, and then one text with a line for each other field."""
     lines, pending = [], [("", data)]
+    addresses: dict[int, int] = {}
     while pending:
         path, node = pending.pop()
         if isinstance(node, Mapping) and node:
@@ -86,6 +87,9 @@ def _fields(data: Any, name: str, read: Callable[[Any], Values] | None = None) -
             pending += [(f"{path}[{index}]", item) for index, item in enumerate(node)][::-1]
         elif read is not None and hasattr(node, "detach"):
             yield _joined(name, path), read(node)
+        elif path.endswith(".shared_object_id") and isinstance(node, int):
+            # Keras writes an object's address in memory, only to say which objects are one.
+            lines.append(f"{path} = {addresses.setdefault(node, len(addresses))}")
         else:
             lines.append(f"{path} = {json.dumps(node, default=repr, ensure_ascii=False)}")
     yield name, "\n".join(lines)
