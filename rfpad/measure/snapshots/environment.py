@@ -1,5 +1,6 @@
 """What a snapshot notes of the process: its packages, its behaviors, and its seeds."""
 
+import contextlib
 import hashlib
 import platform
 import random
@@ -32,7 +33,11 @@ def packages() -> dict[str, str]:
 
 def behaviors() -> list[str]:
     """The behavior in force, for each toolkit that has one."""
-    found = [str(setting.current()) for setting in behavior_versions.settings()]
+    found = []
+    for setting in behavior_versions.settings():
+        # A toolkit whose default is retired has none, until the program chooses.
+        with contextlib.suppress(behavior_versions.ConfigError, Warning):
+            found.append(str(setting.current()))
     if (basic := sys.modules.get("returnn.util.basic")) and basic.BehaviorVersion.is_set():
         found.append(f"returnn:{int(basic.BehaviorVersion.get_if_set())}")
     return found

@@ -18,6 +18,7 @@ from PIL import Image
 from torch import nn
 
 import rfpad
+from behavior_versions import Behavior, Setting
 from rfpad.measure.snapshots import recorder
 from tests.support.snapshots import Function, compare_runs
 
@@ -374,6 +375,14 @@ def test_a_block_that_raises_leaves_the_file_as_it_was(tmp_path):
     with pytest.raises(RuntimeError), rfpad.snapshot(path):
         network()(X[:, :2])
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
+
+
+def test_a_toolkit_whose_default_is_retired_does_not_stop_the_recording(compare):
+    class Aged(Behavior, history="aged", versions=[1, 2], retired=[1]): ...
+
+    setting = Setting(Aged, "AGED_BEHAVIOR")
+    assert compare(lambda: network()(X), lambda: network()(X)).verdict == "same"
+    assert setting.set(2).version == 2
 
 
 def test_the_report_lists_the_behavior_and_the_packages(compare, monkeypatch):
