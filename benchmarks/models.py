@@ -19,6 +19,12 @@ class Model(NamedTuple):
     takes_mask: bool = False
     takes_tokens: bool = False
 
+    def arguments(self, n: Tensor, device: Any = "cpu") -> dict[str, Tensor]:
+        """What the model takes for a padded batch besides its input."""
+        if not self.takes_mask:
+            return {}
+        return {"attention_mask": (torch.arange(self.shape[1]) < n).long().to(device)}
+
     def lengths(self, fill: float) -> Tensor:
         """One full sequence, and others spread evenly below it, to fill this share of the batch."""
         shares = np.linspace(1, 2 * fill - 1, self.shape[0])[:, None] ** (1 / len(self.axes))
@@ -70,6 +76,13 @@ MODELS = [
         (1,),
     ),
     Model(
+        "HiFi-GAN of width 256",
+        "8 inputs of up to 60 frames",
+        lambda: hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(upsample_initial_channel=256)),
+        (8, 60, 80),
+        (1,),
+    ),
+    Model(
         "w2v-BERT, 3 layers of width 512",
         "48 inputs of up to 40 frames",
         lambda: hf.Wav2Vec2BertModel(
@@ -102,6 +115,49 @@ MODELS = [
         (2, 3),
     ),
 ]
+
+_NARROW = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+
+NARROW = [
+    Model(
+        "wav2vec2-base",
+        "8 clips",
+        lambda: hf.Wav2Vec2Model(
+            hf.Wav2Vec2Config(
+                conv_dim=(4,) * 7, num_conv_pos_embedding_groups=8, **_NARROW, **_STEADY
+            )
+        ),
+        (8, 4000),
+        (1,),
+        takes_mask=True,
+    ),
+    Model(
+        "ResNet-50",
+        "8 images",
+        lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=4, hidden_sizes=[8] * 4)),
+        (8, 3, 40, 48),
+        (2, 3),
+    ),
+    Model(
+        "HiFi-GAN",
+        "8 inputs",
+        lambda: hf.SpeechT5HifiGan(
+            hf.SpeechT5HifiGanConfig(upsample_initial_channel=16, model_in_dim=4)
+        ),
+        (8, 5, 4),
+        (1,),
+    ),
+    Model(
+        "BERT-base",
+        "32 texts",
+        lambda: hf.BertModel(hf.BertConfig(vocab_size=1000, **_NARROW)),
+        (32, 8),
+        (1,),
+        takes_mask=True,
+        takes_tokens=True,
+    ),
+]
+"""Models of full depth and tiny width. They start the same kernels, but those take no time."""
 
 
 def _keyword_spotter() -> nn.Module:

@@ -28,9 +28,18 @@ def as_lengths(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value)
 
 
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """Move a small tensor to a device. A plain `to` would wait for all earlier work on a GPU."""
+    if is_tracing() or not x.is_cpu or device.type not in ("cuda", "meta"):
+        return x.to(device)
+    x = x.clone()  # its owner may write into it before the device has read it
+    may_pin = device.type == "cuda" and not internals.is_transformed()
+    return (x.pin_memory() if may_pin else x).to(device, non_blocking=True)
+
+
 def as_index(value: Any, like: Tensor) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(like.device, torch.int64)
+        return upload(value.to(torch.int64), like.device)
     if isinstance(value, list):
         return torch.tensor(value, dtype=torch.int64, device=like.device)
     return torch.full((), value, dtype=torch.int64, device=like.device)  # keeps a size symbolic

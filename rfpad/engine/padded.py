@@ -1,6 +1,6 @@
 """Runs a plan on the padded batch with masks. This works on any device, and in compiled code."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import PastLength, Plan
@@ -57,6 +57,23 @@ def run_padded(bound: BoundPlan, batch: MaskedBatch) -> Tensor:
 def ignores_tails(plan: Plan) -> bool:
     """Return whether no cell of a plan's output depends on the tails of its input."""
     return plan.past_length is PastLength.PADDING and plan.zero_tail
+
+
+def neutral_value(plan: Plan, lowest: float) -> float | None:
+    """Return a value that acts as padding when it is written around a sequence, if there is one."""
+    if plan.op not in ("conv", "max_pool", "avg_pool") or plan.padding_mode != "zeros":
+        return None
+    if not plan.zero_padding:
+        return lowest if plan.op == "max_pool" else None
+    return None if any(cast(SlidingAxis, axis).overhang for axis in plan.axes) else 0
+
+
+def reads_tails(plan: Plan, ragged: int) -> bool:
+    """Return whether a real output of a plan with a neutral value may depend on a tail."""
+    axes = cast("tuple[SlidingAxis, ...]", plan.axes)
+    if plan.op == "conv" and any(axis.window.kernel > 1 for axis in axes):
+        return True  # a fast conv may transform whole tiles, and so spread a NaN
+    return not _stays_inside(plan, ragged)
 
 
 def _stays_inside(plan: Plan, ragged: int) -> bool:

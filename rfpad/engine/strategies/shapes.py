@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.plan import Plan
 from rfpad.engine.backend import HostOps
+from rfpad.engine.padded import neutral_value, reads_tails
 
 Shape = tuple[int, ...]
 
@@ -66,13 +67,13 @@ def analyze(
     rows, _, *sizes = shape
     plan = _with_fixed_fronts(plan, sizes)
     out_sizes = [axis.output_size(size) for axis, size in zip(plan.axes, sizes, strict=True)]
-    neutral = _neutral(plan, lowest)
+    neutral = neutral_value(plan, lowest)
     return ShapeInfo(
         plan,
         (rows, *sizes[:ragged]),
         (rows, *out_sizes[:ragged]),
         neutral,
-        neutral is None or _reads_tails(plan, ragged),
+        neutral is None or reads_tails(plan, ragged),
         _costs(plan, shape, weight, groups, rows * math.prod(out_sizes), ragged, host),
     )
 
@@ -84,21 +85,6 @@ def _with_fixed_fronts(plan: Plan, sizes: list[int]) -> Plan:
         if follows_size and not (axis := cast(SlidingAxis, axis)).per_sequence:
             axes[index] = axis._replace(before=axis.front(sizes[index]))
     return plan._replace(axes=tuple(axes))
-
-
-def _neutral(plan: Plan, lowest: float) -> float | None:
-    if plan.op not in ("conv", "max_pool", "avg_pool") or plan.padding_mode != "zeros":
-        return None
-    if not plan.zero_padding:
-        return lowest if plan.op == "max_pool" else None
-    return None if any(cast(SlidingAxis, axis).overhang for axis in plan.axes) else 0
-
-
-def _reads_tails(plan: Plan, ragged: int) -> bool:
-    axes = cast("tuple[SlidingAxis, ...]", plan.axes)
-    if plan.op == "conv" and any(axis.window.kernel > 1 for axis in axes):
-        return True  # a fast conv may transform whole tiles, and so spread a NaN
-    return any(axis.slack + axis.window.span > axis.front(1) for axis in axes[:ragged])
 
 
 def _costs(

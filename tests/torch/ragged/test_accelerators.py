@@ -1,13 +1,21 @@
 """Off the CPU, a model stays batched and nothing is read back. Meta tensors hold no values."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.counts import Counts, simulated_device
+from benchmarks.models import NARROW
 from rfpad.torch import convert, lengths
+from rfpad.torch.ragged.values.device import relation
 from tests.support.batches import Function
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -67,3 +75,86 @@ def test_a_model_runs_on_fake_tensors(name):
         with lengths(model, [400, 170, 333], fallback=False):
             y = model(torch.empty(3, *shape))
         assert y[0].shape == expected
+
+
+def first(y):
+    return y if isinstance(y, torch.Tensor) else y[0]
+
+
+def test_the_counts_tell_kernels_uploads_and_reads_apart():
+    with simulated_device(), Counts() as counts:
+        x = torch.tensor([1.0, -2.0], device="meta") + torch.ones(2).to("meta", non_blocking=True)
+        assert (x.view(2, 1).relu().sum().item(), x[x < 0].tolist()) == (2, [-1])
+    assert (counts.kernels, counts.uploads, counts.waiting_uploads, counts.reads) == (4, 2, 1, 3)
+
+
+@pytest.mark.parametrize("spec", NARROW, ids=lambda spec: spec.name)
+@torch.no_grad()
+def test_a_whole_model_is_right_and_asks_little_more_of_a_device_than_the_stock_one(spec):
+    torch.manual_seed(0)
+    model, n = spec.build().eval().double(), spec.lengths(0.6)
+    x = spec.input(n)
+    x = x if spec.takes_tokens else x.double()
+    alone = [first(model(row)) for row in spec.sequences(x, n)[-2:]]
+    with simulated_device():
+        model, x, arguments = model.to("meta"), x.to("meta"), spec.arguments(n, "meta")
+        with Counts() as stock:
+            model(x, **arguments)
+        for _ in range(2):  # the first call also learns how the model reads its arguments
+            with Counts() as ours, lengths(model, n, fallback=False):
+                y = first(model(x, **arguments))
+        y = y.cpu()
+    for row, expected in zip(y[-2:].split(1), alone, strict=True):
+        found = row[tuple(map(slice, expected.shape))]
+        assert (found - expected).norm() < 1e-9 * expected.norm()
+    assert stock.kernels < ours.kernels <= 1.5 * stock.kernels
+    assert ours.uploads <= 2
+    assert ours.waiting_uploads == 0
+    # One read looks for NaN in a float input, and one compares a mask with the lengths.
+    assert ours.reads <= stock.reads + x.is_floating_point() + spec.takes_mask
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_huge_numbers_in_the_padding_reach_no_value_or_gradient_on_a_device(is_converted):
+    def model_on(device):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            Function(lambda x: x + 3e38 * (x == 0)),  # only the padding is 0
+            *(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), nn.AvgPool1d(2), nn.Conv1d(4, 4, 3, 2)),
+            *(nn.MaxPool1d(3, 2, 1), nn.Conv1d(4, 4, 1), nn.ConvTranspose1d(4, 4, 4, 2, 1)),
+        )
+        nn.init.ones_(model[1].weight)
+        return (convert(model, behavior=5) if is_converted else model).to(device)
+
+    n, model = [40, 13, 27], model_on("cpu")
+    x = torch.where(
+        torch.arange(40) < torch.tensor(n).view(3, 1, 1), torch.rand(3, 4, 40), math.nan
+    )
+    total = sum(model(row[None, :, :length]).sum() for row, length in zip(x, n, strict=True))
+    expected = [total, total, *torch.autograd.grad(total, [*model.parameters()])]
+    with simulated_device():
+        model = model_on("meta")
+        with lengths(model, n, axes=2, fallback=False):
+            with torch.no_grad():
+                inferred = model(x.to("meta")).sum()
+            total = model(x.to("meta")).sum()
+        found = [inferred, total, *torch.autograd.grad(total, [*model.parameters()])]
+        found = [tensor.cpu() for tensor in found]
+    torch.testing.assert_close(found, expected)
+
+
+@given(
+    st.lists(st.integers(0, 5000), min_size=1, max_size=9),
+    st.integers(-40, 40),
+    st.integers(-4, 8).map(lambda a: (a, 1)) | st.integers(2, 64).map(lambda c: (1, c)),
+)
+def test_the_lengths_after_a_stride_or_an_upsampling_follow_from_the_inputs(n, offset, factors):
+    known = np.array(n)
+    wanted = (factors[0] * known + offset) // factors[1]
+    a, b, c = relation(known, wanted)
+    assert ((a * known + b) // c).tolist() == wanted.tolist()
+
+
+def test_lengths_that_follow_from_no_others_have_no_relation():
+    assert relation(np.array([10, 20, 30, 30]), np.array([1, 2, 3, 4])) is None
+    assert relation(np.array([10, 20, 30]), np.array([1, 9, 3])) is None

@@ -18,6 +18,7 @@ from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import has_values
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch.arrays import upload
 
 _MASK_NAMES = ("attention_mask", "pixel_mask")
 
@@ -140,7 +141,7 @@ class Splitter:
             if not self.has_padding or name == self.arguments.source or not has_values(mask):
                 continue
             # A mask with negative numbers is added to scores, and has zeros on real cells.
-            if (mask >= 0).all() & (mask.bool() & ~self._real.to(mask.device)).any():
+            if (mask >= 0).all() & (mask.bool() & ~upload(self._real, mask.device)).any():
                 raise LengthsError(
                     f"{name} marks cells as real that are padding by n. Make the two agree; "
                     'if the padding is in front, pass side="left".'
@@ -173,7 +174,7 @@ class Splitter:
         if not is_alike or not isinstance(value, Tensor) or not has_values(value):
             return False
         cells = value.detach().movedim(axes, list(range(1, len(axes) + 1)))
-        cells, real = cells.reshape(*self._real.shape, -1), self._real.to(value.device)
+        cells, real = cells.reshape(*self._real.shape, -1), upload(self._real, value.device)
         outside = cells[~real].nan_to_num()
         if not outside.numel() or (outside != outside[0]).any():
             return False

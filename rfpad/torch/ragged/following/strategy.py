@@ -53,6 +53,11 @@ def loop_is_faster(
     return saved > batch.count * CALL and _has_no_empty_row(shape)
 
 
+def masking_is_faster(batch: SequenceBatch, x: Sequences, work: float) -> bool:
+    """Whether to fill the padding and run a window's kernel on all cells, with no strategy."""
+    return not batch.keeps_padding and (work < batch.count * CALL or not may_skip_padding(batch, x))
+
+
 def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:
     """Whether to gather the real cells before a linear layer with this many outputs."""
     if not has_padding(x.extents) or batch.keeps_padding:

@@ -223,6 +223,7 @@ class Call(ModelCall):
             finally:
                 batch.is_live, batch.divergence = False, None
                 batch.escaped.clear()
+                batch.tables.clear()
                 batch.journal.changes.clear()
                 # The batch and this call refer to each other, which must not keep tensors alive.
                 self._kept = None

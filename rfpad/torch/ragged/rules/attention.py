@@ -18,7 +18,8 @@ from rfpad.torch.ragged.rules.common import (
     matched,
     note_layer,
 )
-from rfpad.torch.ragged.values.shapes import real_cells, size_of, sizes_of
+from rfpad.torch.ragged.values.device import once_per_call, scalar_like
+from rfpad.torch.ragged.values.shapes import Shape, real_cells, size_of, sizes_of
 from rfpad_torch import internals
 
 
@@ -71,10 +72,12 @@ def attention(op: Op) -> Any:
         if real is not None and not (causal and allowed is None and scores[-1] == scores[-2]):
             if causal:
                 real, causal = real & real.new_ones(sizes_of(scores[-2:])).tril(), False
-            if allowed is None or allowed.dtype == torch.bool:
+            if allowed is None and not is_causal:
+                allowed = _bias(q.device, (*[1] * (rank - 1), scores[-1]), q.dtype)
+            elif allowed is None or allowed.dtype == torch.bool:
                 allowed = real if allowed is None else allowed & real
             else:
-                allowed = torch.where(real, allowed, -math.inf)
+                allowed = torch.where(real, allowed, scalar_like(allowed, -math.inf))
         y = op.func(
             *map(merged, (aligned(q, rank), masked_keys(k), masked_keys(v))),
             attn_mask=None if allowed is None else merged(allowed),
@@ -87,6 +90,12 @@ def attention(op: Op) -> Any:
 
     work = 2 * op.count * math.prod(sizes_of(scores)) * size_of(q.extents[-1])
     return op.give((*scores[:-1], v.extents[-1]), where, compute, work=work)
+
+
+@once_per_call
+def _bias(device: torch.device, keys: Shape, dtype: torch.dtype) -> Tensor:
+    """The mask in the form into which torch would turn it in each layer."""
+    return filled(torch.zeros((), dtype=dtype, device=device), keys, -math.inf)
 
 
 @rule(

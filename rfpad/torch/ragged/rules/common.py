@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following.op import Op, constant, decline
+from rfpad.torch.ragged.values.device import scalar_like
 from rfpad.torch.ragged.values.padding import Layout, from_user, split
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
@@ -169,7 +170,7 @@ def aligned(tensor: Tensor, rank: int) -> Tensor:
 def filled(padded: Tensor, shape: Shape, value: Any, axes: Iterable[int] | None = None) -> Tensor:
     """A padded batch, with `value` in the padding of these axes."""
     real = real_cells(shape, padded.device, axes)
-    return padded if real is None else torch.where(real, padded, padded.new_full((), value))
+    return padded if real is None else torch.where(real, padded, scalar_like(padded, value))
 
 
 def cleaned(op: Op, padded: Tensor, shape: Shape) -> Tensor:

@@ -83,6 +83,8 @@ def elementwise(op: Op) -> Any:
         decline()  # the old form add(alpha, other), which needs alpha to stay a number
     if op.name in _TAKES_NUMBERS and any(value is not op.x for value in op.followed):
         decline()
+    if len(op.args) > 2 and op.name in ("add", "sub", "subtract"):
+        decline()  # an old signature, with the factor before the operand
     if len(op.tensors) == 1:
         operands, shape = op.tensors, extents_of(op.tensors[0])
         where = op.followed[0].batch_axis if op.followed else None

@@ -9,6 +9,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.following.op import Op, constant, decline, number
 from rfpad.torch.ragged.following.registry import rule
 from rfpad.torch.ragged.rules.common import batch_axis_among, extent_from, per_row
+from rfpad.torch.ragged.values.device import column
 from rfpad.torch.ragged.values.shapes import BatchAxis, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, derive
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -58,10 +59,11 @@ def arange(op: Op) -> Any:
     count = derive(lambda first, last: len(range(first, last, step)), start, end)
     extent = extent_from(count)
     op.mixes_rows = any(each.together is not None for each in op.sizes)
-    starts = torch.from_numpy(per_row(start, op.count))
-    starts = starts[:1] if (starts == starts[0]).all() else starts
-    cells = starts + step * torch.arange(sizes_of([extent])[0], device="cpu")
-    like = torch.arange(0, **kwargs)
+    like, starts = torch.arange(0, **kwargs), per_row(start, op.count)[:, 0].tolist()
+    first, size = starts[0], sizes_of([extent])[0]
+    cells = torch.arange(first, first + step * size, step, device=like.device)[None]
+    if len(set(starts)) > 1:
+        cells = cells + column([own - first for own in starts], 1, like.device)
     return op.wrap(cells.to(like), (extent,), batch_axis_among([count]))
 
 

@@ -31,6 +31,7 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch.arrays import upload
 
 
 @rule("fft.fft fft.ifft fft.rfft fft.irfft")
@@ -61,9 +62,8 @@ def _of_own_length(x: Sequences, axis: int, norm: str | None, *, is_inverse: boo
     dtype = torch.result_type(cells, 1j)
 
     def on_device(rows: Any) -> Tensor:
-        return (
-            torch.from_numpy(rows).to(x.device, dtype).view(len(rows), *[1] * (cells.dim() - 2), -1)
-        )
+        values = upload(torch.from_numpy(rows).to(dtype), x.device)
+        return values.view(len(rows), *[1] * (cells.dim() - 2), -1)
 
     chirp = on_device(np.exp((1j if is_inverse else -1j) * np.pi * turns))
     own = chirp[..., size - 1 :]

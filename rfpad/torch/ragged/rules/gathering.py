@@ -20,13 +20,13 @@ from rfpad.torch.ragged.rules.common import (
     moved,
     shared_batch_axis,
 )
+from rfpad.torch.ragged.values.device import column
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     BatchAxis,
     Extent,
     Ragged,
     Shape,
-    column,
     lengths_along,
     ragged,
     ragged_axes,
@@ -85,7 +85,7 @@ def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Any:
             _positions(op, index, picked, x.extents[axis], may_be_negative=True)
             for axis, index in zip(axes, operands, strict=True)
         ]
-        rows = column(range(len(table)), len(picked), x.device)
+        rows = torch.arange(len(table), device=x.device).view(-1, *[1] * len(picked))
         y = table[(rows, *cells)]
         return y.movedim([*range(1, len(picked) + 1)], [*range(at + 1, at + len(picked) + 1)])
 

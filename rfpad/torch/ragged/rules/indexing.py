@@ -23,6 +23,7 @@ from rfpad.torch.ragged.rules.common import (
     remapped,
     without,
 )
+from rfpad.torch.ragged.values.device import scalar_like
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     BatchAxis,
@@ -284,6 +285,7 @@ def _assign(op: Op) -> Any:
         after = len(items) - 1 - next(i for i, each in enumerate(items) if each is masks[0])
         if not isinstance(value, Tensor) or value.dim() <= after:
             mask = gathering.mask_for(op, x, masks[0], len(items) - 1 - after)
+            value = scalar_like(x, value) if type(value) in (bool, int, float) else value
             value = follow(torch.as_tensor, value, dtype=x.dtype, device=x.device)
             return torch.where(mask[(..., *[None] * after)], value, x)
     while isinstance(value, Tensor) and extents_of(value)[:1] == (1,):

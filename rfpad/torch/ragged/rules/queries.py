@@ -1,5 +1,6 @@
 """Functions that ask about a tensor, or take its values out into Python."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -111,15 +112,20 @@ def _numbers(x: Sequences) -> Any:
     count = x.batch.count
     if set(cell_counts(x.extents, count)) != {1}:
         x.batch.diverge("it takes a number from a tensor that has several")
-    values = [
-        int(each) if isinstance(each, bool) else each for each in x.packed().view(-1).tolist()
-    ]
-    together = None
+    cells = x.packed().view(-1)
+    whole: Any = None
     if x.combine is not None:
-        try:
-            together = (combining.combined(x).item(),) * (count + 1)
-        except (combining.CannotCombineError, RuntimeError):
-            together = (math.nan,) * (count + 1)
+        whole = math.nan
+        with contextlib.suppress(combining.CannotCombineError, RuntimeError):
+            own = combining.combined(x).reshape(1)
+            if (own.dtype, own.device) == (cells.dtype, cells.device):
+                cells = torch.cat([cells, own])  # so that one read from the device gets both
+            else:
+                whole = own.item()
+    read = cells.tolist()
+    whole = read.pop() if len(read) > count else whole
+    values = [int(value) if isinstance(value, bool) else value for value in read]
+    together = None if whole is None else (whole,) * (count + 1)
     return make_size(x.batch, values, None, together)
 
 

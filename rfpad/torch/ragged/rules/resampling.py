@@ -31,6 +31,7 @@ from rfpad.torch.ragged.values.shapes import (
 from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
+from rfpad_torch.arrays import upload
 
 _MOST_CELLS = 4096
 """The taps of a longer axis would take too much memory to find."""
@@ -167,7 +168,7 @@ def _by_taps(op: Op, x: Sequences, wanted: list[Extent], options: Callable[[int]
         for axis, extent in enumerate(wanted, 2):
             total = torch.zeros((), dtype=y.dtype, device=y.device)
             for cells, weights in zip(*_taps(y, axis, extent, options(axis)), strict=True):
-                share = torch.from_numpy(weights).to(y.device, y.dtype)
+                share = upload(torch.from_numpy(weights).to(y.dtype), y.device)
                 share = share.view(op.count, *[1] * axis, -1, *[1] * (len(y.extents) - axis - 1))
                 total = total + remapped(y, axis, extent, lambda i, n, own=cells: own) * share  # type: ignore[misc]
             y = op.wrap(total, replaced(y.extents, axis, extent), None)
@@ -207,7 +208,7 @@ def _linear(x: Sequences, axis: int, extent: Extent, options: Any) -> Tensor:
     odd = (2 * np.floor(place / 2) + 1).astype(np.int64)
     low = remapped(x, axis, extent, lambda i, n: np.minimum(even, n - 1))
     high = remapped(x, axis, extent, lambda i, n: np.minimum(odd, n - 1))
-    share = torch.from_numpy(odd_share).to(x.device, x.dtype)
+    share = upload(torch.from_numpy(odd_share).to(x.dtype), x.device)
     share = share.view(len(share), *[1] * axis, -1, *[1] * (len(x.extents) - axis - 1))
     return low * (1 - share) + high * share
 

@@ -270,10 +270,14 @@ def repeat(op: Op) -> Any:
 
     def compute() -> Tensor:
         y = x
-        for axis, extent in enumerate(shape):
-            if y.extents[axis] != extent:
+        for axis, (old, extent) in enumerate(zip(x.extents, shape, strict=True)):
+            if old == extent:
+                continue
+            if type(old) is int and type(times[axis]) is int:
+                padded = y.padded(may_share=True).tile(times[axis], *[1] * (len(shape) - axis - 1))
+            else:
                 padded = remapped(y, axis, extent, lambda i, n: i % n.clip(1))
-                y = op.wrap(padded, replaced(y.extents, axis, extent), None)
+            y = op.wrap(padded, replaced(y.extents, axis, extent), None)
         return y.padded(may_share=True)
 
     where = x.batch_axis or batch_axis_among(times)

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +17,14 @@ from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.layer import Layer, describe
 from rfpad.core.plan import PastLength, Plan
 from rfpad.core.settings import SETTING
+from rfpad.engine.padded import ignores_tails, neutral_value, reads_tails
 from rfpad.histories import Behavior
+from rfpad.torch import masked
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.following import strategy
 from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
-from rfpad.torch.ragged.rules.common import constants, features, note_layer
+from rfpad.torch.ragged.rules.common import constants, features, filled, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
@@ -37,10 +39,12 @@ from rfpad.torch.ragged.values.shapes import (
     sizes_of,
 )
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import conv_dtype
 
 # With its arguments spelt out, torch's own function is this version's on a batch without padding.
 _LIKE_TORCH = SETTING.resolve(5)
 _WARNED: dict[Any, Any] = {}
+_HALF = ("float16", "bfloat16")
 _TAP = 20
 """What one cell of a pool or of a depthwise conv costs, in multiplications of a dense conv."""
 
@@ -69,6 +73,44 @@ def depends_on_padding(plan: Plan) -> bool:
     return plan.past_length is not PastLength.PADDING or follows_size
 
 
+class _Slide(NamedTuple):
+    """What follows from a layer and the shape of its input."""
+
+    shape: Shape
+    channels: int
+    work: int
+    is_padded: bool
+    neutral: float | None
+    """With this value in the padding, the layer needs no lengths. -inf stands for the lowest."""
+    reads_padding: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _slide(
+    layer: Layer, behavior: Behavior, extents: Shape, spatial: range, weight: Any, count: int
+) -> _Slide:
+    """`weight` is the weight's shape, or `None` for a pool."""
+    rank, plan, shape = len(extents), engine.cached_plan(behavior, layer), list(extents)
+    channels = spatial[0] - 1 if spatial[-1] == rank - 1 else rank - 1
+    is_last, is_transposed = channels == rank - 1, layer.op == "conv_transpose"
+    if is_transposed:
+        shape[channels] = weight[-2 if is_last else 1] * layer.groups
+    elif weight is not None:
+        shape[channels] = weight[-1 if is_last else 0]
+    for axis, planned in zip(spatial, plan.axes, strict=True):
+        shape[axis] = _output_extent(extents[axis], planned) if layer.windows else 1
+    cells = count * math.prod(sizes_of(extents if is_transposed else shape))
+    taps = math.prod(window.kernel for window in layer.windows)
+    work = cells * max(_TAP * taps, 0 if weight is None else math.prod(weight[1:]))
+    neutral = 0 if is_transposed else neutral_value(plan, -math.inf)
+    follows_size = any(isinstance(getattr(axis, "before", 0), Split) for axis in plan.axes)
+    if follows_size or not ignores_tails(plan) or 0 in sizes_of((*extents, *shape)):
+        neutral = None
+    reads = neutral is None or is_transposed or reads_tails(plan, layer.rank)
+    is_padded = has_padding(extents[spatial[0] : spatial[-1] + 1])
+    return _Slide(tuple(shape), channels, work, is_padded, neutral, reads)
+
+
 def _sliding(
     op: Op,
     x: Sequences,
@@ -78,40 +120,38 @@ def _sliding(
     weight: Tensor | None,
     run: Callable[[Tensor, Tensor | None], Tensor],
     alone: Callable[[int], Tensor] | None = None,
+    *,
+    needs_lengths: bool = False,
 ) -> Any:
     """`run` computes `[rows, ...]` from the input's rows and their lengths."""
-    rank = len(x.extents)
-    channels = spatial[0] - 1 if spatial[-1] == rank - 1 else rank - 1
-    shape = list(x.extents)
-    if weight is None:
-        note_layer(op, x, channels)
-    else:
-        features(op, x, channels)
-        is_last = channels == rank - 1
-        outputs = weight.shape[
-            (-1 if is_last else 0) if layer.op == "conv" else -2 if is_last else 1
-        ]
-        shape[channels] = outputs if layer.op == "conv" else outputs * layer.groups
-    for axis, planned in zip(spatial, engine.cached_plan(behavior, layer).axes, strict=True):
-        shape[axis] = _output_extent(x.extents[axis], planned) if layer.windows else 1
+    weights = None if weight is None else weight.shape
+    shape, channels, work, is_padded, neutral, reads_padding = _slide(
+        layer, behavior, x.extents, spatial, weights, op.count
+    )
+    (note_layer if weight is None else features)(op, x, channels)
+    is_audited = bool(engine.observers) and alone is not None  # it must see one call, with lengths
+    if needs_lengths or is_audited or not strategy.masking_is_faster(op.batch, x, work):
+        neutral = None
 
     def compute() -> Tensor:
-        padded = x.padded()
-        rows = padded.flatten(0, 1) if rank > layer.rank + 1 else padded
-        is_needed = alone is not None or has_padding(x.extents[spatial[0] : spatial[-1] + 1])
-        each = len(rows) // op.count
-        y = run(rows, _lengths(x.extents, spatial, op.count, each) if is_needed else None)
-        return y.unflatten(0, padded.shape[:2]) if rank > layer.rank + 1 else y
+        padded, lengths, is_stacked = x.padded(), None, len(shape) > layer.rank + 1
+        # A weight's gradient multiplies every cell by something, and 0 times infinity is NaN.
+        is_read = reads_padding or (weight is not None and op.batch.has_gradients)
+        if neutral is None and (is_padded or alone is not None):
+            rows_each = size_of(x.extents[0]) if is_stacked else 1
+            lengths = _lengths(x.extents, spatial, op.count, rows_each)
+        elif is_padded and is_read:
+            value = masked.extreme(padded, lowest=True) if neutral else 0
+            padded = filled(padded, x.extents, value, spatial)
+        y = run(padded.flatten(0, 1) if is_stacked else padded, lengths)
+        y = y.view(op.count, padded.shape[1], *y.shape[1:]) if is_stacked else y
+        return filled(y, shape, 0, spatial) if neutral and is_read else y
 
-    cells = op.count * math.prod(sizes_of(x.extents if layer.op == "conv_transpose" else shape))
-    taps = math.prod(window.kernel for window in layer.windows)
-    work = cells * max(_TAP * taps, 0 if weight is None else math.prod(weight.shape[1:]))
-    if engine.observers and alone is not None:  # an audit must see one call, with its lengths
-        return op.wrap(compute(), tuple(shape), x.batch_axis)
-    return op.give(tuple(shape), x.batch_axis, compute, work=work, alone=alone)
+    if is_audited:
+        return op.wrap(compute(), shape, x.batch_axis)
+    return op.give(shape, x.batch_axis, compute, work=work, alone=alone)
 
 
-@functools.lru_cache(maxsize=1024)
 def _output_extent(extent: Extent, planned: Any) -> Extent:
     if not isinstance(extent, Ragged):
         return int(planned.output_size(extent))
@@ -150,7 +190,9 @@ def torch_op(op: Op) -> Any:
         return y.movedim(-1, spatial[0] - 1).clone()
 
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
-        if not has_padding(x.extents[-rank:]):
+        # The engine knows where torch's pools, and its half floats on a CPU, would let padding in.
+        is_sound = weight is not None and not (rows.is_cpu and conv_dtype(rows) in _HALF)
+        if lengths is None and (is_sound or not has_padding(x.extents[-rank:])):
             return op.run_on(rows)  # type: ignore[no-any-return]
         return engine.compute(layer, _LIKE_TORCH, rows, weight, bias, lengths)[0]  # type: ignore[no-any-return]
 
@@ -272,6 +314,6 @@ def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> Any:
             shape[axis] = ragged(own, size_of(shape[axis]))
         x = op.wrap(x.padded(), tuple(shape), x.batch_axis)
     op.followed = []  # so that no loop is chosen
-    y = _sliding(op, x, layer, behavior, spatial, weight, run)
+    y = _sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True)
     out = found[0].unflatten(0, (op.count, rows))
     return y, op.wrap(out, tuple(out.shape[1:]), BatchAxis(0))

@@ -112,4 +112,5 @@ def _revived(call: Any, stack: list[Any], scopes: list[Any]) -> Iterator[None]:
     finally:
         batch.journal.undo_since(mark)  # the first run has left its attributes and statistics
         batch.escaped.clear()
+        batch.tables.clear()
         batch.is_live, call.stack, call.scopes, call.one_by_one = before

@@ -1,6 +1,7 @@
 """A call from the user's padded arguments to the user's padded results."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -216,6 +217,7 @@ class WholeCall:
                 call.before_change = lambda: None
                 batch.shadows.clear()
                 batch.escaped.clear()
+                batch.tables.clear()
                 batch.journal.changes.clear()
 
     def _follow(self, call: ModelCall, arguments: Any) -> tuple[Any, str | None]:
@@ -304,7 +306,7 @@ def _reason_in_values(splitter: Splitter, values: list[Any], way: _Way) -> str |
     if not has_values(cells) or internals.has_func_transform():
         return None
     total = cells.sum(dtype=torch.promote_types(x.dtype, torch.float32))
-    return None if total.isfinite() else "its input holds NaN or infinity in real cells"
+    return None if math.isfinite(total) else "its input holds NaN or infinity in real cells"
 
 
 _REPEATED_HOOKS = (

@@ -10,6 +10,7 @@ from torch import Tensor
 from rfpad.torch.ragged.errors import Divergence
 from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.journal import Journal, TensorMap
+from rfpad_torch import internals
 
 
 class SequenceBatch:
@@ -28,6 +29,9 @@ class SequenceBatch:
         """Whether gradients have been on at any time during the call."""
         self.is_live = True
         self.journal = Journal()
+        self.tables: dict[Any, Any] = {}
+        """The masks and other small tensors that this call has made."""
+        self.dispatch_modes = internals.count_dispatch_modes()
         self.divergence: Divergence | None = None
         """Kept here as well as raised, because C++ code or a bare `except` may swallow it."""
         self.size_was_read = False

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.device import column, scalar_like
 from rfpad.torch.ragged.values.journal import TensorMap
 from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import (
@@ -16,7 +17,6 @@ from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
     Ragged,
     Shape,
-    column,
     has_padding,
     ragged_axes,
     real_cells,
@@ -26,6 +26,7 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.storage import Padded
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch.arrays import upload
 
 Fill = float | Sequence[float] | Tensor
 
@@ -86,7 +87,7 @@ def split(
     if real is not None and (tensor.is_floating_point() or tensor.is_complex()):
         # NaN would spoil gradients. Old layers must see any other padding as it came.
         keep = real | padded.isfinite() if batch.keeps_padding else real
-        padded = torch.where(keep, padded, 0)
+        padded = torch.where(keep, padded, scalar_like(padded, 0))
     return Sequences.make(batch, Padded(padded), extents, where)
 
 
@@ -128,15 +129,17 @@ def fits(fill: Fill, extents: Shape) -> bool:
 
 
 def _filler(fill: Fill, padded: Tensor, extents: Shape) -> Any:
+    if type(fill) is int and not fill:
+        return scalar_like(padded, 0)
     value = torch.as_tensor(fill, dtype=torch.float64, device="cpu")
     is_whole = not padded.is_floating_point() and not padded.is_complex()
     is_unfit = padded.dtype == torch.bool or (is_whole and (value.frac() != 0).any())
     if is_unfit or not fits(fill, extents):
-        return padded.new_zeros(())
+        return scalar_like(padded, 0)
     if not value.dim():
-        return value.to(padded)
+        return scalar_like(padded, value.to(padded.dtype).item())
     axis = max(axis for axis, each in enumerate(extents) if each == len(value))
-    return value.to(padded).view(-1, *[1] * (len(extents) - axis - 1))
+    return upload(value.to(padded.dtype), padded.device).view(-1, *[1] * (len(extents) - axis - 1))
 
 
 def _merged(padded: Tensor, where: BatchAxis) -> Tensor:

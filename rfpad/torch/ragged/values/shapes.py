@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rfpad.torch.ragged.values.device import cells_before, column, once_per_call
 from rfpad_torch import internals
+from rfpad_torch.arrays import upload
 
 
 class Ragged(NamedTuple):
@@ -104,58 +106,41 @@ def replaced(shape: Shape, axis: int, *extents: Extent) -> Shape:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
-
-
-def _cached(make: _Function) -> _Function:
-    """A cached tensor must be usable with gradients, and no fake tensor may stay in the cache."""
-
-    @functools.lru_cache(maxsize=64)
-    def remembered(*args: Any) -> Tensor:
-        with torch.inference_mode(False):
-            return make(*args)
-
-    def lookup(*args: Any) -> Tensor:
-        is_plain = not internals.count_dispatch_modes()
-        is_plain = is_plain and not internals.has_func_transform()
-        return remembered(*args) if is_plain else make(*args)
-
-    return lookup  # type: ignore[return-value]
-
-
 def real_cells(
     shape: Shape, device: torch.device, axes: Iterable[int] | None = None
 ) -> Tensor | None:
     """A mask `[sequences, *shape]` of the cells that are real along these axes. `None` if all."""
-    shown = range(len(shape)) if axes is None else set(axes)
-    outline = tuple(each if i in shown and is_padded(each) else 1 for i, each in enumerate(shape))
-    return _mask(outline, device) if ragged_axes(outline) else None
+    outline = _outline(tuple(shape), None if axes is None else tuple(axes))
+    return None if outline is None else _mask(device, outline)
 
 
-@_cached
-def _mask(shape: Shape, device: torch.device) -> Tensor:
-    return torch.from_numpy(_mask_on_host(shape)).to(device)
+@functools.lru_cache(maxsize=256)
+def _outline(shape: Shape, axes: tuple[int, ...] | None) -> Shape | None:
+    shown = [is_padded(size) and (axes is None or axis in axes) for axis, size in enumerate(shape)]
+    return tuple(shape[i] if own else 1 for i, own in enumerate(shown)) if any(shown) else None
 
 
-def _mask_on_host(shape: Shape) -> NDArray[np.bool_]:
-    mask = np.ones((1,) * (len(shape) + 1), bool)
+@once_per_call
+def _mask(device: torch.device, shape: Shape) -> Tensor:
+    masks = [
+        cells_before(device, extent.lengths, extent.size).view(
+            -1, *[1] * axis, extent.size, *[1] * (len(shape) - axis - 1)
+        )
+        for axis, extent in enumerate(shape)
+        if isinstance(extent, Ragged)
+    ]
+    return functools.reduce(torch.logical_and, masks)
+
+
+@once_per_call
+def real_positions(device: torch.device, shape: Shape, count: int) -> Tensor:
+    """Where the real cells are in the flattened padded batch."""
+    mask = np.ones((count, *sizes_of(shape)), bool)
     for axis, extent in enumerate(shape):
         if isinstance(extent, Ragged):
             cells = np.arange(extent.size).reshape(-1, *[1] * (len(shape) - axis - 1))
-            mask = mask & (cells < np.reshape(extent.lengths, (-1, *[1] * len(shape))))
-    return mask
-
-
-@_cached
-def real_positions(shape: Shape, count: int, device: torch.device) -> Tensor:
-    """Where the real cells are in the flattened padded batch."""
-    mask = np.broadcast_to(_mask_on_host(shape), (count, *sizes_of(shape)))
-    return torch.from_numpy(np.flatnonzero(mask)).to(device)
-
-
-def column(values: Sequence[Any], rank: int, device: torch.device, dtype: Any = None) -> Tensor:
-    """One number for each sequence, to broadcast against a padded batch of this rank alone."""
-    return torch.tensor(values, dtype=dtype, device=device).view(-1, *[1] * rank)
+            mask &= cells < np.reshape(extent.lengths, (-1, *[1] * len(shape)))
+    return upload(torch.from_numpy(np.flatnonzero(mask)), device)
 
 
 def take(padded: Tensor, axis: int, positions: NDArray[np.int64]) -> Tensor:
@@ -166,11 +151,21 @@ def take(padded: Tensor, axis: int, positions: NDArray[np.int64]) -> Tensor:
     shape[axis + 1] = positions.shape[1]
     if not padded.shape[axis + 1]:
         return padded.new_zeros(shape)
-    index = torch.from_numpy(positions.clip(0, padded.shape[axis + 1] - 1)).to(padded.device)
+    index = _as_index(positions, padded.shape[axis + 1] - 1, padded.device)
     if (positions == positions[:1]).all():
         return padded.index_select(axis + 1, index[0])
     index = index.view(len(positions), *[1] * axis, shape[axis + 1], *[1] * (len(shape) - axis - 2))
     return padded.expand(shape[0], *padded.shape[1:]).gather(axis + 1, index.expand(shape))
+
+
+def _as_index(positions: NDArray[np.int64], last: int, device: torch.device) -> Tensor:
+    """Evenly spaced positions, as those of a slice or a flip are, need no upload."""
+    if device.type != "cpu" and (count := positions.shape[1]):
+        step = int(positions[0, 1] - positions[0, 0]) if count > 1 else 1
+        if step and (np.diff(positions) == step).all():
+            cells = torch.arange(0, count * step, step, device=device)
+            return (column(positions[:, 0].tolist(), 1, device) + cells).clamp(0, last)
+    return upload(torch.from_numpy(positions.clip(0, last)), device)
 
 
 def resized(padded: Tensor, axis: int, size: int) -> Tensor:

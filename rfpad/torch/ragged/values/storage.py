@@ -45,7 +45,7 @@ class Padded(NamedTuple):
         flat = self.tensor.expand(count, *self.tensor.shape[1:]).reshape(cells, *inner)
         if not has_padding(outer):
             return flat
-        return flat.index_select(0, real_positions(outer, count, flat.device))
+        return flat.index_select(0, real_positions(flat.device, outer, count))
 
 
 class Packed(NamedTuple):
@@ -61,7 +61,7 @@ class Packed(NamedTuple):
         flat = self.tensor
         if has_padding(outer):
             zeros = flat.new_zeros(count * math.prod(sizes_of(outer)), *inner)
-            flat = zeros.index_put_((real_positions(outer, count, flat.device),), flat)
+            flat = zeros.index_put_((real_positions(flat.device, outer, count),), flat)
         return flat.reshape(count, *sizes_of(shape))
 
     def rows(self, shape: Shape, count: int) -> Sequence[Tensor]:
