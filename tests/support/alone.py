@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from rfpad.torch.ragged.values.padding import LAYOUTS, from_user
-from tests.support.engines import eager
+from tests.support.engines import DeclinedError, eager
 from tests.survey.comparison import are_lengths, tensors
 
 # Rounding in a narrow type carries over into the wider ones that are computed from it.
@@ -120,6 +120,9 @@ def _is_close(one, other):
 def _rows_by_stock(y, lengths, stock, alone, side):
     """Each sequence's part of a result, from the place where the stock call has it."""
     count, axis = len(alone), stock.axis
+    if y in LAYOUTS and LAYOUTS.get(y).is_packed and axis is not None:
+        # The stock call has selected padded cells too, which no sequence has alone.
+        return y.split([own.shape[axis] for own in alone], axis)
     if axis is None and y.dim() > len(stock.shape):
         # A tensor that is made from the length, such as a window, cannot be shared.
         longest = max(alone, key=torch.numel)
@@ -190,7 +193,10 @@ def compare_with_alone(
     if not all(stocks):
         # Where rows are mixed, a value may only seem shared, and an argument may go with no row.
         stocks = [stock if stock and stock.axis is not None else None for stock in stocks]
-    options = {"shared": shared} if shared and not all(stocks) else {}
+    per_row = [name for name in arguments if name not in shared]
+    options = {} if all(stocks) else {"shared": shared, "per_row": per_row}
+    if not all(stocks) and any(len(rows) in given[name].shape[1:] for name in per_row):
+        raise DeclinedError("the stock call may have the batch on another axis of an argument")
 
     def forward(x, **arguments):
         time, results = x.shape[axes[0]], tensors_in(function(x, **arguments))

@@ -19,7 +19,7 @@ class Ran(NamedTuple):
 
 
 class DeclinedError(Exception):
-    """`with_lengths` has refused the model, or one of the lengths."""
+    """`with_lengths` has refused the model or a length, or a case has no one right result."""
 
 
 def eager(model, x, n, axes, side="right", arguments=None, **options):

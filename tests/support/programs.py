@@ -182,6 +182,8 @@ def _results_alone(program, is_finite, largest):
             results = [y.view_as(y) if y.requires_grad else y for y in results]  # may be stale
         except Exception:
             return 0
+        if results[0].shape != row.shape:
+            return 0  # The caller's padded input could not take on a shape for each sequence.
         if any(
             y.layout != torch.strided or y.numel() > _MOST_CELLS or y.dim() > 6 for y in results
         ):

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def check(seed, engine):
-    """Try the program of this seed. Return it, or `None` if `with_lengths` refuses it."""
+    """Try the program of this seed. Return it, or `None` if it is refused or ambiguous."""
     source, is_eager = random.Random(seed), engine is eager
     is_finite = source.random() < 0.9
     length, largest = (4, math.inf) if is_eager else (3, 1e6)
@@ -43,6 +43,8 @@ def check(seed, engine):
 
 def test_a_random_program_keeps_both_rules_inside_lengths(strategy):
     programs = [check(f"{strategy} {seed}", eager) for seed in range(COUNT)]
+    programs = [program for program in programs if program is not None]
+    assert len(programs) >= 0.9 * COUNT
     called = {line.partition("(")[0] for program in programs for line in program.lines}
     assert len(called & set(WITH_RULES)) >= 60
     assert len(called & set(FUNCTIONS) - set(WITH_RULES)) >= 20

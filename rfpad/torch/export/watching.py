@@ -139,11 +139,9 @@ class Watch:
         if issubclass(kind, Tensor):
             if not (nn.parameter.is_lazy(value) or value.is_nested):  # These have no shape.
                 self._tensors.append(value)
-            return []
+            return self._follow_names(vars(value))
         if issubclass(kind, ModuleType):
-            names = [name for name in vars(value) if name in self._names]
-            self._named += [(vars(value), name) for name in names]
-            found = [vars(value)[name] for name in names]
+            found = self._follow_names(vars(value))
             if _is_library(vars(value).get("__name__")):  # Its functions may be patched.
                 return [part for part in found if type(part) is ModuleType]
             return found
@@ -177,6 +175,12 @@ class Watch:
             self._readers.append(functools.partial(pickle.dumps, value))
             return []
         return self._follow_data(value)
+
+    def _follow_names(self, namespace: dict[str, Any]) -> list[Any]:
+        """Watch only those entries that the model's code names."""
+        names = [name for name in namespace if name in self._names]
+        self._named += [(namespace, name) for name in names]
+        return [namespace[name] for name in names]
 
     def _follow_function(self, function: Any) -> list[Any]:
         has_run = (id(function.__code__), id(function.__globals__)) in self._ran
@@ -223,6 +227,8 @@ class Watch:
     def _read_contents(self) -> tuple[Any, ...]:
         with internals.no_torch_function():
             kinds = [*map(_kind, self._tensors)]
+            if "requires_grad" in self._names:
+                kinds += [tensor.requires_grad for tensor in self._tensors]
         return [*map(dict.__len__, self._dicts)], kinds, [read() for read in self._readers]
 
     def holds(self) -> bool:

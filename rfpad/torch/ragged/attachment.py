@@ -69,6 +69,7 @@ class Attachment:
             for name in methods.public_methods(type(self.model)):
                 attributes.setdefault(name, AttachedMethod(self, name))
             attributes[internals.REPLICATE] = refuse_replica
+            attributes["__prepare_scriptable__"] = refuse_script
 
     def remove(self) -> None:
         """Let the model run as it did before `attach`."""
@@ -76,7 +77,7 @@ class Attachment:
             return
         self.is_removed, attributes = True, vars(self.model)
         for name, value in list(attributes.items()):
-            if value is refuse_replica or type(value) is AttachedMethod:
+            if value is refuse_replica or value is refuse_script or type(value) is AttachedMethod:
                 del attributes[name]
         if attributes.get("forward") is self:  # or else a wrapper still calls this object
             del attributes["forward"], attributes[self.key]
@@ -130,6 +131,7 @@ class Attachment:
             return forward(*args, **kwargs)
         if running:
             return self.run_inside(forward, *args, **kwargs)
+        methods.reach_forward(self.model)
         if (n := self._lengths(forward, args, kwargs)) is None:
             self._check_unpadded("forward", forward, args, kwargs)
             self.one_by_one.clear()
@@ -260,6 +262,11 @@ def refuse_replica() -> NoReturn:
         "each device, as torchrun does, and use DistributedDataParallel; or show the program one "
         "device only, with CUDA_VISIBLE_DEVICES=0."
     )
+
+
+def refuse_script() -> NoReturn:
+    """`torch.jit.script` calls this first. Pickles name it."""
+    raise LengthsError(_CANNOT_COMPILE)
 
 
 def _uncompiled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

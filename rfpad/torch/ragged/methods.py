@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -36,15 +37,10 @@ from rfpad.torch.scopes import scope_of
 Method = Callable[..., Any]
 
 _LAYER_FUNCTIONS = (
-    "conv",
-    "linear",
-    "embedding",
-    "lstm",
-    "gru",
-    "rnn_",
-    "group_norm",
-    "batch_norm",
+    *("conv", "linear", "matmul", "__matmul__", "einsum", "embedding", "lstm", "gru", "rnn_"),
+    *("batch_norm", "group_norm", "instance_norm", "layer_norm"),
 )
+"""How the names of the functions start that count as a layer if they get a weight of the model."""
 
 
 class Scope(Protocol):
@@ -83,17 +79,24 @@ def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | N
     return next((x for x in tensors if x.dim() > 1 and not isinstance(x, nn.Parameter)), None)
 
 
+def _first_array(method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+    given = by_name(method, args, kwargs).values()
+    return next((x for x in given if isinstance(x, np.ndarray) and x.ndim > 1), None)
+
+
 def call(scope: Scope, name: str, method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a bound method of the scope's model."""
     running = THREAD.run or THREAD.call
     if running and scope in running.scopes:
         return method(*args, **kwargs)
     if (x := first_batch(method, args, kwargs)) is None:
+        x = None if running else _first_array(method, args, kwargs)
+    if x is None:
         return method(*args, **kwargs)
     if running:
         return scope.run_inside(method, *args, **kwargs)
     if name == "forward":
-        _reach(lambda model: model is scope.model, scope.model)
+        reach_forward(scope.model)
         raise LengthsError(
             "forward ran outside a call of the model, so it would read the padding. Call model(x), "
             "not model.forward(x)."
@@ -106,9 +109,6 @@ def call(scope: Scope, name: str, method: Method, args: Any, kwargs: dict[str, A
 
 class _Restart(BaseException):
     """A call has reached a layer, and has lengths."""
-
-    def __init__(self, call: "MethodCall", n: NDArray[Any]) -> None:
-        self.call, self.n = call, n
 
 
 class _Trains(BaseException):
@@ -125,6 +125,8 @@ class MethodCall:
         self.calls_model = False
         """Whether the first layer that it reaches is the model itself."""
         self.is_innermost = True
+        self.n: NDArray[Any] | None = None
+        """Its lengths, once it has reached a layer."""
         self._journal = Journal()
         self._writes_with_gradient = False
 
@@ -134,18 +136,19 @@ class MethodCall:
             self._journal.add(SavedItems(container))
         try:
             with _watching(self):
-                return self.method(*self.args, **self.kwargs)
-        except _Restart as restart:
-            if restart.call is not self:
+                result = self.method(*self.args, **self.kwargs)
+        except (_Restart, Exception):
+            if self.n is None:
                 raise
-            n = restart.n
+        if self.n is None:  # or else it starts again, even if a bare `except` took the signal
+            return result
         self._journal.undo_since(0)
         if self._writes_with_gradient:
             raise self.error("writes into an argument that needs a gradient. Work on a copy.")
         whole = WholeCall([self.scope], self.method, self.options, self.scope.argument)
         try:
             with _without_backward():
-                result, self.scope.one_by_one = whole.run(n, self.args, self.kwargs)
+                result, self.scope.one_by_one = whole.run(self.n, self.args, self.kwargs)
         except _Trains:
             if not self.calls_model:
                 raise self.error(
@@ -157,6 +160,9 @@ class MethodCall:
 
     def error(self, text: str) -> LengthsError:
         return LengthsError(f"{type(self.scope.model).__name__}.{self.name} {text}")
+
+    def has_lengths(self) -> bool:
+        return by_name(self.method, self.args, self.kwargs).get(self.scope.argument) is not None
 
     def is_on_result(self) -> bool:
         """Whether its input is a result of a scope, as `decode` gets one from `encode`."""
@@ -219,14 +225,24 @@ def _intercept(module: nn.Module, arguments: Any, proceed: Callable[[], Any]) ->
     return proceed()
 
 
+def reach_forward(model: nn.Module) -> None:
+    """A method that calls `self.forward(x)` has reached its model."""
+    _reach(lambda owner: owner is model, model)
+
+
 def _reach(has_layer: Callable[[nn.Module], bool], module: nn.Module | None = None) -> None:
     """Start the outermost call again that has lengths. The others go on as they are."""
     calls = [call for call in _STATE.waiting if has_layer(call.scope.model)]
     _STATE.waiting = [call for call in _STATE.waiting if call not in calls]
     for call in calls:
         call.calls_model, call.is_innermost = module is call.scope.model, call is calls[-1]
-        if (n := call.scope.lengths_for(call)) is not None:
-            raise _Restart(call, n)
+        if isinstance(call.x, np.ndarray):
+            if not call.calls_model and len(call.x) > 1 and call.has_lengths():
+                raise call.error("gets its batch as a NumPy array. Pass a tensor.")
+            continue
+        call.n = call.scope.lengths_for(call)
+        if call.n is not None:
+            raise _Restart
 
 
 class _Watcher(TorchFunctionMode):

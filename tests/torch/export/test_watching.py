@@ -32,7 +32,8 @@ class Model(nn.Module):
         super().__init__()
         self.config = hf.PretrainedConfig(scale=2, inner=types.SimpleNamespace(power=1, steps=0))
         self.options, self.act, self.table = {"taps": [1, 2]}, torch.tanh, np.ones(2)
-        offset = 1
+        self.one, offset = torch.ones(()), 1
+        self.one.times = 1
 
         def move():
             nonlocal offset
@@ -43,7 +44,7 @@ class Model(nn.Module):
     def forward(self, x):
         x = self.act(x * self.config.scale) ** self.config.inner.power + self.shift
         x = x * sum(self.options["taps"]) * GAIN + getattr(self.config, "extra", 0)
-        return self.offset(x) * float(self.table[0])
+        return self.offset(x) * float(self.table[0]) * self.one.times + self.one.requires_grad
 
 
 class Recurrent(nn.Module):
@@ -66,6 +67,8 @@ CHANGES = {
     "over the class": lambda model, patch: setattr(model, "shift", 4),
     "global": lambda model, patch: patch.setitem(globals(), "GAIN", 7),
     "closure": lambda model, patch: model.move(),
+    "on a tensor": lambda model, patch: setattr(model.one, "times", 2),
+    "thawed": lambda model, patch: model.one.requires_grad_(),
 }
 
 

@@ -316,6 +316,10 @@ def test_code_that_tests_the_exact_type_of_a_size_gets_a_plain_number():
     assert_close(inside(Model(lambda x: x * is_plain(x.shape[2])), X), X)
 
 
+def test_code_that_tests_the_exact_type_of_a_tensor_gets_a_plain_tensor():
+    assert_close(inside(Model(lambda x: x * (type(x) is torch.Tensor)), X), X)
+
+
 def test_squeeze_before_a_batch_norm_keeps_the_batch():
     model = Model(lambda x, norm: norm(x.mean(2, True).squeeze()), norm=nn.BatchNorm1d(3))
     means = joined(lambda x: x.mean(2), X, N)

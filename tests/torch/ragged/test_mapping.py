@@ -5,9 +5,11 @@ import dataclasses
 import io
 import itertools
 import json
+import logging
 import random
 import threading
 import types
+import uuid
 
 import numpy as np
 import pytest
@@ -264,6 +266,12 @@ def naming():
     return lambda x: (next(names), x), lambda: next(names)
 
 
+def logging_each_call():
+    logger, text = logging.Logger("calls"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(text))
+    return lambda x: (logger.warning("called"), x)[1], text.getvalue
+
+
 def seeded(x):
     torch.manual_seed(0)
     return x + torch.randn_like(x)
@@ -280,6 +288,8 @@ STATEFUL = {
     "array": lambda: adding_into(np.zeros(1), float),
     "backward": with_backward,
     "iterator": naming,
+    "log": logging_each_call,
+    "exact type": lambda: (lambda x: x * (type(x) is torch.Tensor), list),
     "write into the input": lambda: (lambda x: x.mul_(2).sum(), list),
     "dropout": lambda: (encoder(nn.Dropout()), torch.get_rng_state),
     "one draw": lambda: (lambda x: x * torch.rand(()), torch.get_rng_state),
@@ -303,6 +313,20 @@ def test_a_function_with_effects_gives_the_loops_results_and_effects(make, monke
         return run(function, inputs), effect(), inputs
 
     assert_same(outcome(batch_map), outcome(lambda function, xs: list(map(function, xs))))
+
+
+def test_a_function_that_reads_the_world_does_so_for_each_input():
+    assert len({name for name, _ in batch_map(lambda x: (uuid.uuid4().hex, x), clips())}) == len(N)
+
+
+def test_a_function_may_know_an_input_by_its_identity_or_an_attribute():
+    inputs, expected = clips(), list(range(len(N)))
+    by_key, by_id = dict(zip(inputs, expected, strict=True)), list(map(id, inputs))
+    assert batch_map(lambda x: by_key.get(x), inputs) == expected
+    assert batch_map(lambda x: by_id.count(id(x)), inputs) == [1] * len(N)
+    for x, place in by_key.items():
+        x.place = place
+    assert batch_map(lambda x: getattr(x, "place", None), inputs) == expected
 
 
 def test_a_change_that_another_thread_may_have_made_is_not_undone(monkeypatch):

@@ -52,6 +52,20 @@ class Codec(nn.Module):
     def by_forward(self, x, n=None):
         return self.encoder[0].forward(x).mean(2)
 
+    def by_product(self, x, n=None):
+        return self.head.weight @ x.mean(2)[:, [0, 1, 0], None]
+
+    def by_own_forward(self, x, n=None):
+        return self.forward(x).mean(2)
+
+    def forgiving(self, x, n=None):
+        with contextlib.suppress(BaseException):
+            x = self.encoder(x)
+        return x.mean(2)
+
+    def of_array(self, x, n=None):
+        return self.encoder(torch.from_numpy(x))
+
     def scale_and_embed(self, x, n=None):
         self.calls += 1
         return self.encoder(x.mul_(2)).mean(2) + x.amax((1, 2))[:, None]
@@ -83,7 +97,10 @@ def scope(request):
     return request.param
 
 
-@pytest.mark.parametrize("name", ["embed", "predict", "by_weight", "by_forward"])
+@pytest.mark.parametrize(
+    "name",
+    ["embed", "predict", "by_weight", "by_forward", "by_product", "by_own_forward", "forgiving"],
+)
 def test_a_method_gives_each_sequence_its_result_alone(scope, name):
     model = Codec()
     with scope(model, N):
@@ -294,3 +311,19 @@ def test_a_method_that_gets_the_mask_of_another_tensor_goes_by_its_own_input():
     expected = joined(Trimming(), X, N)
     torch.testing.assert_close(model.decode(model.encode(X, mask), mask), expected)
     torch.testing.assert_close(model(X[1:2]), expected[1:2])
+
+
+def test_a_batch_in_an_array_is_refused_if_it_brings_lengths():
+    model = Codec()
+    attach(model, "n")
+    with pytest.raises(ValueError, match="Pass a tensor"):
+        model.of_array(X.numpy(), N)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_an_attached_model_cannot_be_scripted():
+    model = Codec()
+    attach(model, "n")
+    with pytest.raises(ValueError, match="with_lengths"):
+        torch.jit.script(model)

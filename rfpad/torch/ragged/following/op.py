@@ -189,7 +189,10 @@ def constant(value: Any) -> Any:
     """A `Size` as the number that all sequences share. Anything else is returned as it is."""
     if type(value) not in SIZE_TYPES:
         return value
-    return value.values[0] if value.is_uniform else decline()
+    if not value.is_uniform:
+        decline()
+    value.batch.has_answered_unpadded |= value.padded not in (None, value.values[0])
+    return value.values[0]
 
 
 def axis_in(x: Sequences, axis: Any, extra: int = 0) -> int:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.mapping import batched, planning
 from rfpad.torch.ragged.mapping.state import State
 from rfpad.torch.ragged.running import patches
@@ -120,6 +121,8 @@ class _Job:
         self._state = state = State(self._function)
         if not state.is_visible or state.has_memory_in(profile.written):
             return
+        if any(id(tensor) in state.objects for tensor in trees.tensors_in(self._calls)):
+            return  # The function could look an input up, or compare it with another by identity.
         self._call_next()
         if state.has_changed():
             return

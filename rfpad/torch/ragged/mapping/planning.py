@@ -93,7 +93,7 @@ class _Input:
         self.cells = _cells(self.shapes)
 
     def _kind_of(self, value: Any, parents: tuple[int, ...]) -> Hashable:
-        if is_plain(value):
+        if is_plain(value) and not vars(value):
             self.shapes.append(value.shape)
             return value.dim(), value.dtype, value.device, value.requires_grad
         if type(value) in VALUES:

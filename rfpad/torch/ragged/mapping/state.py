@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged.following.loop import memory_of
+from rfpad.torch.ragged.running import type_tests
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -33,6 +34,13 @@ _CONTAINERS = (dict, list, set, collections.deque)
 _SKIPPED = (enum.Enum, logging.Logger, types.ModuleType)
 _HIDDEN = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 """Their state is out of sight. An open file is an iterator too."""
+_OUTSIDE = frozenset(
+    """
+    datetime http io logging os pathlib posix requests secrets shutil socket sqlite3 subprocess sys
+    tempfile time tqdm urllib uuid
+    """.split()  # noqa: SIM905
+)
+"""The packages through which a function reaches the world outside the process."""
 _MOST_CONTAINERS = 100_000
 _LARGEST_ARRAY = 1 << 20
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[3]}{os.sep}", "<frozen")
@@ -58,7 +66,7 @@ class State:
         self._search([root])
         # Most methods of a class have no part in a call, so their code stops no batch.
         functions = [part for part in self.objects.values() if type(part) is types.FunctionType]
-        self.is_visible &= not any(_has_hidden_steps(function.__code__) for function in functions)
+        self.is_visible &= not any(map(_needs_each_call, functions))
         while self._classes and known is None:
             self._search(self._of_class(self._classes.pop()))
 
@@ -106,7 +114,7 @@ class State:
             self._empty.append(container)
             return ()
         self._containers.append(SavedItems(container))
-        items = container.values() if isinstance(container, dict) else container
+        items = (*container, *container.values()) if isinstance(container, dict) else container
         return () if VALUES.issuperset(map(type, items)) else list(items)
 
     def _attributes(self, value: Any) -> list[Any]:
@@ -225,19 +233,32 @@ def _globals_named(code: types.CodeType) -> tuple[str, ...]:
     )
 
 
+def _needs_each_call(function: types.FunctionType) -> bool:
+    """Whether a function of the user's does something that one call for a batch cannot do."""
+    if _is_library(function.__code__.co_filename):
+        return False
+    named = [function.__globals__.get(name) for name in _globals_named(function.__code__)]
+    homes = [
+        part.__name__ if type(part) is types.ModuleType else getattr(part, "__module__", "")
+        for part in (*named, *type_tests.closed_over(function))
+    ]
+    is_outside = any(str(home).partition(".")[0] in _OUTSIDE for home in homes)
+    return is_outside or _has_hidden_steps(function.__code__)
+
+
 @functools.lru_cache(maxsize=1024)
 def _has_hidden_steps(code: types.CodeType) -> bool:
-    """Whether the user's function writes text, or could take one input's error for that of all."""
-    if _is_library(code.co_filename):
-        return False
+    """Whether code writes text, tells tensors by identity, or could catch one input's error."""
     steps = [step.opname for step in dis.get_instructions(code)]
+    imports = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
     catches = "CHECK_EXC_MATCH" in steps or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(
         steps
     )
-    writes = not {"print", "open"}.isdisjoint(_globals_named(code))
     return (
         catches
-        or writes
+        or not {"print", "open", "id"}.isdisjoint(_globals_named(code))
+        or not _OUTSIDE.isdisjoint(imports)
+        or type_tests.is_in(code)
         or "suppress" in code.co_names
         or any(map(_has_hidden_steps, _inner(code)))
     )

@@ -77,6 +77,8 @@ def matmul(op: Op) -> Any:
 @rule("torch.einsum")
 def einsum(op: Op) -> Any:
     equation = op.args[0]
+    if any(x.dtype == torch.bool for x in op.tensors):
+        decline()  # torch takes it only for a sum of one term
     left, _, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if "->" not in equation:

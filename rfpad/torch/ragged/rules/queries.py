@@ -11,7 +11,7 @@ from torch import Tensor
 from rfpad.torch.ragged.following import combining
 from rfpad.torch.ragged.following.dispatch import QUERIES
 from rfpad.torch.ragged.following.registry import functions
-from rfpad.torch.ragged.values.shapes import cell_counts
+from rfpad.torch.ragged.values.shapes import cell_counts, sizes_of
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
@@ -164,6 +164,7 @@ def to_list(x: Sequences) -> Any:
     if not x.extents:
         return item(x)
     x.batch.size_was_read |= x.batch_axis is not None
+    x.batch.has_answered_unpadded |= list(rows[0].shape) != sizes_of(x.extents)
 
     def joined(values: Any) -> Any:
         if isinstance(values[0], list):

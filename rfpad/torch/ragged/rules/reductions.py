@@ -191,7 +191,7 @@ def without_neutral_value(op: Op) -> Any:
     dim, keep = op.parse(dim=None, keepdim=False)
 
     def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is not None:
+        if real is not None or not x.numel():
             decline()
         if op.name == "nanmean":
             return x.nanmean(axes, keepdim=True)

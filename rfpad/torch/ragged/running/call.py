@@ -153,7 +153,7 @@ class ModelCall:
         if module in self.planned:
             return None, self.planned[module]
         if type_tests.tests_exact_types(module, forward):
-            return None, "its Python code tests for the exact type of a number"
+            return None, "its Python code tests for the exact type of a number or a tensor"
         result, failure = None, None
         try:
             result = forward(*args, **kwargs)

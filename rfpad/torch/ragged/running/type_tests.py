@@ -1,10 +1,11 @@
-"""Finds modules whose code asks `type(size) is int`, which no ragged size can answer truly.
+"""Finds modules whose code asks `type(size) is int` or `type(x) is Tensor`.
 
-Such a module runs once per sequence, where its sizes are plain numbers.
+No followed value can answer that truly. Such a module runs once per sequence, on plain values.
 """
 
 import dis
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -29,6 +30,11 @@ def tests_exact_types(module: nn.Module, forward: Any) -> bool:
     return known[name]
 
 
+def is_in(code: types.CodeType) -> bool:
+    """Whether this very code does."""
+    return _read(code)[0]
+
+
 def _search(module: nn.Module, pending: list[Any]) -> bool:
     seen: set[types.FunctionType] = set()
     while pending:
@@ -39,7 +45,7 @@ def _search(module: nn.Module, pending: list[Any]) -> bool:
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)
-        pending += _closed_over(function)
+        pending += closed_over(function)
         if str(function.__module__).partition(".")[0] not in _TRUSTED:
             is_testing, names = _read(function.__code__)
             if is_testing:
@@ -51,7 +57,7 @@ def _search(module: nn.Module, pending: list[Any]) -> bool:
 _METHODS = (types.MethodType, staticmethod, classmethod)
 
 
-def _closed_over(function: types.FunctionType) -> Iterator[Any]:
+def closed_over(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -69,14 +75,19 @@ def _named(names: frozenset[str], function: types.FunctionType, module: nn.Modul
 
 @functools.lru_cache(maxsize=4096)
 def _read(code: types.CodeType) -> tuple[bool, frozenset[str]]:
-    """Whether the code compares a type with `int` or `float`, and the names that it uses."""
+    """Whether the code compares a type with `int`, `float` or `Tensor`, and its names."""
     inner = [_read(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     names = frozenset(code.co_names).union(*(names for _, names in inner))
     is_testing = any(found for found, _ in inner)
-    if "type" in code.co_names and {"int", "float"} & names:
-        steps = enumerate(dis.get_instructions(code))
+    if "type" in code.co_names and {"int", "float", "Tensor"} & names:
+        steps = list(enumerate(dis.get_instructions(code)))
         loads = [(place, step.argval) for place, step in steps if step.opname == "LOAD_GLOBAL"]
         calls = [place for place, name in loads if name == "type"]
         kinds = [place for place, name in loads if name in ("int", "float")]
+        kinds += [
+            place
+            for (place, step), (_, after) in itertools.pairwise(steps)
+            if step.argval == "Tensor" and after.opname in ("IS_OP", "COMPARE_OP")
+        ]
         is_testing |= any(0 < kind - call <= _REACH for call in calls for kind in kinds)
     return is_testing, names
