@@ -100,7 +100,8 @@ class Setting(Selector[B]):
         base = Choice(found.behavior, True) if found.pinned else self.fallback()
         # With the version from the environment, a migration of the file would not help.
         is_in_file = not isinstance(config, Mapping) and (found.pinned or not base.pinned)
-        path = found.document.name if is_in_file else None
+        # Nor would it find a table that only this call names.
+        path = found.document.name if is_in_file and table in (None, self.table) else None
         return self._set(self._with_flags(base, found.pins), path)
 
     def read(

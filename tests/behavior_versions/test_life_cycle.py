@@ -236,3 +236,9 @@ def test_a_pin_of_null_is_shown_in_a_form_that_a_toml_file_can_hold():
     advice = Entry("limit", None).spelt("toml")
     assert tomllib.loads(advice) == {}
     assert Clip.parse("2" + advice.rpartition("ends in ")[2]).limit is None
+
+
+def test_a_table_that_migrate_cannot_know_gets_the_behavior_to_write_in(setting, tmp_path):
+    (path := tmp_path / "a.toml").write_text(f"[encoder]\n{setting.key} = 1\n")
+    with pytest.raises(ConfigError, match="choose mel:4,floor=1e-05"):
+        setting.configure(path, table="encoder")
