@@ -49,12 +49,12 @@ class _ScopedOnInstance:
             return getattr(kind, name)(*args, **kwargs)
 
         self._member = member
-        self._scoped: Any = _scoped(member.__func__, call)
+        self._scoped = _scoped(member.__func__, call)
         self._scoped.__name__ = name  # a method is pickled by its name
         signature = inspect.signature(getattr(kind, name))
         first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [first, *signature.parameters.values()]
-        self._scoped.__signature__ = signature.replace(parameters=parameters)
+        vars(self._scoped)["__signature__"] = signature.replace(parameters=parameters)
 
     def __get__(self, module: Any, kind: Any = None) -> Any:
         if module is None:
