@@ -229,6 +229,6 @@ def _changed_array(place: str, old: Mapping[str, Any], new: Mapping[str, Any]) -
         return
     before, after = (np.array([float(cell) for cell in side["cells"]]) for side in (old, new))
     if not distance.is_rounding(before, after, old["dtype"]):
-        worst = int(distance.cell_errors(before, after).argmax())
-        moves = 100 * distance.relative_change(before, after)
+        errors = distance.cell_errors(before, after)  # a norm would be that of a masked cell
+        worst, moves = int(errors.argmax()), 100 * errors.max()
         yield f"{place} moves by {moves:.3g}%: {before[worst]} is now {after[worst]}."

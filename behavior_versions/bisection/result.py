@@ -1,12 +1,12 @@
 """What goes into a bisection, and what comes out."""
 
 import dataclasses
-import json
 import math
 import textwrap
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from behavior_versions.config import Entry
 from behavior_versions.errors import printable
 from behavior_versions.flags import Version
 from behavior_versions.registry import Behavior
@@ -174,7 +174,7 @@ class Bisection:
         if self.pins:
             checked = "checked by a last run" if self.verified else "not checked by a last run"
             pins = self.new.to_json(self.pins).items()
-            lines = [f"  {name} = {json.dumps(value)}" for name, value in pins]
+            lines = [f"  {Entry(*pin).spelt('toml')}" for pin in pins]
             blocks.append([f"Pins that keep the old outputs ({checked}):", *lines])
         blocks += [_wrap(f"{name} has no config key. {step}") for name, step in self.steps.items()]
         for behavior, how in self.failures[:_FAILURES_SHOWN]:

@@ -235,6 +235,8 @@ def test_a_pin_of_null_is_shown_in_a_form_that_a_toml_file_can_hold():
 
     advice = Entry("limit", None).spelt("toml")
     assert tomllib.loads(advice) == {}
+    setting = Setting(Clip, "CLIP_BEHAVIOR")
+    assert advice in str(setting.bisect(lambda: str(setting.current().limit)))
     assert Clip.parse("2" + advice.rpartition("ends in ")[2]).limit is None
 
 

@@ -129,3 +129,12 @@ def test_numpy_is_imported_only_for_testing():
         "library.testing.assert_frozen"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_masked_cell_does_not_shrink_the_reported_change(tmp_path):
+    class Single(Behavior, history="single", versions=[1]): ...
+
+    setting, path = Setting(Single, "SINGLE_BEHAVIOR"), tmp_path / "frozen.json"
+    assert_frozen(setting, lambda: [2.0, -1e9], path, update=True)
+    with pytest.raises(AssertionError, match=r"moves by 50%: 2\.0 is now 3\.0"):
+        assert_frozen(setting, lambda: [3.0, -1e9], path)
