@@ -10,6 +10,8 @@ from rfpad_torch import internals
 HAS_OLD_COMPILER = torch.__version__ < "2.13"
 """Older releases of `torch.compile` cannot trace the named tuples that plans are made of."""
 
+_WITHOUT_FLOAT64 = ("mps",)
+
 
 def is_tracing() -> bool:
     return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
@@ -37,6 +39,10 @@ def conv_dtype(x: torch.Tensor) -> str:
     is_cast = autocasts(x) and x.dtype != torch.float64
     dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
     return str(dtype).removeprefix("torch.")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
 
 
 def is_checked_on_device(lengths: torch.Tensor) -> bool:

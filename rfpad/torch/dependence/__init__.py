@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rfpad.measure.dependence import DependenceReport
 from rfpad.measure.dependence.batch import Side, check_side
 from rfpad.measure.dependence.driver import check_tolerance, find_dependence
-from rfpad.torch.dependence.runner import TorchRunner, evaluation
+from rfpad.torch.dependence.runner import TorchRunner, evaluation, without_tf32
 from rfpad.torch.ragged.boundary.options import Names, checked_options
 from rfpad_torch import internals
 
@@ -32,8 +32,8 @@ def batch_dependence(
     """Find the first module whose result for a sequence depends on the rest of the batch.
 
     It runs `model(x, *args, **kwargs)`, then each sequence alone, and compares the real cells of
-    every module's result. Inside `lengths`, the batch runs as it does there. Dropout is off, but a
-    batch norm keeps its mode. The model and the random state are left as they were.
+    every module's result. Inside `lengths`, the batch runs as it does there. Dropout and TF32 are
+    off, but a batch norm keeps its mode. The model and the random state are left as they were.
 
     Args:
         model: Any torch module, converted or not.
@@ -70,7 +70,7 @@ def batch_dependence(
     check_tolerance(tolerance)
     check_side(side)
     options = checked_options(axes, shared=shared, per_row=per_row)
-    with evaluation(model):
+    with evaluation(model), without_tf32():
         return find_dependence(TorchRunner(model, x, n, args, kwargs, options, side), tolerance)
 
 

@@ -137,6 +137,29 @@ def _as_array(tensor: Tensor) -> Any:
 
 
 @contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """With TF32, which is the default for convs on a GPU, a batch and a row differ by 4e-4."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        # torch 2.9 added these settings. The older ones write into them, and may refuse to be read.
+        owners = [backends.cuda.matmul]
+        for library in backends.cudnn, backends.mkldnn:
+            owners += [getattr(library, name, None) for name in ("conv", "rnn", "matmul")]
+        owners = owners if hasattr(backends, "fp32_precision") else []
+        for owner in filter(None, owners):
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for owner in filter(None, owners):
+            owner.fp32_precision = "ieee"
+        yield
+
+
+@contextlib.contextmanager
 def evaluation(model: nn.Module) -> Iterator[None]:
     """Switch dropout off, which would make every layer differ. A batch norm keeps its mode."""
 

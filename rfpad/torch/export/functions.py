@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.sizes.symbols import SYMBOLS
+from rfpad_torch.modes import widest_float
 
 _DATA: Any = Tensor.data
 _READS_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, _DATA.__set__)
@@ -55,7 +56,8 @@ def _tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if not (dtype := dtype or torch.get_default_dtype()).is_floating_point:
         raise CannotFollowError("rfpad has no rule for a linspace of whole numbers")
-    share = torch.arange(steps, dtype=torch.float64, device=device) / torch.sym_max(steps - 1, 1)
+    wide = widest_float(torch.device(device or torch.get_default_device()))
+    share = torch.arange(steps, dtype=wide, device=device) / torch.sym_max(steps - 1, 1)
     return (share * (end - start) + start).to(dtype)  # type: ignore[no-any-return]
 
 

@@ -12,11 +12,17 @@ from rfpad.torch.export.provenance import NO_SOURCES
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.sizes.domain import Domain
 from rfpad.torch.export.sizes.evaluation import ON_TENSORS, Evaluator, on_numbers
-from rfpad.torch.export.sizes.formulas import Term, varies
+from rfpad.torch.export.sizes.formulas import Term, kind_of, varies
+from rfpad_torch.modes import widest_float
 
 Node = Any
 """A tensor or a number in the graph: an `fx.Proxy`, or a constant."""
 Shape = tuple[Term, ...]
+
+
+def device_of_lengths(device: torch.device) -> torch.device:
+    """A size such as `int(n * 0.3)` needs float64. The host steps in where a device lacks that."""
+    return device if widest_float(device) == torch.float64 else torch.device("cpu")
 
 
 class Graph:
@@ -134,8 +140,7 @@ class Builder(Graph):
         self.batch = self.x.shape[0]
         self.capacity = Evaluator([self.x.shape[axis] for axis in axes], on_numbers(self.call))
         """Gives a size's value for the padded batch."""
-        self.lengths = Evaluator([n[:, column] for column in range(len(axes))], ON_TENSORS)
-        """Gives a size's value for each row, as a tensor of shape `[batch]`."""
+        self._lengths = Evaluator([n[:, column] for column in range(len(axes))], ON_TENSORS)
         self._masks: dict[tuple[Term, ...], Node] = {}
         sizes = [self.call(torch.full_like, n[:, 0], self.x.shape[axis]) for axis in axes]
         self._without_padding = {n.node: self.call(torch.stack, sizes, 1).node}
@@ -179,6 +184,13 @@ class Builder(Graph):
 
     def capacities(self, shape: Sequence[Term]) -> list[Node]:
         return [self.capacity(size) for size in shape]
+
+    def lengths(self, term: Term) -> Node:
+        """A size's value for each row, as a tensor of shape `[batch]`."""
+        values = self._lengths(term)
+        if not varies(term) or device_of_lengths(self.device) == self.device:
+            return values
+        return (values.float() if kind_of(term) is float else values).to(self.device)
 
     def per_row(self, term: Term, rank: int = 1) -> Node:
         """A number for each row, shaped to broadcast against the rows of a value of this rank."""

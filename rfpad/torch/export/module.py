@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import rfpad_torch
 from rfpad.core.settings import SETTING
 from rfpad.torch.export.arguments import Argument, Declared, Signature, ambiguity, readings
+from rfpad.torch.export.graph import device_of_lengths
 from rfpad.torch.export.isolation import restored
 from rfpad.torch.export.outputs import Fill
 from rfpad.torch.export.program import Program, build
@@ -21,6 +22,7 @@ from rfpad.torch.export.watching import Opaque
 from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad_torch import internals
+from rfpad_torch.arrays import upload
 
 _MOST_PROGRAMS = 8
 _MOST_READINGS = 256
@@ -33,7 +35,7 @@ _KEEPS_CHANGING = (
 )
 _BAD_LENGTHS = (
     "with_lengths: a length is below 1, above the padded size, or one that the model does not "
-    "take. Call the module eagerly to see which."
+    "take. Call the module eagerly, with n on the CPU, to see which."
 )
 
 
@@ -182,12 +184,12 @@ class WithLengths(nn.Module):
             if SETTING.current() != program.behavior:
                 raise RuntimeError("The behavior changed while the model was being compiled.")
             self._guard(number)
-        n = self._checked(program, x, n)
+        n = upload(self._checked(program, x, n), device_of_lengths(x.device))
         if program.own_gradient and torch.is_grad_enabled():
             reason = "it sets its own gradient, which the traced graph lacks"
             advice = "Call the module under torch.no_grad(), and train inside rfpad.torch.lengths."
             raise refused(program.own_gradient, reason, advice)
-        if torch.is_autocast_enabled(x.device.type):  # The graph holds the casts already.
+        if rfpad_torch.autocasts(x):  # The graph holds the casts already.
             with torch.autocast(x.device.type, enabled=False):
                 y, lengths = program.run(None, self.model, program.constants, tensors, n)
         else:
@@ -224,9 +226,9 @@ class WithLengths(nn.Module):
 
     def _lengths(self, x: Tensor, n: Any) -> Tensor:
         """`n` as `[batch, ragged axes]`."""
-        if not rfpad_torch.is_tracing() and not (isinstance(n, Tensor) and n.is_meta):
+        if not rfpad_torch.is_tracing() and not self._stay_on_device(n):
             n = given_lengths.on_known_axes(n, x.shape, self.axes)
-        n = n if isinstance(n, Tensor) else torch.tensor(n)
+        n = n if isinstance(n, Tensor) else torch.tensor(n, device="cpu")
         if n.is_floating_point() or n.is_complex() or n.dtype == torch.bool:
             raise ValueError(
                 "n does not hold whole numbers. A compiled or exported module needs each input's "
@@ -238,17 +240,25 @@ class WithLengths(nn.Module):
                 f"n has the shape {list(n.shape)}. Give a row for each of the {x.shape[0]} inputs, "
                 f"with a column for each of the axes {list(self.axes)}."
             )
-        n = n.to(x.device, torch.int64)
+        n = n.to(torch.int64)
         # As in `lengths`, the axes that n leaves out have no padding.
         rest = [n.new_full((x.shape[0], 1), x.shape[axis]) for axis in self.axes[n.shape[1] :]]
         return torch.cat([n, *rest], 1) if rest else n
 
+    def _stay_on_device(self, n: Any) -> bool:
+        """Whether these are lengths that their device can check, while the host goes on."""
+        if not isinstance(n, Tensor) or n.device.type not in ("cuda", "meta"):
+            return False
+        is_table = n.dim() == 1 or (n.dim() == 2 and n.shape[1] <= len(self.axes))
+        return is_table and n.dtype in (torch.int32, torch.int64)
+
     def _checked(self, program: Program, x: Tensor, n: Tensor) -> Tensor:
         """Make a call fail, also once it is exported, if the trace does not hold for `n`."""
+        n = n if n.is_cpu else n.to(device_of_lengths(n.device))
         padded = torch.cat([n.new_full((1, 1), x.shape[axis]) for axis in self.axes], 1)
         rows = torch.cat([n, padded])
         holds = program.check(None, rows)
-        if not rfpad_torch.is_tracing():
+        if not rfpad_torch.is_tracing() and n.is_cpu:
             if not holds.all():
                 row, condition = (~holds).T.nonzero()[0].tolist()
                 what = f"Input {row} has the length" if row < len(n) else "x is padded to"
@@ -258,7 +268,7 @@ class WithLengths(nn.Module):
                 )
             return n
         internals.assert_in_graph(holds.all(), _BAD_LENGTHS)
-        if not internals.is_exporting():
+        if not rfpad_torch.is_tracing() or not internals.is_exporting():
             return n
         # ONNX has no assertion, but its runtime rejects an index that is out of range.
         faults = (~holds).sum().reshape(1)
@@ -266,8 +276,8 @@ class WithLengths(nn.Module):
 
     def _situation(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """What a compiler must watch, because it decides which graph is right."""
-        device = tensors[0].device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        is_cast = rfpad_torch.autocasts(tensors[0])
+        autocast = torch.get_autocast_dtype(tensors[0].device.type) if is_cast else None
         return tuple(x.dtype for x in tensors), tuple(x.device for x in tensors), autocast
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -281,7 +291,8 @@ class WithLengths(nn.Module):
                 return number
             arguments = Argument.of_input(self._shape, self.axes), *self._more
             signature = Signature(arguments, dtypes, devices, self.axes, self._fill)
-            with torch.autocast(devices[0].type, autocast, enabled=autocast is not None):
+            kind = "cpu" if devices[0].type == "meta" else devices[0].type  # meta has no autocast
+            with torch.autocast(kind, autocast, enabled=autocast is not None):
                 return self._programs.add(state, build(self.model, signature))
 
     @torch.no_grad()
@@ -313,5 +324,5 @@ def _is_close(ours: Tensor, theirs: Any) -> bool:
     tolerance = (
         0.25 if ours.element_size() < 4 or torch.is_autocast_enabled(ours.device.type) else 0.01
     )
-    ours, theirs = (each.flatten().double().nan_to_num(0, 0, 0) for each in (ours, theirs))
+    ours, theirs = (each.flatten().cpu().double().nan_to_num(0, 0, 0) for each in (ours, theirs))
     return bool((ours - theirs).norm() <= tolerance * theirs.norm() + 1e-3 * len(ours) ** 0.5)

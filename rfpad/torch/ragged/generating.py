@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.following import draws
 from rfpad.torch.scopes import scope_of, using
 
 UNPADDED_MODEL: ContextVar[Any] = ContextVar("rfpad.torch.ragged.generating", default=None)
@@ -65,7 +66,7 @@ def checked(model: Any, options: Options, x: Tensor, kwargs: dict[str, Any]) -> 
 
 def _needs_its_padding(encoder: Any, x: Tensor) -> bool:
     def runs(own: Tensor) -> bool:
-        with contextlib.suppress(Exception), using(()), torch.no_grad(), torch.random.fork_rng([]):
+        with contextlib.suppress(Exception), using(()), torch.no_grad(), draws.kept():
             encoder(own)
             return True
         return False

@@ -1,5 +1,6 @@
 """Off the CPU, a model stays batched and nothing is read back. Meta tensors hold no values."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -10,12 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.counts import Counts, simulated_device
 from benchmarks.models import NARROW
-from rfpad.torch import convert, lengths
+from rfpad.torch import batch_dependence, convert, lengths, with_lengths
+from rfpad.torch.ragged.following import draws, strategy
+from rfpad.torch.ragged.rules import resampling
 from rfpad.torch.ragged.values.device import relation
+from rfpad_torch import modes
 from tests.support.batches import Function
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -158,3 +163,102 @@ def test_the_lengths_after_a_stride_or_an_upsampling_follow_from_the_inputs(n, o
 def test_lengths_that_follow_from_no_others_have_no_relation():
     assert relation(np.array([10, 20, 30, 30]), np.array([1, 2, 3, 4])) is None
     assert relation(np.array([10, 20, 30]), np.array([1, 9, 3])) is None
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("bicubic", {"align_corners": True}),
+        ("bicubic", {"antialias": True}),
+        ("bilinear", {"antialias": True}),
+        ("area", {}),
+    ],
+)
+@pytest.mark.parametrize("scale", [0.13, 0.7, 2.3])
+def test_resizing_a_long_axis_takes_work_in_step_with_its_length(mode, options, scale, monkeypatch):
+    def resize(x):
+        return functional.interpolate(x, scale_factor=(1, scale), mode=mode, **options)
+
+    def counted(signals, *rest, original=resampling._on_one_axis):
+        assert len(signals) < 200
+        return original(signals, *rest)
+
+    monkeypatch.setattr(strategy, "may_skip_padding", lambda batch, x: False)
+    monkeypatch.setattr(resampling, "_on_one_axis", counted)
+    model, n, x = Function(resize), [5000, 1237, 15], torch.randn(3, 1, 2, 5000).double()
+    with lengths(model, n, axes=3, fallback=False):
+        y = model(x)
+    for row, length in enumerate(n):
+        alone = resize(x[row : row + 1, ..., :length])
+        torch.testing.assert_close(y[row : row + 1, ..., : alone.shape[-1]], alone)
+
+
+def test_resizing_under_autocast_gives_the_type_that_it_gives_alone():
+    def upsampled(x, *args):
+        """As CUDA's autocast does. That of the CPU leaves the type alone."""
+        return torch.ops.aten.upsample_nearest1d.default(x.float(), *args)
+
+    model, x = nn.Upsample(scale_factor=2), torch.ones(2, 1, 6, dtype=torch.bfloat16)
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu"):
+        library.impl(
+            "upsample_nearest1d", torch.autocast("cpu", enabled=False)(upsampled), "AutocastCPU"
+        )
+        with lengths(model, [6, 3], axes=2, fallback=False):
+            y = model(x)
+        assert y.dtype == model(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", [torch.cuda, torch.xpu])
+def test_a_trial_puts_back_the_random_state_of_each_device(kind, monkeypatch):
+    states = ["first device", "second device"]
+    monkeypatch.setattr(kind, "is_initialized", lambda: True)
+    monkeypatch.setattr(kind, "get_rng_state_all", states.copy)
+    monkeypatch.setattr(kind, "set_rng_state_all", lambda new: states.__setitem__(slice(2), new))
+    with draws.kept():
+        states[1] = "after a draw"
+    assert states == ["first device", "second device"]
+
+
+class WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_cpu:
+            assert result.dtype != torch.float64, func
+        return result
+
+
+def scaled(x, conv):
+    y = functional.interpolate(conv(x), scale_factor=0.7, mode="linear")
+    return y.sum(2) / y.shape[2] ** 0.5
+
+
+@pytest.mark.parametrize(("lacking", "home"), [((), "cpu"), ((), "meta"), (("meta",), "cpu")])
+def test_with_lengths_reads_nothing_back_and_needs_no_float64(lacking, home, monkeypatch):
+    monkeypatch.setattr(modes, "_WITHOUT_FLOAT64", lacking)
+    model, x, n = Function(scaled, conv=nn.Conv1d(2, 2, 3)), torch.randn(3, 2, 32), [32, 12, 22]
+    alone = torch.cat([model(row[None, :, :length]) for row, length in zip(x, n, strict=True)])
+    module = with_lengths(model.eval(), x, axes=2)
+    with simulated_device(), WithoutFloat64() if lacking else contextlib.nullcontext():
+        module, x, n = module.to("meta"), x.to("meta"), torch.tensor(n).to(home)
+        with Counts() as counts:
+            y = module(x, n)[0]
+        torch.testing.assert_close(y.cpu(), alone)
+    assert counts.reads == 0
+    assert lacking or (counts.uploads, counts.waiting_uploads) == (home == "cpu", 0)
+
+
+def test_batch_dependence_switches_tf32_off_for_its_runs():
+    seen = []
+
+    def note(x):
+        seen.append((torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()))
+        return x.tanh()
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        batch_dependence(Function(note), torch.ones(2, 1, 4), [4, 2], axes=2)
+        note(torch.ones(1))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert set(seen[:-1]) == {(False, "highest")}
+    assert seen[-1] == (True, "high")

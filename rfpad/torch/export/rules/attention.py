@@ -10,6 +10,7 @@ from rfpad.torch.export.graph import Builder, Node, Value
 from rfpad.torch.export.rules.elementwise import broadcast_shape, with_rank
 from rfpad.torch.export.rules.registry import rule
 from rfpad.torch.export.sizes.formulas import at_least, varies
+from rfpad_torch.modes import widest_float
 
 
 @rule("scaled_dot_product_attention")
@@ -33,9 +34,8 @@ def _attention(
     fronts = [(*x.shape[:-3], 1) if enable_gqa else x.shape[:-2] for x in (key, value)]
     front = broadcast_shape(b, [query.shape[:-2], *fronts])
     if varies(depth) or varies(scale):
-        factor = (
-            b.per_row(depth, rank).double() ** -0.5 if scale is None else b.per_row(scale, rank)
-        )
+        factor = b.per_row(depth if scale is None else scale, rank)
+        factor = factor.to(widest_float(b.device)) ** -0.5 if scale is None else factor
         factor = factor.to(query.dtype) if varies(scale) or scale is None else factor
         query, scale = Value(query.shape, query.dtype, rows=query.rows * factor), 1.0
     # A weight of 0 would not stop an infinity in the padding.

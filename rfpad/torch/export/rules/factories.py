@@ -10,6 +10,7 @@ from rfpad.torch.export.rules.elementwise import cast, scalar, with_rank
 from rfpad.torch.export.rules.registry import name_of, rewrite, rule
 from rfpad.torch.export.rules.shapes import expand
 from rfpad.torch.export.sizes.formulas import SizeExpression, Term, as_float, kind_of, varies
+from rfpad_torch.modes import widest_float
 
 
 def full(b: Builder, shape: Shape, number: Term) -> Value:
@@ -59,7 +60,7 @@ def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
     size = b.domain.extent(size)
     cells = b.positions(size)
     if float in map(kind_of, (start, step)):
-        cells = cells.double()
+        cells = cells.to(widest_float(b.device))
     if (start, step) != (0, 1):
         cells = cells * b.per_row(step) + b.per_row(start)
     return Value((size,), b.dtype, rows=cells.to(b.dtype))

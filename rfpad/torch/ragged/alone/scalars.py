@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.following import draws, loop, writes
 from rfpad.torch.ragged.following.combining import CannotCombineError
 from rfpad.torch.ragged.following.op import follow
 from rfpad.torch.ragged.following.registry import functions
@@ -172,7 +172,7 @@ class Rebuilder:
         func = doubled.formula.func
         args, kwargs = self.rebuild([e.formula.arguments for e in own], doubled.formula.arguments)
         try:
-            with torch.random.fork_rng([]):
+            with draws.kept(draws.TORCH):
                 result = follow(func.func if type(func) is _Item else func, *args, **kwargs)
         except Exception as error:
             raise CannotCombineError(str(error)) from error

@@ -42,14 +42,20 @@ class Generator(NamedTuple):
 
 
 def _torch_state() -> list[Any]:
-    accelerator = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    return [torch.get_rng_state(), *accelerator]
+    """For the host and each accelerator in use, a function that sets its state, and that state."""
+    states: list[Any] = [(torch.set_rng_state, torch.get_rng_state())]
+    kinds: tuple[Any, ...] = torch.cuda, torch.xpu
+    for kind in kinds:
+        if kind.is_initialized():
+            states.append((kind.set_rng_state_all, kind.get_rng_state_all()))
+    if torch.backends.mps.is_available():
+        states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
+    return states
 
 
 def _set_torch_state(states: list[Any]) -> None:
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.cuda.set_rng_state(state)
+    for set_state, state in states:
+        set_state(state)
 
 
 TORCH = Generator(_torch_state, _set_torch_state)

@@ -26,15 +26,14 @@ from rfpad.torch.ragged.values.shapes import (
     replaced,
     same_lengths,
     size_of,
-    sizes_of,
 )
 from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
-from rfpad_torch import internals
+from rfpad_torch import autocasts, internals
 from rfpad_torch.arrays import upload
 
-_MOST_CELLS = 4096
-"""The taps of a longer axis would take too much memory to find."""
+_MOST_CELLS = 1 << 24
+"""The most cells that the signals which find one sequence's taps may have."""
 
 
 def _per_axis(value: Any, count: int) -> list[Any]:
@@ -92,6 +91,9 @@ def interpolate(op: Op) -> Any:
     note_layer(op, x, 1)
     if (size is None) == (scale is None):
         decline()
+    if autocasts(x.held.tensor):  # on some devices, it runs some modes in float32
+        sample = x.held.tensor.new_zeros([1, 1, *[2] * rank])
+        x = x.to(op.func(sample, 2, None, mode, corners, None, antialias).dtype)  # type: ignore[assignment]
     scales = [None] * rank if scale is None else [constant(each) for each in _per_axis(scale, rank)]
     if size is None:
         factors = zip(x.sizes()[2:], scales, strict=True)
@@ -99,7 +101,7 @@ def interpolate(op: Op) -> Any:
     wanted = [extent_from(each) for each in _per_axis(size, rank)]
     shape = (*x.extents[:2], *wanted)
     if not has_padding(x.extents[2:]) and not has_padding(wanted):
-        return op.give(shape, x.batch_axis, lambda: _on_all_rows(op, x, rank))
+        return op.give(shape, x.batch_axis, lambda: _on_all_rows(op, op.x, rank))
 
     for old, new, times in zip(x.extents[2:], wanted, scales, strict=True):
         pairs = zip(lengths_along(old, op.count), lengths_along(new, op.count), strict=True)
@@ -160,7 +162,7 @@ def _resampled(x: Sequences, axis: int, extent: Extent, options: Any, signal: An
 
 def _by_taps(op: Op, x: Sequences, wanted: list[Extent], options: Callable[[int], Any]) -> Any:
     """Any other mode is a weighted sum of a few neighbours on each axis in turn."""
-    if not x.dtype.is_floating_point or max(sizes_of(x.extents[2:])) > _MOST_CELLS:
+    if not x.dtype.is_floating_point:
         decline()
 
     def compute() -> Tensor:
@@ -181,13 +183,22 @@ def _by_taps(op: Op, x: Sequences, wanted: list[Extent], options: Callable[[int]
 def _taps(x: Sequences, axis: int, extent: Extent, options: Any) -> tuple[Any, Any]:
     """The cells and their weights, each `[taps, sequences, outputs]`, from torch's own kernel."""
     pairs, dtype = _sizes_and_type(x, axis, extent)
-    matrix = np.zeros((size_of(x.extents[axis]), len(pairs), size_of(extent)))
+    scales = np.array([old / max(new, 1) for old, new in pairs])
+    # No output reads a cell that is half a period or more from its centre. So a comb of impulses
+    # with this period shows one tap of each output, and the tooth next to the centre is its cell.
+    period, size = 8 * math.ceil(scales.max()) + 16, size_of(x.extents[axis])
+    phases = np.arange(min(period, size))[:, None, None]
+    if len(phases) * size > _MOST_CELLS:
+        decline()
+    weights = np.zeros((len(phases), len(pairs), size_of(extent)))
     for row, (old, new) in enumerate(pairs):
         if old and new:
-            impulses = torch.eye(old, dtype=dtype, device="cpu")
-            matrix[:old, row, :new] = _on_one_axis(impulses, axis, len(x.extents) - 2, new, options)
-    cells = np.argsort(matrix == 0, 0, kind="stable")[: max((matrix != 0).sum(0).max(initial=0), 1)]
-    weights = np.take_along_axis(matrix, cells, 0)
+            combs = torch.from_numpy(np.arange(old) % period == phases[:, 0]).to(dtype)
+            weights[:, row, :new] = _on_one_axis(combs, axis, len(x.extents) - 2, new, options)
+    centres = (np.arange(size_of(extent)) + 0.5) * scales[:, None]
+    cells = phases + period * np.rint((centres - phases) / period).astype(np.int64)
+    order = np.argsort(weights == 0, 0, kind="stable")[: (weights != 0).sum(0).max(initial=1)]
+    cells, weights = (np.take_along_axis(table, order, 0) for table in (cells, weights))
     return np.where(weights == 0, cells[:1], cells), weights
 
 
