@@ -146,7 +146,9 @@ def _is_start_of(longest, own, side):
 
 def _rows_by_layout(y, alone):
     """The same for a result of `lengths` whose rows the stock call would mix."""
-    padded = from_user(y, LAYOUTS.get(y))
+    padded = from_user(y, layout := LAYOUTS.get(y))
+    if padded.dim() == alone[0].dim() + 2:  # The batch has the axis that `squeeze` drops alone.
+        padded = padded.squeeze(layout.batch_axis.axis + 1)
     return [_cropped(padded[i % len(padded)], own.shape, "right") for i, own in enumerate(alone)]
 
 

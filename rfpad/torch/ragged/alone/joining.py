@@ -13,7 +13,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.scalars import Rebuilder
 from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.alone.trials import KEPT, Trials
-from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.errors import Divergence, LengthsError
 from rfpad.torch.ragged.following import combining, loop, writes
 from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged, ragged_axes
@@ -185,7 +185,11 @@ class Joiner:
         run = self._trials.doubled[0]
         own = [self._runs[row].formulas.of(each) for row, each in rows.items()]
         rebuilder = Rebuilder(self._batch, list(rows), self._tried)
-        result = rebuilder.rebuild(own, run.formulas.of(doubled()))
+        try:
+            result = rebuilder.rebuild(own, run.formulas.of(doubled()))
+        except Divergence as divergence:
+            self._batch.divergence = None
+            raise combining.CannotCombineError(divergence.reason) from None
         return combining.combined(result) if type(result) is Sequences else result
 
     def _join_state(self) -> None:

@@ -17,7 +17,6 @@ from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     BatchAxis,
-    has_values,
     lengths_along,
     ragged,
     ragged_axes,
@@ -77,19 +76,13 @@ def _placed(batch: SequenceBatch, tensor: Tensor, one: Any, two: Any) -> Tensor:
         restored: Any = tensor.unsqueeze(axes[0])  # as after squeeze(), with time in front
         restored.batch_axis = BatchAxis(axes[0])
         return restored  # type: ignore[no-any-return]
-    if getattr(tensor, "combine", None) is not None:
-        return tensor
-    if grown and (not where or where.axis not in grown):
+    if (
+        getattr(tensor, "combine", None) is None
+        and grown
+        and (not where or where.axis not in grown)
+    ):
         batch.diverge("it returns a tensor whose batch axis only a run on each sequence can show")
-    return _once_if_equal(tensor) if where and one == two else tensor
-
-
-def _once_if_equal(value: Any) -> Tensor:
-    """The stock model has this tensor once for the batch."""
-    first, *others = value.rows()
-    is_constant = not ragged_axes(value.extents) and has_values(first) and not first.requires_grad
-    once: Tensor = first if is_constant and all(map(first.equal, others)) else value
-    return once
+    return tensor
 
 
 def _short_row(splitter: Splitter) -> int:
@@ -113,7 +106,8 @@ def in_stock_form(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, ou
     if (forms := findings.get(key)) is None:
         with torch.no_grad():
             row = splitter.longest if sizes else _short_row(splitter)
-            parts = trees.walk(sampler.outcome(splitter.alone(row, lengths=sizes)))
+            call = splitter.padded([row]) if sizes else splitter.alone(row)
+            parts = trees.walk(sampler.outcome(call))
             forms = {path: (y.shape, y.dtype) for path, y in parts if isinstance(y, Tensor)}
         findings[key] = forms
     changed: dict[int, Tensor] = {}

@@ -84,8 +84,7 @@ class _Trials:
         return y if isinstance(y, Tensor) else None
 
     def _stock(self, *rows: int) -> Tensor | None:
-        values = self._splitter.values_of(rows, self._splitter.chosen, is_finite=True)
-        return self._result(self._splitter.arguments.replaced(values), is_stock=True)
+        return self._result(self._splitter.padded(rows), is_stock=True)
 
     def orders(self, value: Sequences) -> list[_Order]:
         """Each order that puts a sequence's result where a batch of two has it."""

@@ -236,6 +236,10 @@ class Splitter:
             values.append(value.detach() if is_copy else value)
         return values
 
+    def padded(self, rows: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+        """Copies of the arguments for these rows, with finite values in their padding."""
+        return self.arguments.replaced(self.values_of(rows, self.chosen, is_finite=True))
+
     def whole(self) -> tuple[Any, dict[str, Any]]:
         """Copies of the arguments, as the caller gave them."""
         return self.arguments.replaced(self.values_of(range(self.count), self.chosen))

@@ -54,8 +54,12 @@ def extent_from(size: Any) -> Extent:
 
 def batch_axis_among(sizes: Sequence[Any]) -> BatchAxis | None:
     """The place of the batch size in a shape that the model has spelt out."""
-    found = [axis for axis, size in enumerate(sizes) if getattr(size, "together", None)]
-    return BatchAxis(found[0]) if found else None
+    for axis, size in enumerate(sizes):
+        together = getattr(size, "together", None)
+        # A length of `x[0]` has a value for the whole batch too, but does not grow with it.
+        if together and (size.batch.count == 1 or together[0] > size.values[0]):
+            return BatchAxis(axis)
+    return None
 
 
 def moved(where: BatchAxis | None, by: int) -> BatchAxis | None:

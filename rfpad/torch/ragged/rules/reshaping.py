@@ -252,7 +252,7 @@ def broadcast_tensors(op: Op) -> Any:
 @rule("torch.meshgrid", composite=True)
 def meshgrid(op: Op) -> Any:
     vectors = op.tensors
-    if op.kwargs.get("indexing") not in ("ij", None):
+    if op.kwargs.get("indexing") not in ("ij", None) or any(x.dim() != 1 for x in vectors):
         decline()
     sizes = [each.shape[0] for each in vectors]
     columns = [each[(..., *[None] * (len(sizes) - i - 1))] for i, each in enumerate(vectors)]

@@ -40,6 +40,8 @@ def role_after(
     roles = [role for _, role in operands]
     if name in _KEEPS_CELLS and roles and not is_bool:
         return Role.FEATURES if isinstance(operands[0][0], nn.Parameter) else roles[0]
+    if "dropout" in name:
+        return Role.FEATURES
     if name == "pad_packed_sequence" and len(args) > 3 and args[3]:
         return Role.MASKED
     is_computed = Role.FEATURES in roles or Role.MASKED in roles
