@@ -9,7 +9,7 @@ from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
 from rfpad.cli.terminal import show_error, show_report
 from rfpad.measure.upgrades.installers import InstallError
-from rfpad.measure.upgrades.search import OldSideError, Upgrade
+from rfpad.measure.upgrades.search import RunError, Upgrade
 from rfpad.runs import check_script
 from rfpad.runs.script import interrupted_by_signals
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
                 ignore=args.ignore,
                 padding=args.padding,
             ).run(finds_first=args.first)
-        except (InstallError, OldSideError) as error:
+        except (InstallError, RunError) as error:
             for line in error.reason[-_ERROR_LINES:]:
                 show_error(f"  {line}")
             raise

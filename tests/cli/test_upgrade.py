@@ -128,3 +128,45 @@ def test_a_side_may_have_any_release_of_a_package_that_rfpad_uses(upgrade, wheel
     script = "import os, pydantic\nos.chdir('.')\nprint(pydantic.scale(10))"
     report = upgrade(script, "pydantic==0.1", "pydantic==0.2", "--format", "json").json
     assert report["pins"] == [{"place": "run.py:3", "keyword": "by", "value": "0.1"}]
+
+
+def test_a_program_that_a_package_brings_is_upgraded_too(upgrade, wheels):
+    for version in ("1.0", "2.0"):
+        program = {f"toytool-{version}.data/scripts/toytool": f"#!/bin/sh\necho {version[0] * 3}"}
+        build_wheel(wheels, "toytool", version, files=program)
+    script = "import subprocess\nsubprocess.run(['bash', 'toytool'], check=True)"
+    outcome = upgrade(script, "toytool==1.0", "toytool==2.0")
+    assert 'was "111", and is "222"' in outcome.out
+
+
+def test_same_says_so_if_the_script_does_not_use_the_package(upgrade):
+    outcome = upgrade("print(1)", "toy==1.0", "toy==2.0")
+    assert (outcome.status, outcome.out.splitlines()[-1]) == (0, "The script does not import toy.")
+
+
+def test_a_new_side_that_rfpad_cannot_watch_gets_no_verdict(upgrade, wheels):
+    build_wheel(wheels, "numpy", "0.1", "raise RuntimeError('broken')")
+    outcome = upgrade("print(1)", "toy==1.0", "numpy==0.1")
+    assert (outcome.status, outcome.out) == (2, "")
+    assert "could not be watched" in outcome.err
+
+
+def test_a_pin_whose_run_is_unknown_is_not_verified(upgrade):
+    script = (
+        "import pathlib, toy\n"
+        "cache = pathlib.Path('../cached')\n"
+        "cache.read_text() if cache.exists() else cache.write_text('1')\n"
+        "print(toy.scale(1.5))"
+    )
+    report = upgrade(script, "toy==1.0", "toy==2.0", "--format", "json").json
+    assert (report["verdict"], report["pins"], report["verified"]) == ("changes", [], False)
+    assert "With by=2.0, the verdict is unknown:" in report["notes"]
+
+
+def test_the_marker_of_a_new_hugging_face_cache_is_no_cached_result(upgrade, tmp_path_factory):
+    (hub := tmp_path_factory.mktemp("huggingface") / "hub").mkdir()
+    script = (
+        f"import pathlib\nmarker = pathlib.Path({str(hub / 'version.txt')!r})\n"
+        "marker.read_text() if marker.exists() else marker.write_text('1')\nprint(1)"
+    )
+    assert upgrade(script, "toy==1.0", "toy==2.0").status == 0

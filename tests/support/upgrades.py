@@ -3,7 +3,6 @@
 import ast
 import builtins
 import contextlib
-import io
 import json
 import shutil
 import sys
@@ -58,23 +57,26 @@ class TrialsHere:
     packages = frozenset(["lib"])
 
     def __init__(self, script):
-        self.script = script
+        self.script, self.stdout = script, script.with_name("stdout")
 
     def run(self, side, code):
         lib = sys.modules["lib"] = types.ModuleType("lib")
-        printed, failure = io.StringIO(), None
+        failure = None
         try:
             exec(compile(side.read_text(), str(side), "exec"), vars(lib))
-            with contextlib.redirect_stdout(printed):
+            with self.stdout.open("w", buffering=1) as file, contextlib.redirect_stdout(file):
                 exec(compile(code, str(self.script), "exec"), {"__name__": "__main__"})
         except Exception as error:
             failure = f"raised {error!r}"
         finally:
             del sys.modules["lib"]
-        return types.SimpleNamespace(failure=failure, printed=printed.getvalue())
+        written = [path.read_bytes() for path in self.script.parent.glob("*.out")]
+        return types.SimpleNamespace(failure=failure, results=[self.stdout.read_text(), written])
 
     def trace(self, side, label, pins=(), inside=()):
-        tracer = vars(builtins)[TRACER] = Tracer(self.packages, inside, (), is_worker=False)
+        tracer = vars(builtins)[TRACER] = Tracer(
+            self.packages, inside, (), str(self.stdout), is_worker=False
+        )
         keywords = {}
         for pin in pins:
             keywords.setdefault(pin.site.node, {})[pin.keyword] = pin.value

@@ -170,20 +170,27 @@ class Pair:
 
     def names_read(self, *, with_children: bool = False) -> set[str]:
         """The names in its own code, and in the code that it runs apart from its `children`."""
+        return {
+            name
+            for side in self.functions_run(with_children=with_children)
+            for function in side
+            for name in (*function["names"], *function["parameters"] * with_children)
+        }
+
+    def functions_run(self, *, with_children: bool) -> list[list[FunctionRecord]]:
+        """On each side, its own function and all that ran within it."""
         paired = {id(call) for pair in self.children for call in (pair.old, pair.new)}
-        names: set[str] = set()
+        sides = []
         for root, trace in ((self.old, self.traces.old), (self.new, self.traces.new)):
-            calls = [root]
+            indices, calls = set(), [root]
             while calls:
                 call = calls.pop()
-                for index in (call["function"], *call.get("helpers", ())):
-                    if index is not None:
-                        function = trace["functions"][index]
-                        names.update(function["names"], function["parameters"] * with_children)
+                indices |= {call["function"], *call.get("helpers", ())}
                 calls += [
                     c for c in call.get("children", ()) if with_children or id(c) not in paired
                 ]
-        return names
+            sides.append([trace["functions"][index] for index in indices if index is not None])
+        return sides
 
 
 class UserPair(Pair):

@@ -31,6 +31,7 @@ class Explanation:
 
     Args:
         keeps_results: Runs the new side with pins, and says if it gives the old results.
+            None stands for the verdict `unknown`.
         is_failure: The change is that the script fails.
     """
 
@@ -38,7 +39,7 @@ class Explanation:
         self,
         trials: "Trials",
         sides: tuple[Side, Side],
-        keeps_results: Callable[[list[Pin]], bool],
+        keeps_results: Callable[[list[Pin]], bool | None],
         *,
         is_failure: bool,
     ) -> None:
@@ -77,9 +78,10 @@ class Explanation:
                 return
             self.changes[-1], new = Change(location, pins), tried
             self._held += pins
-            if self._keeps_results(self._held):
+            if is_kept := self._keeps_results(self._held):
                 self.verified = self._held
                 self._drop_spare_pins()
+            if is_kept is not False:  # no result is left that is known to differ
                 return
 
     def _locate(self, old: TraceRecord, new: TraceRecord) -> Location | None:
@@ -131,7 +133,7 @@ class Explanation:
 
 
 def _is_undone(location: Location, old: TraceRecord, new: TraceRecord) -> bool:
-    """Whether one of the two calls now gives the values that it gave on the old side."""
+    """Whether the result, or one of the two calls on the way to it, is as on the old side."""
     traces = Traces(old, new, is_exact=location.origin.call.traces.is_exact)
 
     def is_equal(step: Step[UserPair]) -> bool:
@@ -141,4 +143,7 @@ def _is_undone(location: Location, old: TraceRecord, new: TraceRecord) -> bool:
             return False
         return not any(difference.path in paths for difference in call.outputs)
 
-    return is_equal(location.origin) or is_equal(location.user_call)
+    # The calls may still differ in something that never reaches the result.
+    result = traces.by_key.get(location.result.call.key)
+    is_mended = result and location.result.call.data and not (result.data or result.newly_raises)
+    return bool(is_mended) or is_equal(location.origin) or is_equal(location.user_call)

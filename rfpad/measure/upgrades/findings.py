@@ -1,17 +1,20 @@
 """Putting the place of a change into words."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rfpad.measure.upgrades.differences import Difference, UserPair, shared_values
+from rfpad.measure.upgrades.differences import Difference, Pair, UserPair, shared_values
 from rfpad.measure.upgrades.explanation import Change
 from rfpad.measure.upgrades.pins import Pin, double_quoted
-from rfpad.measure.upgrades.source import brief_diff, function_diff
+from rfpad.measure.upgrades.source import brief_diff, function_diff, has_same_code
+from rfpad.measure.upgrades.tracing.records import EFFECT, FunctionRecord
 from rfpad.measure.upgrades.walk import Location
 
 _MOST_DETAILS = 3
-_LONGEST_VALUE = 40
+_LONGEST_VALUE = 50
+_RUNTIMES = ("onnxruntime",)
+"""Their Python code only passes a call on. The comparison names the node instead."""
 
 
 class Call(NamedTuple):
@@ -29,7 +32,6 @@ class Finding(NamedTuple):
     sentences: list[tuple[str, list[str]]]
     """Each place, with what is said about it."""
     pins: tuple[Pin, ...]
-    nodes: Sequence[tuple[str, str]]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -37,12 +39,10 @@ class Finding(NamedTuple):
             "made_at": self.made_at and self.made_at._asdict(),
             "function": self.function,
             "diff": self.diff,
-            "nodes": [name for name, _ in self.nodes],
         }
 
 
-def describe(change: Change, nodes: Sequence[tuple[str, str]] = ()) -> Finding:
-    """`nodes` has the name and the op of each ONNX node that is proved to change."""
+def describe(change: Change) -> Finding:
     location = change.location
     user_call, origin = location.user_call.call, location.origin.call
     innermost, keywords = location.path[-1].call, {pin.keyword for pin in change.pins}
@@ -51,15 +51,18 @@ def describe(change: Change, nodes: Sequence[tuple[str, str]] = ()) -> Finding:
         defaults = [default for default in defaults if default.root in keywords]
     else:
         defaults = [d for d in defaults if d in (*innermost.defaults, *origin.defaults)]
-    details = [_was(f"The default of {default.root}", default) for default in defaults]
+    whole = {default.root: default for default in sorted(defaults, key=lambda d: "[" not in d.path)}
+    details = [_was(f"The default of {d.path.partition(':')[0]}", d) for d in whole.values()]
     details = details or _details(location, keywords)
 
-    function, diff, shown = origin.name, None, []
-    remarks = [f"Its node {name} ({op}) changes, as `rfpad check` proves." for name, op in nodes]
-    if functions := innermost.functions:
+    # `list(lib.frames(x))` is about the generator, and not about `list`.
+    inner = [pair[1]["name"] for step in location.path[1:2] if (pair := step.call.functions)]
+    source = Call(inner[0] if origin.is_pythons and inner else origin.name, place_of(origin))
+    function, diff, shown = source.name, None, []
+    if functions := (not details and _only_changed_function(innermost)) or innermost.functions:
         function, diff = functions[1]["name"], function_diff(*functions) or None
-    if functions and not nodes and not origin.newly_raises:
-        is_inner = functions[1]["key"].split(".")[-1] != origin.name.split(".")[-1]
+    if functions and not origin.newly_raises and origin.package not in _RUNTIMES:
+        is_inner = functions[1]["key"].split(".")[-1] != source.name.split(".")[-1]
         if not defaults:
             telling = (*location.passed, *location.path[-1].values, *innermost.locals)
             names = {value.name for value in telling} - {"self", "return"}
@@ -68,25 +71,28 @@ def describe(change: Change, nodes: Sequence[tuple[str, str]] = ()) -> Finding:
             details.append(f"The change starts in {function}.")
         if shown:
             details.append("That function has changed:" if is_inner else "Its code has changed:")
-        elif not details[is_inner:]:
-            details.append("The cause lies in compiled code or in data, which cannot be traced.")
+        elif not details[is_inner:] and not keywords:
+            details.append("Its code is the same, so the cause may be compiled code or data.")
     details = list(dict.fromkeys(details))
 
     if user_call is origin:
-        sentences = [
-            (place_of(origin), [f"{origin.name} {_effect(location)}.", *remarks, *details])
-        ]
-    else:
-        is_object = shared_values(user_call.state, location.origin.values)
-        cause = "its object" if is_object else "its input"
-        first = f"{user_call.name} gives other values, because {cause} differs."
-        sentences = [
-            (place_of(user_call), [first, *remarks]),
-            (place_of(origin), [f"{origin.name} made it so.", *details]),
-        ]
-    calls = [Call(call.name, place_of(call)) for call in (user_call, origin)]
-    made_at = None if user_call is origin else calls[1]
-    return Finding(calls[0], made_at, function, diff, shown, sentences, change.pins, nodes)
+        sentences = [(source.place, [f"{source.name} {_effect(location)}.", *details])]
+        return Finding(source, None, function, diff, shown, sentences, change.pins)
+    call = Call(user_call.name, place_of(user_call))
+    cause = "its object" if shared_values(user_call.state, location.origin.values) else "its input"
+    sentences = [
+        (call.place, [f"{call.name} gives other values, because {cause} differs."]),
+        (source.place, [f"{source.name} made it so.", *details]),
+    ]
+    return Finding(call, source, function, diff, shown, sentences, change.pins)
+
+
+def _only_changed_function(call: Pair) -> tuple[FunctionRecord, FunctionRecord] | None:
+    """Where no value leads further, all may be equal but the code of one function that ran."""
+    old, new = ({f["name"]: f for f in side} for side in call.functions_run(with_children=True))
+    pairs = [(old[name], new[name]) for name in old.keys() & new.keys()]
+    changed = [p for p in pairs if p[0]["file"] != p[1]["file"] and not has_same_code(*p)]
+    return changed[0] if len(changed) == 1 else None
 
 
 def place_of(call: UserPair) -> str:
@@ -103,8 +109,12 @@ def _effect(location: Location) -> str:
         return "raises an error"
     if call.data:
         return "is given other values, whose source could not be traced"
-    if values and all(value.root != "return" for value in values):
-        return "leaves its object in another state, for the same input"
+    roots = {value.root for value in values}
+    if roots == {EFFECT}:
+        return "prints or writes something else for the same input"
+    if roots and "return" not in roots:
+        target = "its object" if "self" in roots else "its argument"
+        return f"leaves {target} in another state, for the same input"
     return "returns other values for the same input"
 
 
@@ -124,6 +134,9 @@ def _details(location: Location, keywords: set[str]) -> list[str]:
     if not details:
         passed = _readable(v for v in location.passed if not keywords or v.name in keywords)
         details += [_was(f"The {_label(v)} that it passes on", v) for v in passed]
+    if not details:
+        named = _readable(v for v in innermost.values if v.name in keywords)
+        details += [_was(f"The option {v.name}", v) for v in named]
     return details[:_MOST_DETAILS]
 
 

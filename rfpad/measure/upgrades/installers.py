@@ -23,14 +23,13 @@ from packaging.version import InvalidVersion, Version
 
 from behavior_versions import ConfigError
 
-_REASON_LINES = 15
 _UV_ADDITION = re.compile(r"(?m)^ \+ (?P<name>[\w.-]+)(?:==(?P<version>\S+)| @ (?P<url>\S+))")
 _UV_DIRECT = re.compile(r"(?m)^ \+ ([\w.-]+)==\S+ \(from (\S+)\)")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--no-index")
 
 
 class InstallError(ConfigError):
-    """A requirement cannot be met. `reason` holds the installer's last lines."""
+    """A requirement cannot be met. `reason` holds the installer's lines."""
 
     def __init__(self, message: str, reason: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -142,16 +141,19 @@ class Uv:
         command = [*self._command("compile"), "--no-deps", "--no-header", "--no-annotate", "-"]
         found: list[Version] = []
         while True:
-            others = "".join(f",!={version}" for version in found)
-            wanted = f"{name}>={low},!={low},<={high},!={high}{others}"
-            # The second try gets past a release whose source does not build.
-            for options in ([], ["--no-build"]):
-                with contextlib.suppress(InstallError):
-                    pin = _call([*command, *options], [name], wanted).stdout
-                    found.append(Version(re.findall(r"==(\S+)", pin)[0]))
-                    break
-            else:
-                return sorted(version for version in found if not version.is_prerelease)
+            others = "".join(f",!={version}" for version in (low, high, *found))
+            wanted = f"{name}>={low.public},<={high.public}{others}"
+            try:
+                version = _call(command, [name], wanted).stdout.partition("==")[2].split()[0]
+            except InstallError as error:
+                reason = " ".join(" ".join(error.reason).split())
+                if broken := re.search(rf"Failed to [a-z ]*build `{name}==([^`]+)`", reason):
+                    version = broken[1]  # it exists, and the search will say that it skips it
+                elif "No solution found" in reason:
+                    return sorted(v for v in found if low < v < high and not v.is_prerelease)
+                else:
+                    raise
+            found.append(Version(version))
 
 
 def name_of(requirement: str) -> str | None:
@@ -204,12 +206,19 @@ def _from_report(item: dict[str, Any]) -> Release:
 def _call(
     command: Sequence[str], asked: Sequence[str], text: str = ""
 ) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(
-        command, input=text, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    # An installer that is killed cannot delete its downloads.
+    with tempfile.TemporaryDirectory(prefix="rfpad-", ignore_cleanup_errors=True) as folder:
+        done = subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "TMPDIR": folder},
+        )
     if done.returncode:
         lines = [line.rstrip() for line in done.stderr.splitlines() if line.strip()]
         # A warning may be the cause too, as when the index cannot be reached.
         lines = [line for line in lines if not line.startswith("WARNING: Location ")]
-        raise InstallError(f"{', '.join(asked)} cannot be installed.", lines[-_REASON_LINES:])
+        raise InstallError(f"{', '.join(asked)} cannot be installed.", lines)
     return done

@@ -3,17 +3,27 @@
 import ast
 import collections
 import io
+import itertools
 import json
 import re
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
+from keyword import iskeyword
 from typing import NamedTuple
 
 from rfpad.measure.upgrades.differences import Difference, UserPair
+from rfpad.measure.upgrades.tracing.records import EFFECT
 from rfpad.measure.upgrades.tracing.rewriting import Site
 from rfpad.measure.upgrades.walk import Location
 
 _DTYPE_KEYWORDS = ("dtype", "torch_dtype")
+_SWITCH = ("True", "False")
+_HARMFUL = re.compile(
+    "delet|remov|overwrit|force|trust|push|upload|download|unsafe|clean|clear|purge|save|write|dry"
+)
+
+_Option = tuple[str, str]
+"""A keyword, with the text of its value."""
 
 
 class Pin(NamedTuple):
@@ -28,27 +38,50 @@ class Pin(NamedTuple):
 
 def candidates(location: Location, held: Sequence[Pin]) -> list[tuple[Pin, ...]]:
     """The sets of pins to try, from the likeliest."""
-    origin, user_call = location.origin.call, location.user_call.call
-    calls = origin.traces.calls
+    calls = location.origin.call.traces.calls
     by_site = {call.site: call for call in reversed(calls) if call.site.is_call}
-    groups: list[tuple[Pin, ...]] = []
+    taken = {(pin.site, pin.keyword) for pin in held}
 
-    def add(call: UserPair, options: Iterable[tuple[str, str]]) -> None:
+    def pins_for(call: UserPair, options: Iterable[_Option]) -> tuple[Pin, ...]:
         # The same default has changed wherever else the user calls that function.
         twins = [other for other in by_site.values() if other.name == call.name]
-        pins = [
-            Pin(other.site, keyword, spelt)
+        pins = {
+            (other.site, keyword): Pin(other.site, keyword, spelt)
             for keyword, value in options
             for other in dict.fromkeys([call, *twins])
             if other is call or keyword in (default.root for default in other.defaults)
             if (spelt := _spell(value, other.site.file)) is not None
-        ]
-        taken = {(pin.site, pin.keyword) for pin in held}
-        pins = [pin for pin in pins if (pin.site, pin.keyword) not in taken]
-        if group := tuple({(pin.site, pin.keyword): pin for pin in pins}.values()):
-            groups.append(group)
+        }
+        return tuple(pin for place, pin in pins.items() if place not in taken)
 
-    near = [call for call in dict.fromkeys([origin, user_call]) if call.site.is_call]
+    ends = location.origin.call, location.user_call.call
+    near = [call for call in dict.fromkeys(ends) if call.site.is_call]
+    tries = [
+        *_old_values(location, near),
+        # Such a call may have set a global, or made a closure.
+        *((call, list(_options(call.defaults))) for call in by_site.values()),
+        *((call, [option]) for call in near for option in _guesses(call)),
+    ]
+    return list(dict.fromkeys(filter(None, itertools.starmap(pins_for, tries))))
+
+
+def _old_values(
+    location: Location, near: Sequence[UserPair]
+) -> Iterator[tuple[UserPair, list[_Option]]]:
+    """Options with the values that the old side was seen to use."""
+    known = set().union(*(call.names_read(with_children=True) for call in location.traced))
+
+    def takes(call: UserPair, keyword: str) -> bool:
+        is_free = keyword not in call.new["inputs"] and keyword not in _positional(call)
+        takes_any = "**" in call.new["options"] and keyword in known
+        return keyword in call.new["options"] or (takes_any and is_free)
+
+    for call in near:
+        yield call, list(_options(call.defaults))
+        yield from ((call, [default]) for default in _options(call.defaults))
+    for call in near:  # several options of one object may have changed
+        yield call, [item for item in _options(location.origin.values) if takes(call, item[0])]
+
     suspects = [*location.origin.values, *location.passed]
     for step in reversed(location.path):
         suspects += [*step.call.defaults, *step.values, *step.call.locals]
@@ -56,34 +89,36 @@ def candidates(location: Location, held: Sequence[Pin]) -> list[tuple[Pin, ...]]
         suspects += [*step.call.outputs, *step.call.state]
     # An old default such as "auto" may be gone, while an attribute holds what it stood for.
     changed = {default.root for call in near for default in call.defaults}
-    resolved = [option for option in _options(user_call.outputs) if option[0] in changed]
-    options = dict.fromkeys([*resolved, *_options(suspects)])
-    known = set().union(*(call.names_read(with_children=True) for call in location.traced))
-
-    for call in near:
-        add(call, _options(call.defaults))
-        for default in _options(call.defaults):
-            add(call, [default])
-    for keyword, value in options:
+    resolved = [item for item in _options(location.user_call.call.outputs) if item[0] in changed]
+    for keyword, value in dict.fromkeys([*resolved, *_options(suspects)]):
         for call in near:
-            takes_any = "**" in call.new["options"] and keyword in known
-            is_free = keyword not in call.new["inputs"] and keyword not in _positional(call)
-            if keyword in call.new["options"] or (takes_any and is_free):
-                add(call, [(keyword, value)])
-    for call in near:  # a switch that is new, or whose old default only stood for "warn me"
-        for keyword in call.new["defaults"]:
-            value, before = call.new["inputs"].get(keyword), call.old["inputs"].get(keyword)
-            if value in ("True", "False") and before not in ("True", "False"):
-                add(call, [(keyword, repr(value == "False"))])
-    for call in near:  # an option that has another name now
-        before, after = call.old["defaults"], call.new["defaults"]
-        gone = [call.old["inputs"].get(name, "None") for name in before if name not in after]
-        for keyword in (name for name in after if name not in before):
-            for value in filter("None".__ne__, gone):
-                add(call, [(keyword, value)])
-    for call in by_site.values():  # such as one that sets a global, or makes a generator
-        add(call, _options(call.defaults))
-    return list(dict.fromkeys(groups))
+            # An option that is None often stands for a constant, as `eps` for `DEFAULT_EPS`.
+            named = [name for name in call.new["defaults"] if f"_{name.upper()}_" in f"_{keyword}_"]
+            for name in [keyword] if takes(call, keyword) else named:
+                yield call, [(name, value)]
+
+
+def _guesses(call: UserPair) -> Iterator[_Option]:
+    """Values for the options that are new. The script never ran with them, so they may do harm."""
+    if any(path.startswith(f"{EFFECT}[") for path in call.new["outputs"]):
+        return
+    before, after = (
+        {name: side["inputs"].get(name, "None") for name in side["defaults"]}
+        for side in (call.old, call.new)
+    )
+    after = {name: value for name, value in after.items() if not _HARMFUL.search(name)}
+    added = {name: value for name, value in after.items() if name not in before}
+    for name, value in after.items():  # a switch that is new, or whose old default was "warn me"
+        if value in _SWITCH and before.get(name) not in _SWITCH:
+            yield name, repr(value == "False")
+    for name, value in before.items():  # an option that has another name now
+        if name not in call.new["defaults"] and value not in ("None", *added.values()):
+            yield from ((keyword, value) for keyword in added)
+    if functions := call.functions:  # a new choice, such as `method="legacy"`
+        old, new = (function["texts"] for function in functions)
+        texts = [repr(text) for text in new if text not in (*old, *_positional(call))]
+        for name, value in added.items():
+            yield from ((name, text) for text in texts if value[0] == "'" and text != value)
 
 
 def _positional(call: UserPair) -> list[str]:
@@ -91,7 +126,7 @@ def _positional(call: UserPair) -> list[str]:
     return [] if functions is None else functions[1]["parameters"]
 
 
-def _options(differences: Iterable[Difference]) -> Iterator[tuple[str, str]]:
+def _options(differences: Iterable[Difference]) -> Iterator[_Option]:
     """Each difference as a keyword with its old value, if it can be read as one."""
     for difference in differences:
         if difference.facet == "dtype":
@@ -99,7 +134,9 @@ def _options(differences: Iterable[Difference]) -> Iterator[tuple[str, str]]:
         elif re.search(r"\[\d+\]$", difference.path):
             continue  # the whole list has a literal
         elif difference.facet in ("", "literal") and not difference.is_array:
-            yield difference.name.strip("_"), difference.old
+            name = difference.name.strip("_")
+            if name.isidentifier() and not iskeyword(name):
+                yield name, difference.old
 
 
 def _spell(value: str, file: str) -> str | None:
@@ -117,13 +154,23 @@ def _spell(value: str, file: str) -> str | None:
     package, _, rest = value.partition(".")
     if not rest:
         return value  # a built-in name, such as `float`
-    for node in ast.parse(_read(file)).body:
-        for alias in node.names if isinstance(node, ast.Import) else ():
-            if alias.name == package or (not alias.asname and alias.name.startswith(f"{package}.")):
-                return f"{alias.asname or package}.{rest}"
+    for name, imported in _imports(file):
+        if f"{value}.".startswith(f"{imported}."):
+            return name + value.removeprefix(imported)
     # Most functions take a dtype's name too.
     is_dtype = package in ("numpy", "torch") and re.match(r"b?float|u?int|complex|bool", rest)
     return repr(rest) if is_dtype else None
+
+
+def _imports(file: str) -> Iterator[tuple[str, str]]:
+    """Each name that a file imports at its top level, with what it stands for."""
+    for node in ast.parse(_read(file)).body:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                package = alias.name.partition(".")[0]
+                yield (alias.asname, alias.name) if alias.asname else (package, package)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ((a.asname or a.name, f"{node.module}.{a.name}") for a in node.names)
 
 
 def pinned_sources(pins: Iterable[Pin]) -> dict[str, str]:

@@ -42,9 +42,7 @@ class UpgradeReport:
 
     def to_json(self) -> dict[str, Any]:
         comparison = self.comparison.to_json()
-        if not comparison["module"] and self.findings and self.findings[0].nodes:
-            comparison["module"], comparison["kind"] = self.findings[0].nodes[0]
-        nowhere = dict.fromkeys(["user_call", "made_at", "function", "diff"]) | {"nodes": []}
+        nowhere = dict.fromkeys(["user_call", "made_at", "function", "diff"])
         firsts = [f"{first.package}=={first.version}" for first in self.firsts]
         return {
             **comparison,
@@ -70,7 +68,7 @@ class UpgradeReport:
         paragraphs = [
             [f"{self.script}: {self._headline()}"],
             self._results(),
-            *map(_finding, self.findings),
+            *(_finding(finding, is_alone=len(self.findings) == 1) for finding in self.findings),
             [line for first in self.firsts for line in _first(first)],
             list(self._advice()),
             [*self._other_packages(), *self.notes],
@@ -98,7 +96,9 @@ class UpgradeReport:
             headline = "the model's input differs"  # the findings say why
         if self.findings or self.pins:  # two runs of the old side agree, so this lead is false
             rest = [line for line in rest if "set a seed" not in line]
-        return [f"  {headline[:1].upper()}{headline[1:]}.", *rest]
+        if not (self.comparison.module and headline.startswith(self.comparison.module)):
+            headline = headline[:1].upper() + headline[1:]  # a module's name stays as it is
+        return [f"  {headline}.", *rest]
 
     def _advice(self) -> Iterator[str]:
         if self.verdict != "changes" or (self.is_interrupted and not self.pins):
@@ -141,14 +141,14 @@ def _move(name: str, old: str | None, new: str | None) -> str:
     )
 
 
-def _finding(finding: Finding) -> list[str]:
+def _finding(finding: Finding, *, is_alone: bool) -> list[str]:
     width = max(len(place) for place, _ in finding.sentences)
     lines = [
         f"  {'' if index else place:<{width}}  {sentence}"
         for place, sentences in finding.sentences
         for index, sentence in enumerate(sentences)
     ]
-    if finding.brief_diff:
+    if finding.brief_diff and (is_alone or not finding.pins):  # the report has to fit on a screen
         lines += ["", *(f"    {line}" for line in finding.brief_diff)]
     return lines
 

@@ -12,8 +12,8 @@ from rfpad.measure.snapshots.comparison.rules import Rules
 from rfpad.measure.snapshots.report import CompareReport
 from rfpad.measure.snapshots.scripts import RecordedScript
 from rfpad.measure.snapshots.storage import Snapshot
-from rfpad.measure.upgrades.explanation import Change, Explanation
-from rfpad.measure.upgrades.findings import Finding, describe
+from rfpad.measure.upgrades.explanation import Explanation
+from rfpad.measure.upgrades.findings import describe
 from rfpad.measure.upgrades.first import FirstSearch, Outcome
 from rfpad.measure.upgrades.installers import (
     InstallError,
@@ -21,15 +21,15 @@ from rfpad.measure.upgrades.installers import (
     name_of,
     requirement_lines,
 )
-from rfpad.measure.upgrades.onnx_nodes import changed_nodes
 from rfpad.measure.upgrades.pins import Pin
 from rfpad.measure.upgrades.report import UpgradeReport
 from rfpad.measure.upgrades.sides import Side, Store
-from rfpad.measure.upgrades.trials import Trials, conflicts
+from rfpad.measure.upgrades.trials import Trials, conflicts, imported_modules
+from rfpad.runs import ScriptRun
 
 
-class OldSideError(ConfigError):
-    """The script fails before the upgrade. `reason` holds its last lines."""
+class RunError(ConfigError):
+    """A side cannot be judged. `reason` holds the script's last lines."""
 
     def __init__(self, message: str, reason: Sequence[str]) -> None:
         super().__init__(message)
@@ -57,12 +57,18 @@ class Upgrade:
             self._store.side(requirements[0]), self._store.side(requirements[1], newest=True)
         )
         self._notes: list[str] = []
-        self._pinned: dict[tuple[Pin, ...], RecordedScript | None] = {}
+        self._pinned: dict[tuple[Pin, ...], tuple[ScriptRun, CompareReport]] = {}
 
     def run(self, *, finds_first: bool) -> UpgradeReport:
         """Once there is a verdict, an interruption still gives a report."""
         self._baseline = self._run_old_side()
         new = self._trials.record(self._new, "the new side")
+        if not new.run.watch.from_main("started") or new.run.watch.from_main("unwatched"):
+            raise RunError(  # rfpad has failed, which says nothing about the script
+                f"With the new releases, {printable(self._script)} {new.run.failure}. Name "
+                "releases with --to that rfpad can run with.",
+                new.run.error_output(),
+            )
         old_side, new_side = self._sides
         releases = {
             n: (old_side.version(n), new_side.version(n)) for n in old_side.differing(new_side)
@@ -81,6 +87,12 @@ class Upgrade:
         report.notes += self._notes
         if not releases:
             report.notes.append("If you have upgraded already, name the old release with --from.")
+        elif report.verdict == "same":
+            imported = imported_modules(new.run)
+            if unused := [name for name in main if not imported & new_side.modules([name])]:
+                report.notes.append(f"The script does not import {' or '.join(unused)}.")
+        if report.verdict != "same" and report.comparison.compared["files"]:
+            report.notes.append("The files that the script writes now hold the last run's results.")
         try:
             if report.verdict == "changes" and releases:
                 self._explain(report)
@@ -124,7 +136,7 @@ class Upgrade:
 
     def _whole(self, recorded: RecordedScript) -> Snapshot:
         if failure := recorded.run.failure:
-            raise OldSideError(
+            raise RunError(
                 f"{printable(self._script)} {failure.rstrip('.')}. It has to run before the "
                 "upgrade, so repair it, or name the releases that it needs with --from.",
                 recorded.run.error_output(),
@@ -153,25 +165,25 @@ class Upgrade:
         try:
             search.complete()
         finally:
-            report.findings = [self._describe(change) for change in search.changes]
+            report.findings = [*map(describe, search.changes)]
             report.pins = search.verified
             report.notes += search.notes
-            if last_run := self._pinned.get(tuple(search.verified)):
-                used = {message.data for message in last_run.run.watch.messages("spare")}
-                report.pins_need = [n for n in self._old.aside if used & self._old.modules([n])]
+            for pins, (run, comparison) in self._pinned.items():
+                if list(pins) == search.verified:
+                    used = {message.data for message in run.watch.messages("spare")}
+                    report.pins_need = [n for n in self._old.aside if used & self._old.modules([n])]
+                elif comparison.verdict == "unknown" and not search.verified:
+                    keywords = ", ".join(dict.fromkeys(map(str, pins)))
+                    report.notes.append(f"With {keywords}, the verdict is unknown:")
+                    report.notes += [f"  {doubt}" for doubt in comparison.doubts]
         if not report.findings and not report.failure:
             report.notes.append("No call in the script's own code was seen to differ.")
 
-    def _describe(self, change: Change) -> Finding:
-        nodes = changed_nodes(change.location.user_call.call, self._trials.versions(self._new))
-        return describe(change, nodes)
-
-    def _keeps_results(self, pins: list[Pin]) -> bool:
-        if tuple(pins) not in self._pinned:
+    def _keeps_results(self, pins: list[Pin]) -> bool | None:
+        if (key := tuple(pins)) not in self._pinned:
             recording = self._trials.record(self._new, "the new side with the pins", pins)
-            is_same = self._compare(recording, self._new).verdict == "same"
-            self._pinned[tuple(pins)] = recording if is_same else None
-        return self._pinned[tuple(pins)] is not None
+            self._pinned[key] = recording.run, self._compare(recording, self._new)
+        return {"same": True, "changes": False}.get(self._pinned[key][1].verdict)
 
     def _find_first(self, report: UpgradeReport) -> None:
         def judge(side: Side, label: str) -> Outcome:
@@ -187,5 +199,5 @@ class Upgrade:
             try:
                 report.firsts.append(search.first_release(name, partners))
             except InstallError as error:
-                reason = " ".join(error.reason[-1:])
+                reason = " ".join(error.reason[-1:]).strip()
                 report.notes.append(f"The releases of {name} could not be listed. {reason}")

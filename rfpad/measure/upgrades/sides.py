@@ -119,7 +119,8 @@ class Store:
             return Side((), (), {}, self._environment)
         sources = [_source(release) for release in releases]
         parent = self._cache if all(sources) else self._scratch
-        platform = sys.implementation.cache_tag, sysconfig.get_platform()
+        # A side's programs name the interpreter that installed them.
+        platform = sys.executable, sys.implementation.cache_tag, sysconfig.get_platform()
         key = hashlib.sha256(repr((platform, releases, sources)).encode()).hexdigest()[:20]
         folder = parent / key
         if not folder.is_dir():

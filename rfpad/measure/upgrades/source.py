@@ -14,13 +14,15 @@ _MOST_LINES = 14
 
 
 def function_diff(old: FunctionRecord, new: FunctionRecord) -> str:
-    lines = difflib.unified_diff(_lines(old, False), _lines(new, False), "old", "new", lineterm="")
+    lines = difflib.unified_diff(_lines(old), _lines(new), "old", "new", lineterm="")
     return "\n".join(lines)
 
 
 def brief_diff(old: FunctionRecord, new: FunctionRecord, names: Collection[str]) -> list[str]:
-    """A diff without docstrings and comments. If it is long, just the parts that have the names."""
-    lines = list(difflib.unified_diff(_lines(old, True), _lines(new, True), n=1, lineterm=""))
+    """A diff of the bodies, without comments. If it is long, just the parts that have the names."""
+    if has_same_code(old, new):
+        return []
+    lines = list(difflib.unified_diff(_body(old), _body(new), n=1, lineterm=""))
     hunks: list[list[str]] = []
     for line in lines[2:]:
         if line.startswith("@@"):
@@ -31,7 +33,12 @@ def brief_diff(old: FunctionRecord, new: FunctionRecord, names: Collection[str])
         changed = " ".join(line for line in hunk if line[0] in "+-")
         return not set(re.findall(r"\w+", changed)).isdisjoint(names)
 
+    def is_restyled(hunk: list[str]) -> bool:
+        sides = ("".join(line[1:] for line in hunk if line[0] == sign) for sign in "-+")
+        return len({re.sub(r"""[\s"'(),]""", "", text) for text in sides}) == 1
+
     if len(lines) > _MOST_LINES:
+        hunks = [hunk for hunk in hunks if not is_restyled(hunk)] or hunks
         hunks = list(filter(has_name, hunks)) or hunks
     kept = [line for hunk in hunks for line in hunk][1 : _MOST_LINES + 1]
     rest = len(lines) - 3 - len(kept)
@@ -39,18 +46,31 @@ def brief_diff(old: FunctionRecord, new: FunctionRecord, names: Collection[str])
 
 
 def has_same_code(old: FunctionRecord, new: FunctionRecord) -> bool:
-    return _lines(old, True) == _lines(new, True)
+    """Whether the bodies are equal, however they are laid out."""
+    return [*map(ast.dump, _statements(old))] == [*map(ast.dump, _statements(new))]
 
 
-def _lines(function: FunctionRecord, is_brief: bool) -> list[str]:
+def _lines(function: FunctionRecord) -> list[str]:
     lines, definitions = _parse(function["file"])
-    if (node := definitions.get(function["line"])) is None:
+    node = definitions.get(function["line"])
+    return _dedented(lines[function["line"] - 1 : node.end_lineno]) if node else []
+
+
+def _statements(function: FunctionRecord) -> list[ast.stmt]:
+    node = _parse(function["file"])[1].get(function["line"])
+    return node.body[ast.get_docstring(node) is not None :] if node else []
+
+
+def _body(function: FunctionRecord) -> list[str]:
+    """Without the signature, in which releases mostly differ by their annotations."""
+    if not (statements := _statements(function)):
         return []
-    numbers = set(range(function["line"], (node.end_lineno or 0) + 1))
-    if is_brief and ast.get_docstring(node) is not None:
-        numbers -= set(range(node.body[0].lineno, (node.body[0].end_lineno or 0) + 1))
-    kept = textwrap.dedent("\n".join(lines[number - 1] for number in sorted(numbers))).split("\n")
-    return [line for line in kept if not is_brief or line.strip()[:1] not in ("", "#")]
+    lines = _parse(function["file"])[0][statements[0].lineno - 1 : statements[-1].end_lineno]
+    return _dedented([line for line in lines if line.strip()[:1] not in ("", "#")])
+
+
+def _dedented(lines: list[str]) -> list[str]:
+    return textwrap.dedent("\n".join(lines)).split("\n")
 
 
 @functools.lru_cache(maxsize=16)

@@ -16,10 +16,21 @@ from rfpad.measure.upgrades.tracing.tracer import CallKey
 from rfpad.runs import ScriptRun, run_script
 
 
+def imported_modules(run: ScriptRun) -> set[str]:
+    return {name for message in run.watch.messages("imported") for name in message.data}
+
+
 def conflicts(run: ScriptRun, side: Side) -> dict[str, str]:
     """Those of `side.unmet()` that a run has imported."""
-    imported = {name for message in run.watch.messages("imported") for name in message.data}
+    imported = imported_modules(run)
     return {name: need for name, need in side.unmet().items() if imported & side.modules([name])}
+
+
+def _paths(side: Side) -> dict[str, Any]:
+    """The options of a run that put a side's modules and its programs first."""
+    programs = [str(folder / "bin") for folder in side.folders]
+    path = os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
+    return {"first_on_path": [*map(str, side.folders)], "environment": {"PATH": path}}
 
 
 class Trials:
@@ -43,16 +54,16 @@ class Trials:
         """The top-level modules that the upgrade replaces."""
 
     def record(self, side: Side, label: str, pins: Sequence[Pin] = ()) -> RecordedScript:
-        command, wanted, path = self._prepare(side, label, pins)
+        command, wanted = self._prepare(side, label, pins)
         if pins:
             command = [probes.LAUNCHER, *command]
             wanted[f"{probes.__name__}:install_pins"] = pinned_sources(pins)
-        return record_script(command, self._folder, wanted, first_on_path=path)
+        return record_script(command, self._folder, wanted, **_paths(side))
 
     def trace(
         self, side: Side, label: str, pins: Sequence[Pin] = (), inside: Sequence[CallKey] = ()
     ) -> tuple[ScriptRun, TraceRecord | None]:
-        command, wanted, path = self._prepare(side, label, pins)
+        command, wanted = self._prepare(side, label, pins)
         folders = [str(folder) for folder in (*self._old.folders, *self._new.folders)]
         versions = {version for pair in self.versions(self._new).values() for version in pair}
         ignored = [rf"(?<![\d.]){re.escape(text)}(?!\.?\d)" for text in versions]
@@ -64,25 +75,24 @@ class Trials:
             "inside": inside,
             "pins": [(pin.site.file, pin.site.node, pin.keyword, pin.value) for pin in pins],
         }
-        run = run_script([probes.LAUNCHER, *command], wanted, self._folder, first_on_path=path)
+        run = run_script([probes.LAUNCHER, *command], wanted, self._folder, **_paths(side))
         traces = [message.data for message in run.watch.messages("trace")]
         return run, merged(traces[0], traces[1:]) if run.watch.from_main("trace") else None
 
     def _prepare(
         self, side: Side, label: str, pins: Sequence[Pin]
-    ) -> tuple[list[str], dict[str, Any], list[str]]:
+    ) -> tuple[list[str], dict[str, Any]]:
         self.runs += 1
         self._progress(f"run {self.runs}: {label}")
         # An old default may need a package that only the old release brings.
         spare = [name for name in self._old.aside if pins and not side.version(name)]
-        path = [str(folder) for folder in side.folders]
         settings = {
-            "folders": path,
+            "folders": [str(folder) for folder in side.folders],
             "removed": side.replaced_files(),
             "spare": [str(folder) for folder in self._old.folders if spare],
             "spare_modules": sorted(self._old.modules(spare)),
         }
-        return list(self._command), {f"{probes.__name__}:install_side": settings}, path
+        return list(self._command), {f"{probes.__name__}:install_side": settings}
 
     def versions(self, side: Side) -> dict[str, tuple[str, str]]:
         pairs = {

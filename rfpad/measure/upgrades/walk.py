@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from rfpad.measure.upgrades.differences import Difference, Pair, Traces, UserPair, shared_values
 from rfpad.measure.upgrades.source import has_same_code
+from rfpad.measure.upgrades.tracing.records import EFFECT
 from rfpad.measure.upgrades.tracing.tracer import CallKey
 
 P = TypeVar("P", bound=Pair, covariant=True)
@@ -30,6 +31,8 @@ class Step(NamedTuple, Generic[P]):
 
 
 class Location(NamedTuple):
+    result: Step[UserPair]
+    """The call that hands the changed result to the outside."""
     user_call: Step[UserPair]
     origin: Step[UserPair]
     """The user's call that differs first. It is `user_call`, or what made that call's object."""
@@ -52,7 +55,7 @@ def locate(traces: Traces, packages: Collection[str], trace_inside: Inside) -> L
         return None
     chain = _follow(calls, result)
     if chain[-1].call.newly_raises:  # the traceback says where
-        return Location(result, result, [result], [], [])
+        return Location(result, result, result, [result], [], [])
     inside: dict[CallKey, UserPair] = {}
     for remaining in reversed(range(_MOST_OBJECTS)):
         origin = chain[-1]
@@ -73,14 +76,16 @@ def locate(traces: Traces, packages: Collection[str], trace_inside: Inside) -> L
         if maker is None or not remaining:
             break
         chain += _follow(calls, maker)
-    return Location(_first_user(chain, packages), origin, path, passed, list(inside.values()))
+    user_call = _first_user(chain, packages)
+    return Location(result, user_call, origin, path, passed, list(inside.values()))
 
 
 def changed_result(traces: Traces) -> Step[UserPair] | None:
     """The call that hands a changed result to the outside.
 
-    That is a call that now raises, or the first `print` that differs. Failing that, it is the last
-    statement that is given other values, such as `np.save`, or else the last call that differs.
+    That is a call that now raises, the first `print` that differs, or the first other call that
+    prints or writes something else. Failing that, it is the last statement that is given other
+    values, or else the last call that differs.
     """
     numbered = list(enumerate(traces.calls))
     for position, call in numbered:
@@ -89,6 +94,9 @@ def changed_result(traces: Traces) -> Step[UserPair] | None:
     for position, call in numbered:
         if call.inputs and call.old.get("printed") != call.new.get("printed"):
             return Step(call, call.inputs, position)
+    for position, call in numbered:
+        if effects := [difference for difference in call.outputs if difference.root == EFFECT]:
+            return Step(call, effects, position)
     for position, call in reversed(numbered):
         if call.site.is_statement and call.data and "printed" not in call.new:
             return Step(call, call.outputs, position)
@@ -123,14 +131,18 @@ def _follow(calls: _Siblings[UserPair], step: Step[UserPair]) -> list[Step[UserP
         earlier = calls.producer(values, position)
         if earlier is None and values:
             earlier = _guess_user_call(calls.calls, position)
+        elif earlier is None and call.is_pythons:  # as in `sum(f(x) for x in xs)`
+            earlier = _guess_user_call(calls.calls, position, position - call.new["nested"])
         if earlier is None:
             return chain
         chain.append(earlier)
 
 
-def _guess_user_call(calls: Sequence[UserPair], before: int) -> Step[UserPair] | None:
+def _guess_user_call(
+    calls: Sequence[UserPair], before: int, start: int = 0
+) -> Step[UserPair] | None:
     for accepts_state in (False, True):
-        for position in reversed(range(before)):
+        for position in reversed(range(max(start, 0), before)):
             call = calls[position]
             values = [
                 difference

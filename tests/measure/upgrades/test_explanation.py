@@ -261,3 +261,100 @@ def test_the_one_changed_function_of_a_random_call_tree_is_found(tmp_path_factor
     folder = tmp_path_factory.mktemp("tree")
     found = explain(folder, lib(0), lib(1), "import lib\nprint(lib.f0(1.0))")
     assert found.functions == [f"lib.f{changed}"]
+
+
+PRINTS = "import lib\nprint(lib.f(1.0))"
+ENUM = "import enum\nMode = enum.Enum('Mode', 'A B')\n"
+
+
+@pytest.mark.parametrize(
+    ("lib", "old", "new", "pin"),
+    [
+        ("LOG_EPS = {}\ndef f(x, eps=None): return x + (eps or LOG_EPS)", "0.1", "0.2", "0.1"),
+        (ENUM + "def f(x, m=Mode.{}): return m.value", "A", "B", "lib.Mode.A"),
+        ("def f(x, pick={}): return pick(x, 2)", "min", "max", "min"),
+        ("def f(x, w=dict(a={})): return x * w['a']", "2", "3", "{'a': 2}"),
+        ("def f(x, size={}): return sum(size)", "(1, 2)", "(1, 3)", "(1, 2)"),
+    ],
+)
+def test_an_old_value_need_not_be_a_plain_default(upgrade, lib, old, new, pin):
+    assert [value for _, _, value in upgrade(lib, old, new, PRINTS).pins] == [pin]
+
+
+def test_a_pin_is_spelt_with_the_names_that_the_script_imports(upgrade):
+    lib, script = ENUM + "def f(m=Mode.{}): return m.value", "from lib import f, Mode\nprint(f())"
+    assert upgrade(lib, "A", "B", script).pins == [(2, "m", "Mode.A")]
+
+
+def test_a_new_choice_is_tried_with_the_texts_of_its_function(tmp_path):
+    new = "def f(x, method='fast'): return 2 if method in ('exact', 'legacy') else 3"
+    assert explain(tmp_path, "def f(x): return 2", new, PRINTS).pins == [(2, "method", "'exact'")]
+
+
+def test_a_new_switch_that_may_do_harm_is_not_tried(tmp_path):
+    new = "def f(x, delete_source=False): return 2 if delete_source else 3"
+    assert explain(tmp_path, "def f(x): return 2", new, PRINTS).pins == []
+
+
+def test_two_options_of_one_object_are_pinned_together(upgrade):
+    lib = """
+        class Line:
+            def __init__(self, **options):
+                self.slope, self.bias = options.get("slope", {}), options.get("bias", {})
+            def at(self, x): return x * self.slope + self.bias
+    """
+    found = upgrade(lib, ["2", "5"], ["3", "7"], "import lib\nline = lib.Line()\nprint(line.at(2))")
+    assert found.pins == [(2, "slope", "2"), (2, "bias", "5")]
+
+
+def test_a_pin_counts_although_its_call_still_differs_in_what_the_script_drops(upgrade):
+    lib = "def f(text, upper={}): return (text.upper() if upper else text) + {}"
+    found = upgrade(lib, ["True", "''"], ["False", "' '"], "import lib\nprint(lib.f('a').strip())")
+    assert found.pins == [(2, "upper", "True")]
+
+
+def test_a_dataclass_is_named_where_its_default_changed(upgrade):
+    lib = "import dataclasses\n@dataclasses.dataclass\nclass Config:\n    hop: int = {}"
+    found = upgrade(lib, "2", "3", "import lib\nconfig = lib.Config()\nprint(config.hop)")
+    assert (found.functions, found.pins) == (["lib.Config.__init__"], [(2, "hop", "2")])
+
+
+@pytest.mark.parametrize(
+    ("use", "call"),
+    [
+        ("lib.show(1.5)", "lib.show"),
+        ("lib.save('a.out', 1.5)", "lib.save"),
+        ("with open('a.out', 'w') as file: lib.dump(file, 1.5)", "lib.dump"),
+        ("lib.save('a.out', 1.5); print(lib.load('a.out'))", "lib.save"),
+    ],
+)
+def test_a_package_that_prints_or_writes_the_result_itself_is_followed(upgrade, use, call):
+    lib = """
+        from pathlib import Path
+        def _text(x): return str(x * {0})
+        def show(x): print(_text(x))
+        def save(path, x): Path(path).write_text(_text(x))
+        def dump(file, x): file.write(_text(x))
+        def load(path): return Path(path).read_text()
+        def workers(): return {0}
+    """
+    (finding,) = upgrade(lib, "2", "3", f"import lib\n{use}\nn = lib.workers()").findings
+    assert (finding.user_call, finding.function) == ((call, "script.py:2"), "lib._text")
+
+
+@pytest.mark.parametrize("use", ["sum(lib.f(x) for x in range(60))", "list(map(lib.f, [59]))"])
+def test_a_function_of_pythons_that_calls_the_package_is_not_blamed(upgrade, use):
+    found = upgrade("def f(x): return x + {} * (x > 50)", "0", "1", f"import lib\nprint({use})")
+    assert found.findings[0].user_call.name == "lib.f"
+
+
+def test_a_function_that_differs_only_after_hundreds_of_calls_is_found(upgrade):
+    lib = "def _g(x): return x * {}\ndef f(xs): return [_g(x) for x in xs][-1]"
+    found = upgrade(lib, "2", "3", "import lib\nprint(lib.f([0] * 300 + [1]))")
+    assert found.functions == ["lib._g"]
+
+
+def test_the_short_diff_leaves_out_annotations_and_docstrings(tmp_path):
+    new = 'def f(x: float) -> float:\n    """Scale."""\n    return x * 3'
+    (finding,) = explain(tmp_path, "def f(x):\n    return x * 2", new, PRINTS).findings
+    assert finding.brief_diff == ["-return x * 2", "+return x * 3"]

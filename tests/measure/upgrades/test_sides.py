@@ -1,5 +1,6 @@
 """Installing a side with the real pip and uv, from a folder of wheels."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -99,3 +100,16 @@ def test_a_requirements_file_is_read_without_its_comments_and_hashes(tmp_path):
     text = "\ufeff# pins\r\ntoy==1.0 \\\r\n    --hash=sha256:00\r\n\r\nother>2  # why\r\n"
     (file := tmp_path / "requirements.txt").write_bytes(text.encode())
     assert requirement_lines([f"-r {file}", "third"]) == ["toy==1.0", "other>2", "third"]
+
+
+def test_a_release_whose_source_does_not_build_is_listed_too(index, installer):
+    (source := index / "toy-1.5").mkdir()
+    (source / "pyproject.toml").write_text("[build-system]\nrequires = []\nbuild-backend = 'none'")
+    shutil.make_archive(str(source), "gztar", index, source.name)
+    assert Version("1.5") in installer.versions("toy", Version("1.0+cpu"), Version("2.0"))
+
+
+def test_an_index_that_cannot_be_read_is_not_taken_for_an_empty_one(index, installer):
+    shutil.rmtree(index)
+    with pytest.raises(InstallError):
+        installer.versions("toy", Version("1.0"), Version("2.0"))

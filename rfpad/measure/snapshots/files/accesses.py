@@ -14,7 +14,10 @@ from rfpad.runs import Process
 from rfpad.runs.events import listening
 
 _NO_DATA = ("/proc/", "/sys/", "/dev/", os.path.join(sys.base_prefix, "lib", "python"))
-_OF_LIBRARIES = re.compile(r"[/\\](__pycache__|\.locks|(models|datasets)--[^/\\]+|torch.hub)[/\\]")
+_OF_LIBRARIES = re.compile(
+    r"[/\\](__pycache__|\.locks|(models|datasets)--[^/\\]+|torch.hub)[/\\]"
+    r"|[/\\]hub[/\\]version\w*\.txt$"
+)
 """Compiled code, and the downloads of Hugging Face and torch. No run computes these."""
 _CODE = (".py", ".pyc", ".so")
 _MOST_READS = 200_000

@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from rfpad.measure.upgrades.tracing.callees import defaults_of
+from rfpad.measure.upgrades.tracing.effects import Effects, Start
 from rfpad.measure.upgrades.tracing.leaves import Reader
 from rfpad.measure.upgrades.tracing.records import CallRecord, FunctionRecord, Leaves
 
@@ -23,23 +24,34 @@ class Functions:
 
     def __init__(self) -> None:
         self.records: list[FunctionRecord] = []
-        self._indices: dict[tuple[CodeType, str], int] = {}
+        self._indices: dict[tuple[CodeType, str, str], int] = {}
 
-    def index(self, code: CodeType, module: object) -> int:
-        if (code, code.co_filename) not in self._indices:
-            self._indices[code, code.co_filename] = len(self.records)
-            texts = [text for text in code.co_consts if type(text) is str and text.isidentifier()]
+    def index(self, code: CodeType, module: object, name: str) -> int:
+        if (identity := (code, code.co_filename, name)) not in self._indices:
+            self._indices[identity] = len(self.records)
+            constants = [
+                item
+                for constant in code.co_consts
+                for item in (constant if type(constant) is tuple else [constant])
+            ]
+            texts = [text for text in constants if type(text) is str and text.isidentifier()]
             self.records.append(
                 FunctionRecord(
-                    name=f"{module}.{code.co_qualname}",
-                    key=code.co_qualname,
+                    name=f"{module}.{name}",
+                    key=name,
                     file=code.co_filename,
                     line=code.co_firstlineno,
                     parameters=list(_parameters(code)),
                     names=[*code.co_names, *texts],
+                    texts=texts,
                 )
             )
-        return self._indices[code, code.co_filename]
+        return self._indices[identity]
+
+
+def is_generated(code: CodeType) -> bool:
+    """Such code, as a dataclass's `__init__`, does not know its own class."""
+    return code.co_filename.startswith("<")
 
 
 class _Open(NamedTuple):
@@ -47,15 +59,22 @@ class _Open(NamedTuple):
     record: CallRecord
     roots: dict[str, Any]
     helpers: set[int]
+    start: Start | None = None
 
 
 class Profiler:
     """The profile function for one call. It adds `children` and `helpers` to that call's record."""
 
     def __init__(
-        self, record: CallRecord, packages: Collection[str], reader: Reader, functions: Functions
+        self,
+        record: CallRecord,
+        packages: Collection[str],
+        reader: Reader,
+        effects: Effects,
+        functions: Functions,
     ) -> None:
         self._packages, self._reader, self._functions = packages, reader, functions
+        self._effects = effects
         record["children"] = []
         self._stack = [_Open(None, record, {}, set())]
         self._skipped: FrameType | None = None
@@ -79,7 +98,10 @@ class Profiler:
         if code.co_name == "<module>" or module.startswith(("importlib.", __package__)):
             self._skipped = frame
             return
-        index = self._functions.index(code, module)
+        name = code.co_qualname
+        if is_generated(code) and "self" in code.co_varnames[:1]:
+            name = f"{type(frame.f_locals.get('self')).__qualname__}.{code.co_name}"
+        index = self._functions.index(code, module, name)
         most = _MOST_CALLS_OF_A_FUNCTION if self._seconds < _MOST_SECONDS else 2
         if (
             module.partition(".")[0] not in self._packages
@@ -105,13 +127,14 @@ class Profiler:
         record = CallRecord(
             inputs=inputs, outputs={}, defaults=defaults, function=index, children=[]
         )
-        self._stack.append(_Open(frame, record, roots, set()))
+        self._stack.append(_Open(frame, record, roots, set(), self._effects.start(roots)))
         self._seconds += time.process_time() - started
 
     def _leave(self, frame: FrameType, result: Any) -> None:
         started = time.process_time()
-        _, record, roots, helpers = self._stack.pop()
+        _, record, roots, helpers, start = self._stack.pop()
         record["outputs"] = outputs(self._reader, record["inputs"], roots, result, _MOST_VALUES)
+        record["outputs"] |= self._effects.since(start, roots) if start else {}
         record["helpers"] = sorted(helpers)
         literals = {name: self._reader.literal(value) for name, value in frame.f_locals.items()}
         record["locals"] = {name: text for name, text in literals.items() if text is not None}
@@ -143,5 +166,5 @@ def _parameters(code: CodeType) -> tuple[str, ...]:
 def _is_plumbing(code: CodeType) -> bool:
     """A decorator's wrapper, a comprehension and the like are no answer to "which function?"."""
     is_wrapper = "<locals>" in code.co_qualname and code.co_flags & inspect.CO_VARARGS
-    is_generated = code.co_filename.startswith("<") and code.co_name != "__init__"
-    return bool(is_wrapper or is_generated) or code.co_name[0] == "<" or code.co_name in _PLUMBING
+    is_hidden = is_generated(code) and code.co_name != "__init__"
+    return bool(is_wrapper or is_hidden) or code.co_name[0] == "<" or code.co_name in _PLUMBING

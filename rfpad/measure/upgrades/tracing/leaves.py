@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from rfpad.measure.upgrades.tracing.callees import name_of
 from rfpad.measure.upgrades.tracing.records import Leaves
 
 CONTAINER = "<an object>"
@@ -27,6 +28,7 @@ CONTAINER = "<an object>"
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+_COMPILED_FUNCTIONS = ("cython_function_or_method", "ufunc", "_ArrayFunctionDispatcher")
 _LONGEST_TEXT = 300
 _MOST_ITEMS = 200
 _MOST_HASHED_CELLS = 1 << 20
@@ -76,7 +78,10 @@ class Reader:
         if type(value) in _SCALARS:
             return self.text(value)
         if isinstance(value, enum.Enum):
-            return self.literal(value.value)
+            is_scalar = isinstance(value, _SCALARS)  # another release may have the plain value
+            return (
+                self.literal(value.value) if is_scalar else f"{name_of(type(value))}.{value.name}"
+            )
         if isinstance(value, np.generic):
             return self.literal(value.item())
         if isinstance(value, np.dtype):
@@ -85,17 +90,19 @@ class Reader:
         if kind.__module__ == "torch" and kind.__name__ == "dtype":
             return repr(value)
         if _is_code(kind):
-            name = f"{value.__module__}.{getattr(value, '__qualname__', '')}"
-            return name.removeprefix("builtins.")
+            return name_of(value).removeprefix("builtins.")
         if isinstance(value, tuple | list) and kind in (tuple, list) and len(value) <= 8:
             return self.text(value) if all(type(item) in _SCALARS for item in value) else None
+        if isinstance(value, dict) and kind is dict and len(value) <= 8:
+            is_flat = all(type(item) in _SCALARS for pair in value.items() for item in pair)
+            return self.text(value) if is_flat else None
         return None
 
     def _read_leaf(self, path: str, value: Any, leaves: Leaves) -> bool:
         kind = type(value)
         if _is_code(kind):  # by its own name alone, since releases move code around
             leaves[f"{path}:code"] = value.__name__
-        elif kind not in (tuple, list) and (literal := self.literal(value)) is not None:
+        elif kind not in (tuple, list, dict) and (literal := self.literal(value)) is not None:
             leaves[path] = literal
         elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
             leaves[path], leaves[f"{path}:dtype"] = self._tensor(value), repr(value.dtype)
@@ -185,7 +192,7 @@ def _spread(size: int, count: int) -> Any:
 
 
 def _is_code(kind: type) -> bool:
-    return issubclass(kind, _CODE) or kind.__name__ == "cython_function_or_method"
+    return issubclass(kind, _CODE) or kind.__name__ in _COMPILED_FUNCTIONS
 
 
 def _is_in_memory(value: Any) -> bool:

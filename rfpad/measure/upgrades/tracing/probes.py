@@ -84,7 +84,8 @@ def install_tracer(process: Process, settings: dict[str, Any]) -> None:
     from rfpad.measure.upgrades.tracing.tracer import Tracer
 
     packages, inside = set(settings["packages"]), set(map(tuple, settings["inside"]))
-    tracer = Tracer(packages, inside, settings["ignored"], is_worker=not process.is_main)
+    stdout = str(process.folder / "stdout")
+    tracer = Tracer(packages, inside, settings["ignored"], stdout, is_worker=not process.is_main)
     libraries = [*settings["libraries"], sysconfig.get_path("stdlib")]
 
     def code_of(file: str, module: str) -> CodeType | None:

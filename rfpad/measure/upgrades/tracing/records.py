@@ -5,6 +5,9 @@ from typing import NotRequired, TypedDict
 Leaves = dict[str, str]
 """A value as a flat table: see `leaves.py`."""
 
+EFFECT = "effect"
+"""The root of the outputs that a call printed or wrote to a file."""
+
 
 class FunctionRecord(TypedDict):
     name: str
@@ -16,6 +19,8 @@ class FunctionRecord(TypedDict):
     parameters: list[str]
     names: list[str]
     """The names and short texts in its code, among which are the attributes that it reads."""
+    texts: list[str]
+    """Just the short texts, among which are the values that its options take."""
 
 
 class CallRecord(TypedDict):
@@ -40,6 +45,8 @@ class UserCallRecord(CallRecord):
     occurrence: int
     """How often the site had run before. Workers share their jobs out by chance, so there it is
     a negative number that stands for the arguments."""
+    nested: int
+    """How many of the user's calls ran within it, as those of a callback do."""
     name: str
     options: list[str]
     """The keywords that could be added to the call. `**` stands for any."""

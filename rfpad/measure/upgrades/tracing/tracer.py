@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from rfpad.measure.upgrades.tracing import callees
-from rfpad.measure.upgrades.tracing.inside import Functions, Profiler, outputs
+from rfpad.measure.upgrades.tracing.effects import Effects, Start
+from rfpad.measure.upgrades.tracing.inside import Functions, Profiler, is_generated, outputs
 from rfpad.measure.upgrades.tracing.leaves import Reader
 from rfpad.measure.upgrades.tracing.records import TraceRecord, UserCallRecord
 from rfpad.measure.upgrades.tracing.rewriting import Site
@@ -35,6 +36,8 @@ class _Open(NamedTuple):
     """The id of the calling frame, in which only one call can be open."""
     record: UserCallRecord | None
     roots: dict[str, Any]
+    start: Start | None = None
+    calls_before: int = 0
     profiler: Profiler | None = None
 
 
@@ -55,12 +58,14 @@ class Tracer:
         packages: Collection[str],
         inside: Collection[CallKey],
         ignored: Iterable[str],
+        stdout: str,
         *,
         is_worker: bool,
     ) -> None:
         self._packages, self._inside, self._is_worker = packages, inside, is_worker
         self._files: set[str] = set()
         self._reader, self._functions = Reader(ignored), Functions()
+        self._effects = Effects(self._reader, stdout)
         self._sites: list[Site] = []
         self._calls: list[UserCallRecord] = []
         self._counts: collections.Counter[int] = collections.Counter()
@@ -158,7 +163,9 @@ class Tracer:
                     opened = self._describe(frame, site, occurrence, callee, args, kwargs, method)
             is_target = opened.record and (*place, opened.record["occurrence"]) in self._inside
             if opened.record and is_target and sys.getprofile() is None:
-                profiler = Profiler(opened.record, self._packages, self._reader, self._functions)
+                profiler = Profiler(
+                    opened.record, self._packages, self._reader, self._effects, self._functions
+                )
                 opened = opened._replace(profiler=profiler)
         self._abandon(self._position(frame))
         thread.stack.append(opened)
@@ -170,11 +177,13 @@ class Tracer:
         position = self._position(id(sys._getframe(2)))
         if position < len(stack):
             self._abandon(position + 1)
-            _, record, roots, _ = self._pop()
+            _, record, roots, start, calls_before, _ = self._pop()
             if record is not None:
                 with self._reading():
                     most = _most_values(record["occurrence"])
                     record["outputs"] = outputs(self._reader, record["inputs"], roots, result, most)
+                    record["outputs"] |= self._effects.since(start, roots) if start else {}
+                record["nested"] = len(self._calls) - calls_before
                 self._calls.append(record)
         return result
 
@@ -257,16 +266,26 @@ class Tracer:
         record = UserCallRecord(
             site=site,
             occurrence=occurrence,
+            nested=0,
             name=name,
             options=[*defaults, *["**"] * takes_any] if method is None else [],
             inputs=inputs,
             outputs={},
             defaults=list(defaults),
-            function=code and self._functions.index(code, function.__module__),
+            function=code
+            and self._functions.index(
+                code,
+                function.__module__,
+                function.__qualname__ if is_generated(code) else code.co_qualname,
+            ),
         )
         if callee is print or owner is sys.stdout:
             record["printed"] = self._reader.text(" ".join(map(str, args)))
-        return _Open(frame, record, roots)
+        if "printed" in record or not self._sites[site].is_call:
+            return _Open(frame, record, roots)
+        start = self._effects.start(roots)
+        inputs |= start.inputs
+        return _Open(frame, record, roots, start, len(self._calls))
 
 
 def _most_values(occurrence: int) -> int:
