@@ -16,6 +16,7 @@ from typing import Any
 
 from rfpad.core.hooks import hooked
 from rfpad.core.stack import first_outside, line_of
+from rfpad.runs import termination
 from rfpad.runs.events import FORKED, listening
 from rfpad.runs.launches import watching_launches
 
@@ -77,7 +78,11 @@ class Process:
         self.undo.enter_context(listening({FORKED: self._on_fork}))
         self.undo.enter_context(watching_launches(lambda name: self._expect("program", name)))
         self.undo.enter_context(_watching_threads(self._on_crash))
-        workers = {"BaseProcess.start": self._on_start, "BaseProcess._bootstrap": self._on_work}
+        workers: dict[str, Callable[..., Any]] = {
+            "BaseProcess.start": self._on_start,
+            "BaseProcess._bootstrap": self._on_work,
+        }
+        workers["BaseProcess.terminate"] = termination.terminate_worker
         self.undo.enter_context(
             hooked({"multiprocessing.process": workers}, lambda name: self._expect("program", name))
         )
@@ -124,7 +129,7 @@ class Process:
 
         vars(os)["_exit"] = on_exit
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, on_termination)
+            termination.handle(on_termination)
         self.undo.enter_context(listening({"sys.excepthook": on_exception, "os.exec": on_exec}))
 
     def _on_fork(self) -> None:

@@ -101,3 +101,23 @@ def test_python_that_runs_unseen_or_crashes_is_a_doubt(run, code):
     done = run(code)
     assert done.failure is None
     assert len(done.watch.doubts) == 1
+
+
+def test_a_worker_handles_a_termination_that_does_not_interrupt_its_wait(run):
+    done = run("""
+import multiprocessing, signal, time
+def work(ready, never):
+    threading.Thread(target=time.sleep, args=[600]).start()  # it gets the signal instead
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    ready.release()
+    never.acquire()
+context = multiprocessing.get_context("fork")
+ready = context.Semaphore(0)
+worker = context.Process(target=work, args=[ready, context.Semaphore(0)])
+worker.start()
+ready.acquire()
+time.sleep(0.2)
+worker.terminate()
+worker.kill()
+""")
+    assert [message.data for message in done.watch.messages("ended")] == [None, "was terminated"]
