@@ -66,7 +66,7 @@ def describe(change: Change) -> Finding:
         if not defaults:
             telling = (*location.passed, *location.path[-1].values, *innermost.locals)
             names = {value.name for value in telling} - {"self", "return"}
-            shown = brief_diff(*functions, names | keywords)
+            shown = brief_diff(*functions, keywords or names)
         if is_inner:
             details.append(f"The change starts in {function}.")
         if shown:

@@ -80,7 +80,9 @@ def _old_values(
         yield call, list(_options(call.defaults))
         yield from ((call, [default]) for default in _options(call.defaults))
     for call in near:  # several options of one object may have changed
-        yield call, [item for item in _options(location.origin.values) if takes(call, item[0])]
+        options = _options(value for value in location.origin.values if value.facet != "dtype")
+        if len(taken := {item for item in options if takes(call, item[0])}) > 1:
+            yield call, sorted(taken)
 
     suspects = [*location.origin.values, *location.passed]
     for step in reversed(location.path):

@@ -182,6 +182,9 @@ class Upgrade:
     def _keeps_results(self, pins: list[Pin]) -> bool | None:
         if (key := tuple(pins)) not in self._pinned:
             recording = self._trials.record(self._new, "the new side with the pins", pins)
+            if recording.run.failure and not all(map(self._new.version, self._old.aside)):
+                label = "the same, with the packages that only the old side brings"
+                recording = self._trials.record(self._new, label, pins, has_spare=True)
             self._pinned[key] = recording.run, self._compare(recording, self._new)
         return {"same": True, "changes": False}.get(self._pinned[key][1].verdict)
 

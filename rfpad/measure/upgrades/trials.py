@@ -53,8 +53,11 @@ class Trials:
         self.packages = self._old.modules(differing) | self._new.modules(differing)
         """The top-level modules that the upgrade replaces."""
 
-    def record(self, side: Side, label: str, pins: Sequence[Pin] = ()) -> RecordedScript:
-        command, wanted = self._prepare(side, label, pins)
+    def record(
+        self, side: Side, label: str, pins: Sequence[Pin] = (), *, has_spare: bool = False
+    ) -> RecordedScript:
+        """With `has_spare`, the script can also import what only the old side brings."""
+        command, wanted = self._prepare(side, label, has_spare)
         if pins:
             command = [probes.LAUNCHER, *command]
             wanted[f"{probes.__name__}:install_pins"] = pinned_sources(pins)
@@ -63,7 +66,7 @@ class Trials:
     def trace(
         self, side: Side, label: str, pins: Sequence[Pin] = (), inside: Sequence[CallKey] = ()
     ) -> tuple[ScriptRun, TraceRecord | None]:
-        command, wanted = self._prepare(side, label, pins)
+        command, wanted = self._prepare(side, label, bool(pins))
         folders = [str(folder) for folder in (*self._old.folders, *self._new.folders)]
         versions = {version for pair in self.versions(self._new).values() for version in pair}
         ignored = [rf"(?<![\d.]){re.escape(text)}(?!\.?\d)" for text in versions]
@@ -79,13 +82,11 @@ class Trials:
         traces = [message.data for message in run.watch.messages("trace")]
         return run, merged(traces[0], traces[1:]) if run.watch.from_main("trace") else None
 
-    def _prepare(
-        self, side: Side, label: str, pins: Sequence[Pin]
-    ) -> tuple[list[str], dict[str, Any]]:
+    def _prepare(self, side: Side, label: str, has_spare: bool) -> tuple[list[str], dict[str, Any]]:
         self.runs += 1
         self._progress(f"run {self.runs}: {label}")
         # An old default may need a package that only the old release brings.
-        spare = [name for name in self._old.aside if pins and not side.version(name)]
+        spare = [name for name in self._old.aside if has_spare and not side.version(name)]
         settings = {
             "folders": [str(folder) for folder in side.folders],
             "removed": side.replaced_files(),

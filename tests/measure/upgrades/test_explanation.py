@@ -304,7 +304,7 @@ def test_two_options_of_one_object_are_pinned_together(upgrade):
             def at(self, x): return x * self.slope + self.bias
     """
     found = upgrade(lib, ["2", "5"], ["3", "7"], "import lib\nline = lib.Line()\nprint(line.at(2))")
-    assert found.pins == [(2, "slope", "2"), (2, "bias", "5")]
+    assert found.pins == [(2, "bias", "5"), (2, "slope", "2")]
 
 
 def test_a_pin_counts_although_its_call_still_differs_in_what_the_script_drops(upgrade):
