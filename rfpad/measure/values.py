@@ -115,9 +115,11 @@ def _with_plain_cells(value: CapturedTensor) -> CapturedTensor | None:
 def _is_cache(holder: Any, key: Any, node: Any) -> bool:
     """Releases lay a decoder's cache out anew. What it holds shows in the calls that use it."""
     is_named_so = isinstance(key, str) and key in _CACHE_NAMES
-    if is_named_so and _classes_of_transformers(type(holder)):
+    holders_kind: type = type(holder)
+    if is_named_so and _classes_of_transformers(holders_kind):
         return True
-    kinds = type(node).__mro__ if is_named_so else _classes_of_transformers(type(node))
+    nodes_kind: type = type(node)
+    kinds = nodes_kind.__mro__ if is_named_so else _classes_of_transformers(nodes_kind)
     return bool(kinds) and any(kind.__name__.endswith("Cache") for kind in kinds)
 
 

@@ -111,6 +111,7 @@ class Framework:
         A text could be a secret, so only the options of the framework's own layers stay readable.
         """
         options = {}
+        kind: type = type(module)
         for name, value in vars(module).items():
             if name[:1] == "_" or name == "name":
                 continue
@@ -120,7 +121,7 @@ class Framework:
                 kinds = {kind for part in parts for kind in _kinds_in(part)}
             if kinds and kinds <= {bool, int, float, str}:
                 text = repr(list(parts) if parts is value else value)[:_LONGEST_OPTION]
-                is_own = str not in kinds or name in _own_options(type(module), self.packages)
+                is_own = str not in kinds or name in _own_options(kind, self.packages)
                 options[name] = text if is_own else concealed(text)
         return options
 

@@ -139,7 +139,7 @@ def _revision(tensor: torch.Tensor) -> object:
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """The same values in a form that NumPy has."""
     if tensor.is_nested:  # as inside a TransformerEncoder that is given a mask
-        tensor = tensor.to_padded_tensor(0)  # type: ignore[call-arg]
+        tensor = tensor.to_padded_tensor(0)
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:

@@ -12,7 +12,7 @@ def migrated(records: list[Any], version: int) -> list[Any]:
     """Format 1 stored guessed padding as if the tensor had known it, and some decoders' caches."""
     if version > 1:
         return records
-    declared = set()
+    declared: set[int | None] = set()
     for record in records:
         if record["record"] == "call":
             record.pop("is_padded", None)

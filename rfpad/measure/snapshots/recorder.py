@@ -198,7 +198,8 @@ class Recorder:
             elif self not in method.numbers:
                 method.numbers[self] = self._begin(None).number
             self._numbered += 1
-            return _Outermost(self._numbered - 1, self._writer, method and method.numbers[self])
+            caller = method.numbers[self] if method else None
+            return _Outermost(self._numbered - 1, self._writer, caller)
 
     @contextlib.contextmanager
     def _guarded(self, name: str) -> Iterator[None]:

@@ -123,7 +123,7 @@ class WeightRecorder:
         return modules
 
     def _write_final(self, held: _Model) -> None:
-        numbers = {}
+        numbers: dict[str, int | None] = {}
         # One at a time, since each may be a copy from a device. A revision would miss `w.data -=`.
         for name, tensor in held.tensors.items():
             value = self._capture.read(tensor).get("")

@@ -33,7 +33,8 @@ def doubts_about_caches(earlier: RunRecord, later: RunRecord) -> list[str]:
 def compare_files(found: Findings, tolerance: Tolerance, old: Snapshot, new: Snapshot) -> None:
     sides = [[f for f in side.files if not found.is_ignored(f.record.name)] for side in (old, new)]
     pairs = match(
-        *sides,
+        sides[0],
+        sides[1],
         [
             lambda file: (file.record.name, file.record.argument),
             lambda file: file.record.argument,

@@ -126,7 +126,8 @@ def compare_kept(found: Findings, tolerance: Tolerance, old: Snapshot, new: Snap
     sides = [[each for each in side.kept if not found.is_ignored(each.name)] for side in (old, new)]
     is_ordered = not (old.run.is_threaded or new.run.is_threaded)
     pairs = match(
-        *sides,
+        sides[0],
+        sides[1],
         [lambda kept: None if is_ordered else (kept.name, digests(kept.values)), lambda k: k.name],
     )
     paired = {id(kept) for pair in pairs for kept in pair}

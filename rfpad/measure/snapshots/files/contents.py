@@ -12,7 +12,7 @@ import warnings
 import wave
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -31,7 +31,7 @@ _MOST_NESTING = 3
 
 def digest_of(file: IO[bytes]) -> bytes:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").digest()[:12]  # type: ignore[arg-type]
+    return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").digest()[:12]
 
 
 def read_parts(file: IO[bytes], name: str = "", nesting: int = 0) -> _Parts:
@@ -145,7 +145,7 @@ def _hdf5(file: IO[bytes], name: str, _: int) -> _Parts:
     with importlib.import_module("h5py").File(file) as root:
         paths: list[str] = []
         root.visit(paths.append)
-        attributes = {}
+        attributes: dict[str, Any] = {}
         for path in ["/", *paths]:
             if hasattr(node := root[path], "shape"):
                 yield _joined(name, path), read_values(node[()], ())
