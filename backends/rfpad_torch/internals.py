@@ -186,6 +186,10 @@ _GLOBAL_HOOK_TABLES = """_global_forward_hooks _global_forward_pre_hooks _global
     _global_forward_hooks_with_kwargs _global_forward_hooks_always_called
     _global_backward_pre_hooks"""
 _lazy_hook = _find("nn.modules.lazy:LazyModuleMixin._infer_parameters", LENGTHS)
+_WEIGHT_HOOKS = tuple(
+    _find(f"nn.utils.{name}", LENGTHS)
+    for name in ("weight_norm:WeightNorm", "spectral_norm:SpectralNorm", "prune:BasePruningMethod")
+)
 
 
 class Hook(NamedTuple):
@@ -240,6 +244,11 @@ def backward_hooks(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
 def initializes_lazily(hook: Any) -> bool:
     """Whether a pre-hook is the one with which a lazy module makes its weights."""
     return getattr(hook, "__func__", None) is _lazy_hook
+
+
+def computes_weight(hook: Any) -> bool:
+    """Whether a pre-hook is that of `weight_norm`, `spectral_norm` or pruning."""
+    return isinstance(hook, _WEIGHT_HOOKS)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -298,6 +307,12 @@ def set_built_padding(conv: Any, padding: tuple[tuple[int, int], ...]) -> None:
 
 
 # Distributed training.
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a module is under `fully_shard` or `FullyShardedDataParallel`."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Without it, nothing has been sharded.
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
 
 
 def checkpoint_key(model: nn.Module, key: str) -> str:
@@ -521,6 +536,12 @@ def call_python_body(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 # Activation checkpointing.
+
+CHECKPOINT_ERRORS = tuple(
+    _find(f"utils.checkpoint:{name}", LENGTHS)
+    for name in ("_StopRecomputationError", "CheckpointError")
+)
+"""With the first of these, a checkpoint ends its second run early."""
 
 
 class Checkpoint(NamedTuple):

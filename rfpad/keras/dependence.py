@@ -12,13 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from behavior_versions.errors import printable
-from rfpad.engine import backend_of
-from rfpad.engine.batch import read_lengths
+from rfpad import given_lengths
 from rfpad.keras import private
 from rfpad.keras.conversion import OURS
 from rfpad.keras.layers.base import Versioned, named_layers, stock_class
 from rfpad.measure.dependence import Cause, DependenceReport
-from rfpad.measure.dependence.batch import PaddedBatch, Side, check_side, read_mask, with_side
+from rfpad.measure.dependence.batch import PaddedBatch, Side, check_side, with_side
 from rfpad.measure.dependence.driver import Advice, Culprit, check_tolerance, find_dependence
 from rfpad.measure.frameworks.base import Array
 
@@ -77,7 +76,7 @@ def batch_dependence(
     check_tolerance(tolerance)
     check_side(side)
     x = keras.tree.map_structure(keras.ops.convert_to_numpy, x)
-    batch = _read_batch(model, x, np.asarray(n), channels_last, side)
+    batch = _read_batch(model, x, given_lengths.read(n), channels_last, side)
     with _taking_any_length(model, x):
         report = find_dependence(_KerasRunner(model, x, batch), tolerance)
     if private.sublayers(model):
@@ -94,16 +93,12 @@ def _read_batch(
         formats = (getattr(layer, "data_format", None) for _, layer in named_layers(model))
         channels_last = next(filter(None, formats), None) != "channels_first"
     start = 1 if channels_last or first.ndim == 2 else 2
-    if n.dtype == bool:
-        if n.shape[1:] != first.shape[start : start + n.ndim - 1]:
-            raise ValueError(
-                f"n is a mask of shape {list(n.shape)} for an input of shape {list(first.shape)}. "
-                "Give a mask with the batch axis and the first spatial axes, and no channel axis."
-            )
-        n, side = read_mask(n, side)
-    like = first[..., None] if start == 1 else first  # Tokens and samples have no channel axis.
-    lengths = np.array(read_lengths(backend_of(like), n, like, start == 1).rows, int, ndmin=2)
-    batch = PaddedBatch(first.shape, lengths, tuple(range(start, start + lengths.shape[1])))
+    # Tokens and samples have no channel axis.
+    spatial = range(start, first.ndim - (start == 1 and first.ndim > 2))
+    axes = given_lengths.leading_axes(n, spatial)
+    side = side or given_lengths.side_of(n, first.shape, axes)
+    ragged = given_lengths.choices(n, first.shape, axes, left=side == "left")[0]
+    batch = PaddedBatch(first.shape, ragged.lengths, ragged.axes)
     return with_side(batch, side, first, x if isinstance(x, dict) else {})
 
 

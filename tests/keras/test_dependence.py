@@ -146,8 +146,14 @@ def test_the_model_and_the_random_state_stay_as_they_were():
     assert not tf.config.functions_run_eagerly()
 
 
+def test_a_mask_of_integers_is_read_as_in_torch():
+    model, real = classifier(layers), np.arange(10) < np.array(LENGTHS)[:, None]
+    by_mask, by_lengths = (rk.batch_dependence(model, padded(), n) for n in (real * 1, LENGTHS))
+    assert (by_mask.module, by_mask.error) == (by_lengths.module, by_lengths.error)
+
+
 def test_lengths_that_do_not_fit_the_batch_are_an_error():
-    with pytest.raises(ValueError, match="lengths is 11 for sequence 0"):
+    with pytest.raises(ValueError, match=r"n reaches \[11\]"):
         rk.batch_dependence(classifier(layers), padded(), [11, 1, 1])
 
 

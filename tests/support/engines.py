@@ -47,7 +47,7 @@ def traced(model, x, n, axes, side="right", arguments=None, **declared):
         for keyword, given in declared.items()
     }
     try:
-        example = x.detach().nan_to_num(), *others
+        example = x.detach().nan_to_num(1), *others
         module = rfpad.torch.with_lengths(_Positional(model, names), example, axes, **declared)
         output, lengths = module(x, torch.tensor(n), *others)
     except ValueError as error:

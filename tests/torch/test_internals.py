@@ -11,6 +11,7 @@ import torch
 from torch import distributed, nn
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -380,3 +381,28 @@ def test_a_checkpoint_can_be_given_another_function_to_repeat(monkeypatch):
     x = torch.ones((), requires_grad=True)
     checkpoint(lambda x, power: x**power, x, power=3, use_reentrant=False).backward()
     assert seen == [(1, {"power": 3}), "repeated"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "change", [nn.utils.weight_norm, nn.utils.spectral_norm, lambda m: prune.identity(m, "weight")]
+)
+def test_a_hook_that_computes_a_weight_is_told_from_others(change):
+    layer = change(nn.Linear(1, 1))
+    layer.register_forward_pre_hook(print)
+    hooks = [hook.function for hook in internals.hooks_before(layer)]
+    assert list(map(internals.computes_weight, hooks[-2:])) == [True, False]
+
+
+def test_a_checkpoint_ends_its_second_run_with_a_known_error():
+    seen = []
+
+    def square(x):
+        try:
+            return x * x
+        except Exception as error:
+            seen.append(isinstance(error, internals.CHECKPOINT_ERRORS))
+            raise
+
+    checkpoint(square, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [True]

@@ -1,11 +1,12 @@
 """Where each sequence lies in a padded batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from rfpad.given_lengths import RaggedAxes
 from rfpad.measure.frameworks.base import Array
 
 Side = Literal["left", "right"]
@@ -60,27 +61,12 @@ class PaddedBatch:
 
     def mask(self) -> Array:
         """`[batch, *sizes]`, true on real cells."""
-        return _mask(self.lengths, self.sizes, self.side)
+        return RaggedAxes(self.axes, self.lengths).real_cells(self.sizes, left=self.side == "left")
 
 
 def check_side(side: object) -> None:
     if side not in (None, "left", "right"):
         raise ValueError(f'side is {side!r}. Use "right", or "left" if the padding is in front.')
-
-
-def read_mask(mask: Array, side: Side | None) -> tuple[Array, Side | None]:
-    """The lengths that a boolean `[batch, *sizes]` mask stands for, and its padding's side."""
-    axes = range(1, mask.ndim)
-    if not axes:
-        raise ValueError("n is a mask with one axis. Give [batch, time], true on real cells.")
-    lines = (mask.any(tuple(other for other in axes if other != axis)) for axis in axes)
-    lengths = np.stack([np.sum(line, 1) for line in lines], 1)
-    choices: list[Side] = [side] if side else ["right", "left"]
-    for choice in choices:
-        if np.array_equal(mask, _mask(lengths, mask.shape[1:], choice)):
-            return lengths, choice
-    where = f"on the {side}" if side else "at one end, and at the same end in each row"
-    raise ValueError(f"n is a mask whose padding is not {where}. It must be true on real cells.")
 
 
 def with_side(
@@ -124,12 +110,3 @@ def _seems_padded_in_front(x: Array, left: PaddedBatch, right: PaddedBatch) -> b
 
 def _is_constant(cells: Array) -> bool:
     return np.array_equal(cells, cells[:1].repeat(len(cells)), equal_nan=True)
-
-
-def _mask(lengths: Array, sizes: Sequence[int], side: Side) -> Array:
-    mask = np.ones((len(lengths), *sizes), bool)
-    for column, size in enumerate(sizes):
-        cells = np.arange(size)[:: -1 if side == "left" else 1]
-        shape = [size if each == column else 1 for each in range(len(sizes))]
-        mask &= (cells < lengths[:, column, None]).reshape(len(lengths), *shape)
-    return mask

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from rfpad.core.patches import wrapped
+
 Array = NDArray[Any]
 
 _LONGEST_OPTION = 100
@@ -155,12 +157,8 @@ def positional_names(method: Any) -> tuple[str, ...]:
 
 
 def wrap_method(undo: ExitStack, owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """Send a method's calls to `hook(original, self, *args, **kwargs)` until `undo` is closed.
-
-    Code that replaces the method later, and does not always call the one that it replaces, passes
-    its replacement through the wrapper's `keep_outermost`. `rfpad.torch.lengths` does that.
-    """
-    original, is_active = vars(owner)[name], True
+    """Send a method's calls to `hook(original, self, *args, **kwargs)` until `undo` is closed."""
+    is_active = True
 
     def wrap(method: Any) -> Any:
         @functools.wraps(method)
@@ -169,17 +167,12 @@ def wrap_method(undo: ExitStack, owner: type, name: str, hook: Callable[..., Any
                 return hook(method, self, *args, **kwargs)
             return method(self, *args, **kwargs)
 
-        inner = getattr(method, "keep_outermost", lambda replacement: replacement)
-        vars(wrapper)["keep_outermost"] = lambda replacement: wrap(inner(replacement))
         vars(wrapper)["autograph_info__"] = None  # tf.function then runs it without rewriting it.
         return wrapper
 
-    def restore() -> None:
+    def switch_off() -> None:
         nonlocal is_active
-        is_active = False  # Someone else may have wrapped the wrapper, and so it has to stay.
-        if vars(owner).get(name) is installed:
-            setattr(owner, name, original)
+        is_active = False
 
-    installed = wrap(original)
-    setattr(owner, name, installed)
-    undo.callback(restore)
+    undo.enter_context(wrapped(owner, name, wrap, is_outermost=True))
+    undo.callback(switch_off)

@@ -2,23 +2,22 @@
 
 import contextlib
 import inspect
-import random
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rfpad import given_lengths
 from rfpad.measure.dependence.batch import PaddedBatch, Side, with_side
 from rfpad.measure.dependence.driver import Advice, Culprit
 from rfpad.torch.dependence import advice
 from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.boundary.splitting import Splitter
+from rfpad.torch.ragged.following import draws
 from rfpad.torch.ragged.running import patches
 from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.scopes import SCOPES, scope_of, using
@@ -85,19 +84,17 @@ class TorchRunner:
     def state_kept(self) -> Iterator[None]:
         """The model works on copies of its buffers, since a batch norm writes into them."""
         buffers = {module: dict(internals.own_buffers(module)) for module in self.model.modules()}
-        python_state, numpy_state = random.getstate(), np.random.get_state()
         devices = {each.device for each in self.model.parameters()} - {torch.device("cpu")}
         kind = next((device.type for device in devices), "cuda")
         try:
             for module, own in buffers.items():
                 internals.own_buffers(module).update(_cloned(own))
-            with torch.random.fork_rng([device.index for device in devices], device_type=kind):
+            indices = [device.index for device in devices]
+            with torch.random.fork_rng(indices, device_type=kind), draws.kept():
                 yield
         finally:
             for module, own in buffers.items():
                 internals.own_buffers(module).update(own)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
     def has_optional_results(self, module: Any) -> bool:
         return isinstance(module, nn.RNNBase)  # Its last state comes from the padding.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import rfpad_torch
+from rfpad import given_lengths
 from rfpad.core.settings import SETTING
 from rfpad.torch.export.arguments import Argument, Declared, Signature, ambiguity, readings
 from rfpad.torch.export.graph import device_of_lengths
@@ -19,7 +20,6 @@ from rfpad.torch.export.outputs import Fill
 from rfpad.torch.export.program import Program, build
 from rfpad.torch.export.refusal import Places, RefusedError, refused
 from rfpad.torch.export.watching import Opaque
-from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad_torch import internals
 from rfpad_torch.arrays import upload

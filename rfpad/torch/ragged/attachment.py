@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rfpad import given_lengths
 from rfpad.torch.ragged import generating, methods
-from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError

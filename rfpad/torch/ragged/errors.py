@@ -4,11 +4,9 @@ from typing import NoReturn
 
 import torch
 
+from rfpad.given_lengths import LengthsError as LengthsError
 from rfpad.torch.ragged import places
-
-
-class LengthsError(ValueError):
-    """A call that cannot give each sequence its result alone. No fallback is tried after it."""
+from rfpad_torch import internals
 
 
 class UnjoinableError(LengthsError):
@@ -48,9 +46,8 @@ class Interference(BaseException):
 
 def is_final(error: BaseException) -> bool:
     """Whether an exception must reach the caller, with no other way tried."""
-    # Activation checkpointing ends its second run early with an exception.
-    is_signal = type(error).__module__ == "torch.utils.checkpoint"
-    return is_signal or isinstance(error, LengthsError | Warning | torch.OutOfMemoryError)
+    final = LengthsError, Warning, torch.OutOfMemoryError, *internals.CHECKPOINT_ERRORS
+    return isinstance(error, final)
 
 
 def refuse_to_compile() -> NoReturn:

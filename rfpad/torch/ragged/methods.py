@@ -17,14 +17,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from rfpad.core.patches import Wrap, wrapped
 from rfpad.torch.ragged import generating, trees
 from rfpad.torch.ragged.alone.fallback import mutable_parts
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.running import patches
 from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.running.whole_call import WholeCall
@@ -245,7 +246,7 @@ def _reach(has_layer: Callable[[nn.Module], bool], module: nn.Module | None = No
             raise _Restart
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(OwnMode):
     """Sees writes, and layers that are run without a call of their module."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -263,18 +264,14 @@ class _Watcher(TorchFunctionMode):
 _IS_IN_METHOD = ContextVar("rfpad.torch.ragged.methods", default=False)
 
 
-@patches.Shared
-def _backward_is_watched(undo: contextlib.ExitStack) -> None:
-    original = torch.autograd.backward
-
+def _refusing_backward(original: Any) -> Any:
     @functools.wraps(original)
     def backward(*args: Any, **kwargs: Any) -> None:
         if _IS_IN_METHOD.get():
             raise _Trains
         original(*args, **kwargs)
 
-    torch.autograd.backward = backward
-    undo.callback(setattr, torch.autograd, "backward", original)
+    return backward
 
 
 @contextlib.contextmanager
@@ -282,40 +279,24 @@ def _without_backward() -> Iterator[None]:
     """Each sequence would run its own backward pass, and its own step of the optimizer."""
     token = _IS_IN_METHOD.set(True)
     try:
-        with _backward_is_watched():
+        with wrapped(torch.autograd, "backward", _refusing_backward):
             yield
     finally:
         _IS_IN_METHOD.reset(token)
 
 
-_PATCHES: dict[tuple[type, str], patches.Shared] = {}
-_PATCHES_LOCK = threading.Lock()
-
-
 @contextlib.contextmanager
 def covered(kind: type, *, with_forward: bool) -> Iterator[None]:
     """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
-    groups = [public_methods(kind), ["forward"] if with_forward else []]
-    stack = contextlib.ExitStack()
-    with _PATCHES_LOCK:
-        for names in filter(None, groups):
-            patch = patches.Shared(functools.partial(_replace, kind, names))
-            stack.enter_context(_PATCHES.setdefault((kind, names[0]), patch)())
-    try:
+    with contextlib.ExitStack() as undo:
+        for name in (*public_methods(kind), *["forward"] * with_forward):
+            undo.enter_context(wrapped(kind, name, _wrap_for(name)))
         yield
-    finally:
-        with _PATCHES_LOCK:
-            stack.close()
 
 
-def _replace(kind: type, names: list[str], undo: contextlib.ExitStack) -> None:
-    undo.callback(_PATCHES.pop, (kind, names[0]))
-    for name in names:
-        if name in vars(kind):
-            undo.callback(setattr, kind, name, vars(kind)[name])
-        else:
-            undo.callback(delattr, kind, name)
-        setattr(kind, name, _covering(name, getattr(kind, name)))
+@functools.cache
+def _wrap_for(name: str) -> Wrap:
+    return functools.partial(_covering, name)
 
 
 def _covering(name: str, function: Any) -> Any:

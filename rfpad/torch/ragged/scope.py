@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from rfpad import given_lengths
 from rfpad.torch.layers.kinds import NORMS, WINDOWS
 from rfpad.torch.ragged import methods, trees
-from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function

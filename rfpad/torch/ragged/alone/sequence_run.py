@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rfpad import engine
 from rfpad.torch.ragged import trees
@@ -16,6 +15,7 @@ from rfpad.torch.ragged.alone.shared_draws import Draws
 from rfpad.torch.ragged.following import draws, loop, writes
 from rfpad.torch.ragged.following.dispatch import QUERIES, plain
 from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.rules import norms, recurrent, windows
 from rfpad.torch.ragged.running import hooks
 from rfpad.torch.ragged.running.thread import watched_by
@@ -41,7 +41,7 @@ Observer = Callable[[Any, Any, list[Tensor]], Any]
 """Gets each torch function before it runs, with its arguments and the tensors among them."""
 
 
-class SequenceRun(TorchFunctionMode):
+class SequenceRun(OwnMode):
     """Watches one sequence, and keeps what it changes away from the others.
 
     A trial is a run whose result only tells rfpad something about the model. It fires no hooks,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rfpad.torch.ragged.boundary.given_lengths import Axes
+from rfpad.given_lengths import Axes
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.padding import Fill
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rfpad.given_lengths import RaggedAxes
 from rfpad.torch.ragged.boundary.arguments import Arguments, Leaf
-from rfpad.torch.ragged.boundary.given_lengths import RaggedAxes
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch
 from rfpad.torch.ragged.values.padding import split

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, is_final
 from rfpad.torch.ragged.following import combining, draws, loop, statistics, writes
 from rfpad.torch.ragged.following.op import Op, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, name_of
+from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, row_of
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.roles import Role, role_after
@@ -27,7 +27,7 @@ _LAYERS = {"batch_norm", "conv1d", "conv2d", "conv3d", "linear"}
 _COPIES = {Tensor.clone, torch.clone, torch.zeros_like, Tensor.new_zeros, Tensor.repeat}
 
 
-class FollowingMode(TorchFunctionMode):
+class FollowingMode(OwnMode):
     """Also sees the functions that get no followed tensor, such as `torch.arange(length)`."""
 
     def __torch_function__(

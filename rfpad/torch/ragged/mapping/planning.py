@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.following import loop, strategy, writes
 from rfpad.torch.ragged.mapping.batched import is_plain, mixes_rows
 from rfpad.torch.ragged.mapping.state import VALUES
+from rfpad.torch.ragged.modes import OwnMode
 
 LARGEST_BATCH = 1024
 TENSOR_BYTES = 32 << 20
@@ -35,7 +35,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad"}
 
 
-class Profile(TorchFunctionMode):
+class Profile(OwnMode):
     """Measures one plain call of the function."""
 
     def __init__(self) -> None:

@@ -24,7 +24,6 @@ from rfpad.torch.scopes import scope_of
 from rfpad_torch import internals
 
 _ATOMS = frozenset({Sequences, Tensor, type(None), bool, int, float, str})
-_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 class ModelCall:
@@ -53,7 +52,7 @@ class ModelCall:
         """Called before the model sets an attribute, which other threads could see."""
         batch.report, batch.place = self.report, self.place
         batch.is_training = lambda: batch.is_one_call and self.stack[-1].training
-        batch.on_question = self._note_question
+        batch.on_question, batch.show = self._note_question, showing.for_observer
 
     def _note_question(self) -> None:
         self.risks_hooks |= self._hooks > self._hooks_before[-1]
@@ -134,7 +133,7 @@ class ModelCall:
 
     def refuse_shards(self, module: nn.Module, reason: str) -> None:
         """A sharded module gathers its weights in step with the other ranks, once for each call."""
-        if any(is_sharded(part) for part in module.modules() if part is not module):
+        if any(internals.is_sharded(part) for part in module.modules() if part is not module):
             raise LengthsError(
                 f"{self.place()} would have to run once per sequence, because {reason}"
                 f"{places.at(self.line)}. It cannot, since modules inside it are sharded. Shard "
@@ -211,8 +210,3 @@ def is_observed(module: nn.Module) -> bool:
     found = (*internals.hooks_before(module), *internals.hooks_after(module))
     packages = {str(getattr(hook.function, "__module__", "")).partition(".")[0] for hook in found}
     return bool(packages - {"torch", "transformers", "rfpad"})
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Whether it is under `fully_shard` or `FullyShardedDataParallel`."""
-    return any(kind.__name__ in _SHARDED for kind in type(module).__mro__)

@@ -86,8 +86,8 @@ def _run_pre_hooks(
                 hook(module, args, kwargs)
             finally:
                 journal.is_paused = False
-        elif type(hook).__module__.startswith("torch.nn.utils."):
-            hook(module, args)  # such as weight_norm's, which only computes a weight
+        elif internals.computes_weight(hook):
+            hook(module, args)
         elif invoke is not None and takes_keywords:
             changed = invoke(functools.partial(_with_keywords, hook, module), ((args, kwargs),))
             args, kwargs = changed or (args, kwargs)

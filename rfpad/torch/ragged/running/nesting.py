@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rfpad import given_lengths
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.boundary import given_lengths
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.whole_call import WholeCall

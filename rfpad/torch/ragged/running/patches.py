@@ -6,14 +6,13 @@ looks at the state of its own thread, and otherwise does what torch does.
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from rfpad import engine
+from rfpad.core.patches import Shared, wrapped
 from rfpad.torch.ragged.following import draws
 from rfpad.torch.ragged.rules.windows import rfpad_op
 from rfpad.torch.ragged.running import checkpointing, hooks
@@ -28,45 +27,16 @@ _CHANGERS = """
 """
 
 
-class Shared:
-    """A change of the whole process, which lasts as long as any thread needs it."""
-
-    def __init__(self, make: Callable[[contextlib.ExitStack], None]) -> None:
-        self._make, self._users, self._lock = make, 0, threading.Lock()
-        self._undo = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._make(self._undo)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
-
-
 @Shared
 def installed(undo: contextlib.ExitStack) -> None:
-    def replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
-        # A snapshot wraps the same call, and must still see each one.
-        keep_outermost = getattr(original, "keep_outermost", lambda each: each)
-        setattr(owner, name, keep_outermost(wrap(original)))
-        undo.callback(setattr, owner, name, original)
-
     releases.require(internals.LENGTHS)
-    replace(nn.Module, "__call__", _calling)
-    for name in _CHANGERS.split():
-        replace(nn.Module, name, _changing)
-    for owner, name, wrap in checkpointing.replacements(installed):
-        replace(owner, name, wrap)
-    for owner, name, wrap in draws.replacements():
-        replace(owner, name, wrap)
+    for owner, name, wrap in (
+        (nn.Module, "__call__", _calling),
+        *((nn.Module, name, _changing) for name in _CHANGERS.split()),
+        *checkpointing.replacements(installed),
+        *draws.replacements(),
+    ):
+        undo.enter_context(wrapped(owner, name, wrap))
     undo.enter_context(nn.modules.module.register_module_forward_pre_hook(hooks.guard))
     engine.interceptors.append(rfpad_op)
     undo.callback(engine.interceptors.remove, rfpad_op)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import Divergence
@@ -14,6 +13,7 @@ from rfpad.torch.ragged.following import combining, writes
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
 from rfpad.torch.ragged.following.op import follow, needs_gradient
 from rfpad.torch.ragged.following.registry import functions
+from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import LAYOUTS, from_user, to_user
@@ -49,7 +49,7 @@ class _Operand:
         self.make = source.at_the_time if type(source) is _Shown else source
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(OwnMode):
     """Notes how the hook computes each tensor, so that rfpad can do the same for each sequence."""
 
     def __init__(self, batch: SequenceBatch) -> None:
@@ -144,7 +144,8 @@ def _padded(value: Sequences) -> Tensor:
     return tensor
 
 
-def _as_padded(value: Sequences) -> Tensor:
+def for_observer(value: Sequences) -> Tensor:
+    """What a hook would see. Looking does not count as the model's use of the tensor."""
     divergence = value.batch.divergence
     try:
         with watched_by(None), torch.no_grad():
@@ -152,6 +153,3 @@ def _as_padded(value: Sequences) -> Tensor:
     except Divergence:
         value.batch.divergence = divergence
         raise RuntimeError("the tensor has been changed through another view of it") from None
-
-
-Sequences.as_padded = _as_padded

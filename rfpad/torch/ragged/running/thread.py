@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad_torch import internals
 
 
-def _swap_modes(new: TorchFunctionMode | None) -> TorchFunctionMode | None:
+def _swap_modes(new: OwnMode | None) -> OwnMode | None:
     """Replace rfpad's own mode, and leave the user's modes as they are."""
     depth = internals.count_function_modes()
     modes = [internals.pop_function_mode() for _ in range(depth)]
-    old = next((m for m in modes if type(m).__module__.startswith("rfpad.torch.ragged")), None)
+    old = next((m for m in modes if isinstance(m, OwnMode)), None)
     for each in [*(m for m in reversed(modes) if m is not old), new]:
         if each is not None:
             internals.push_function_mode(each)
@@ -24,7 +24,7 @@ def _swap_modes(new: TorchFunctionMode | None) -> TorchFunctionMode | None:
 
 
 @contextlib.contextmanager
-def watched_by(mode: TorchFunctionMode | None, **state: Any) -> Iterator[None]:
+def watched_by(mode: OwnMode | None, **state: Any) -> Iterator[None]:
     """Run under this mode, with these fields of `THREAD`. rfpad's own work runs under none."""
     before = {name: getattr(THREAD, name) for name in state}
     outer = _swap_modes(mode)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rfpad import engine
+from rfpad import engine, given_lengths
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts
@@ -19,7 +19,6 @@ from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary import (
     checking,
     choosing,
-    given_lengths,
     merged,
     outputs,
     results,
@@ -41,7 +40,7 @@ from rfpad.torch.ragged.following import draws, statistics
 from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.rules.windows import depends_on_padding
 from rfpad.torch.ragged.running import failures, patches
-from rfpad.torch.ragged.running.call import ModelCall, is_observed, is_sharded
+from rfpad.torch.ragged.running.call import ModelCall, is_observed
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -156,7 +155,7 @@ class WholeCall:
         if not self._findings.get("risks hooks", True) or splitter.count == 1:
             return way
         parts = list(self._model.modules())
-        if not any(map(is_observed, parts[1:])) or any(map(is_sharded, parts)):
+        if not any(map(is_observed, parts[1:])) or any(map(internals.is_sharded, parts)):
             return way
         try:
             with draws.kept(), warnings.catch_warnings(action="ignore"):

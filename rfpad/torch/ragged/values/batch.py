@@ -16,6 +16,9 @@ from rfpad_torch import internals
 class SequenceBatch:
     """The sequences of one call of a model."""
 
+    show: Callable[[Any], Tensor]
+    """Pads a followed tensor for a tool that observes the call."""
+
     def __init__(self, count: int, *, left: bool = False, keeps_padding: bool = False) -> None:
         self.count = count
         self.left = left

@@ -51,8 +51,6 @@ class Sequences(Tensor):
     """
 
     dispatch: ClassVar[Callable[..., Any]]
-    as_padded: ClassVar[Callable[["Sequences"], Tensor]]
-    """Gives tools that observe a model the tensor that a hook would see."""
 
     batch: SequenceBatch
     extents: Shape
@@ -125,6 +123,10 @@ class Sequences(Tensor):
         if may_share or tensor.shape[0] == count:
             return tensor
         return tensor.expand(count, *tensor.shape[1:])
+
+    def as_padded(self) -> Tensor:
+        """For tools that observe a model: the tensor that a hook would see."""
+        return self.batch.show(self)
 
     def rows(self) -> Sequence[Tensor]:
         return self.current().rows(self.extents, self.batch.count)

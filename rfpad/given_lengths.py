@@ -1,17 +1,20 @@
-"""Reads `n`, and lists the axes of the model's input that it may belong to."""
+"""Reads `n`, and lists the axes of the model's input that it may belong to.
+
+It is the one reader behind `lengths`, `attach`, `with_lengths` and both `batch_dependence`s.
+"""
 
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from rfpad.torch.ragged.errors import LengthsError
 
 Axes = int | Sequence[int] | None
+
+
+class LengthsError(ValueError):
+    """A call that cannot give each sequence its result alone. No fallback is tried after it."""
 
 
 class RaggedAxes(NamedTuple):
@@ -36,8 +39,9 @@ class RaggedAxes(NamedTuple):
 def read(n: Any) -> NDArray[Any]:
     """A copy of `n` on the host."""
     try:
-        given = _on_host(n) if isinstance(n, Tensor) else np.array(n)
-        given = given if given.dtype.kind in "biuf" else _on_host(torch.as_tensor(n))
+        given = _on_host(n) if hasattr(n, "detach") else np.array(n)
+        if given.dtype.kind not in "biuf":
+            given = np.vectorize(operator.index, [np.int64])(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise LengthsError(f"n is no tensor or list of whole numbers: {error}") from None
     is_mask = given.ndim > 1 and _is_binary(given)
@@ -56,9 +60,10 @@ def read(n: Any) -> NDArray[Any]:
     return given
 
 
-def _on_host(tensor: Tensor) -> NDArray[Any]:
+def _on_host(tensor: Any) -> NDArray[Any]:
+    """The values of a torch tensor."""
     try:
-        return tensor.detach().cpu().numpy().copy()
+        return np.array(tensor.detach().cpu().numpy())
     except (RuntimeError, TypeError):  # as under torch.func, or for bfloat16
         return np.array(tensor.tolist())
 
@@ -108,12 +113,17 @@ def side_of(
     return None if right == left else "left" if left else "right"
 
 
+def leading_axes(given: NDArray[Any], axes: Sequence[int]) -> Sequence[int]:
+    """As many of the input's known ragged axes as `n` covers."""
+    is_table = given.ndim == 2 and given.dtype.kind in "iu" and given.shape[1] <= len(axes)
+    rank = given.shape[1] if is_table else max(given.ndim - 1, 1)
+    return axes[:rank]
+
+
 def on_known_axes(n: Any, input_shape: Sequence[int], axes: Sequence[int]) -> NDArray[np.int64]:
     """Lengths or a mask as `[batch, k]`, for the first k of the input's known ragged axes."""
     given = read(n)
-    is_table = given.ndim == 2 and given.dtype.kind in "iu" and given.shape[1] <= len(axes)
-    rank = given.shape[1] if is_table else max(given.ndim - 1, 1)
-    return choices(given, input_shape, axes[:rank], left=False)[0].lengths
+    return choices(given, input_shape, leading_axes(given, axes), left=False)[0].lengths
 
 
 def named_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
