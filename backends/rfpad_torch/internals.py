@@ -415,10 +415,26 @@ def no_modes() -> Iterator[None]:
 
 
 class _TrueInThisThread(threading.local):
+    """`is_compiling()` returns this very object, and its callers compute with it as with a bool."""
+
     is_set = False
 
     def __bool__(self) -> bool:
         return self.is_set
+
+    def __or__(self, other: Any) -> Any:
+        return self.is_set | other
+
+    def __and__(self, other: Any) -> Any:
+        return self.is_set & other
+
+    def __eq__(self, other: Any) -> Any:
+        return self.is_set == other
+
+    def __hash__(self) -> int:
+        return hash(self.is_set)
+
+    __ror__, __rand__ = __or__, __and__
 
 
 @contextlib.contextmanager

@@ -406,3 +406,9 @@ def test_a_checkpoint_ends_its_second_run_with_a_known_error():
 
     checkpoint(square, torch.ones((), requires_grad=True), use_reentrant=False).backward()
     assert seen == [True]
+
+
+def test_feigned_compiling_gives_an_answer_that_works_as_a_bool():
+    with internals.as_if_compiling():
+        answer = torch.compiler.is_compiling()
+        assert [answer | False, False | answer, answer & True, answer == 1] == [True] * 4

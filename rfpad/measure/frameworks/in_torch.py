@@ -133,7 +133,9 @@ def _revision(tensor: torch.Tensor) -> object:
     if tensor.is_inference() or tensor.is_nested or tensor.layout is not torch.strided:
         return None
     # An `id` is used again when its tensor is gone, and a dead reference equals no other.
-    return id(tensor), weakref.ref(tensor), internals.version_of(tensor), tensor.data_ptr()
+    reference = weakref.ref(tensor)
+    hash(reference)  # It cannot be hashed for the first time once its tensor is gone.
+    return id(tensor), reference, internals.version_of(tensor), tensor.data_ptr()
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -271,6 +271,8 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         x, b = args[0], self.builder
         is_hidden = not torch.is_grad_enabled()
         written = self.value(result)
+        # torch lets the old gradient through an op that has no derivative, such as `logical_or_`.
+        is_hidden |= written.dtype == torch.bool and x.dtype.is_floating_point
         value = rules.cast(b, written, x.dtype)
         while x.origin is not None:
             is_hidden |= x.origin.op is aten.detach.default

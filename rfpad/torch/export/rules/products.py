@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import broadcast_shape, with_rank
 from rfpad.torch.export.rules.registry import rewrite, rule
 from rfpad.torch.export.rules.shapes import permute, reshape
@@ -39,6 +40,8 @@ def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
 
 @rule("matmul mm bmm mv dot")
 def _matmul(b: Builder, left: Value, right: Value) -> Value:
+    if left.dtype == torch.bool:
+        raise CannotFollowError("torch multiplies matrices of booleans only if they are empty")
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.rank > 1 else ()
     left = with_rank(left, max(left.rank, 2))
     right = right if right.rank > 1 else reshape(b, right, (*right.shape, 1))
