@@ -4,6 +4,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from behavior_versions import registries, registry, setting
+from behavior_versions import settings as toolkit_settings
 from rfpad.core.settings import SETTING
 from tests.support.backends import NAMES, Backend
 from tests.support.shared import ROOT
@@ -69,6 +71,21 @@ def tensorflow_hidden(monkeypatch):
     # Loading a config leaves this proxy behind. Any look at it makes RETURNN look for TensorFlow.
     sys.modules.pop("__returnn_config__", None)
     assert "returnn.tf.compat" not in sys.modules
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _toolkits_stay_in_their_file():
+    """A toolkit that one file's tests made would claim the configs and pickles of the next."""
+    known = {*registries(), *toolkit_settings()}
+    yield
+    for made in {*registries(), *toolkit_settings()} - known:
+        declared = getattr(made, "registry", made)
+        module = declared.__module__
+        is_lasting = module.startswith(("rfpad", "tests.")) and made is declared
+        if "<locals>" in declared.__qualname__ or not is_lasting:
+            (registry._registries if made is declared else setting._settings).pop(made, None)
+            if not module.startswith(("rfpad", "behavior_versions", "tests.", "__main__")):
+                sys.modules.pop(module, None)
 
 
 @pytest.fixture(autouse=True)

@@ -378,9 +378,9 @@ def test_a_block_that_raises_leaves_the_file_as_it_was(tmp_path):
 
 
 def test_a_toolkit_whose_default_is_retired_does_not_stop_the_recording(compare):
-    class Aged(Behavior, history="aged", versions=[1, 2], retired=[1]): ...
+    class Ended(Behavior, history="ended", versions=[1, 2], retired=[1]): ...
 
-    setting = Setting(Aged, "AGED_BEHAVIOR")
+    setting = Setting(Ended, "ENDED_BEHAVIOR")
     assert compare(lambda: network()(X), lambda: network()(X)).verdict == "same"
     assert setting.set(2).version == 2
 
