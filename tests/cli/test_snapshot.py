@@ -45,6 +45,18 @@ def test_the_exit_status_is_the_verdict(snapshot):
     assert (report["verdict"], report["module"]) == ("changes", "1")
 
 
+def test_a_change_outside_the_models_points_to_upgrade_if_a_package_moved(snapshot):
+    for name, release, result in [
+        ("old", "1.0", "cat"),
+        ("new", "2.0", "dog"),
+        ("edit", "1.0", "dog"),
+    ]:
+        code = "import sys, types\nsys.modules['lib'] = lib = types.ModuleType('lib')\n"
+        snapshot(name, code=f"{code}lib.__version__ = '{release}'\nprint('{result}')")
+    assert "rfpad upgrade" in rfpad_cli("compare", "old", "new").out
+    assert "rfpad upgrade" not in rfpad_cli("compare", "old", "edit").out
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [("float('no number')", "raised ValueError"), ("import os; os._exit(0)", "through os._exit")],

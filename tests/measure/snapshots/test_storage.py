@@ -3,6 +3,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -47,6 +48,34 @@ def test_a_stored_snapshot_compares_with_one_of_today(tmp_path, stored, change, 
         assert ("format 1 holds only" in str(report)) == (stored == STORED)
         declared = rfpad.compare(*paths, padding="attention_mask")
         assert declared.verdict == verdict.replace("unknown", "same")
+
+
+def stored_results(path, word="cat", field=1, cell=2.0, kept=3):
+    """What format-2-results.snapshot recorded: each kind of result that format 1 lacked."""
+    with rfpad.snapshot(path) as snapshot:
+        print("label", word)
+        Path("scores.json").write_text(json.dumps({"errors": field}))
+        np.save("cells.npy", np.arange(5000.0) * cell)
+        snapshot.keep("count", kept)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({}, None),
+        ({"word": "dog"}, "printed"),
+        ({"field": 7}, "file"),
+        ({"cell": 2.5}, "file"),
+        ({"kept": 4}, "kept"),
+    ],
+)
+def test_stored_text_files_and_kept_values_compare_with_todays(
+    tmp_path, monkeypatch, change, cause
+):
+    monkeypatch.chdir(tmp_path)
+    stored_results("new", **change)
+    report = rfpad.compare(STORED.with_name("format-2-results.snapshot"), "new")
+    assert (report.verdict, report.cause) == ("changes" if change else "same", cause)
 
 
 def rewritten(edit):
