@@ -63,6 +63,7 @@ def _find(path: str, *features: str) -> Any:
 def missing_names(feature: str) -> list[str]:
     """Return the names that a feature needs and this torch lacks."""
     module = torch_module.Module()
+    owners: list[tuple[Any, str]]
     owners = [(module, "_parameters _buffers _modules _forward_hooks _forward_pre_hooks")]
     if feature == LENGTHS:
         owners += [(module, _HOOK_TABLES), (torch_module, _GLOBAL_HOOK_TABLES)]
@@ -84,7 +85,7 @@ has_func_transform = _find("_C:_are_functorch_transforms_active", LENGTHS)
 is_forward_grad_enabled = _find("_C:_is_fwd_grad_enabled", LENGTHS, WITH_LENGTHS)
 set_forward_grad_enabled = _find("autograd.forward_ad:_set_fwd_grad_enabled", LENGTHS)
 set_grad_enabled = _find("_C:_set_grad_enabled", LENGTHS)
-is_jit_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 is_batched_by_vmap = _find("_C:_functorch.is_batchedtensor")
 no_torch_function = _find("_C:DisableTorchFunction", WITH_LENGTHS)
 """A block in which neither tensor subclasses nor function modes see any call."""

@@ -49,7 +49,7 @@ def _modes_can_be_hidden() -> bool:
         with internals.no_modes():
             torch.zeros(1)
         torch.ones(1)
-    return mode.seen == [torch.ones]
+    return bool(mode.seen == [torch.ones])
 
 
 def _modes_see_no_grad() -> bool:
@@ -73,7 +73,7 @@ def _custom_functions_show() -> bool:
             seen.append(internals.is_in_custom_function())
             return x
 
-    Probe.apply(torch.ones(1))
+    Probe.apply(torch.ones(1))  # type: ignore[no-untyped-call]
     return seen == [False, True]
 
 

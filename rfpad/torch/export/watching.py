@@ -226,7 +226,7 @@ class Watch:
 
     def _read_contents(self) -> tuple[Any, ...]:
         with internals.no_torch_function():
-            kinds = [*map(_kind, self._tensors)]
+            kinds: list[Any] = [*map(_kind, self._tensors)]
             if "requires_grad" in self._names:
                 kinds += [tensor.requires_grad for tensor in self._tensors]
         return [*map(dict.__len__, self._dicts)], kinds, [read() for read in self._readers]

@@ -276,7 +276,7 @@ def _uncompiled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     if torch.compiler.is_compiling() or internals.is_jit_tracing():
         raise LengthsError(_CANNOT_COMPILE)
     if internals.is_compiler_loaded() and not (THREAD.run or THREAD.call):
-        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+        function = torch.compiler.disable(function)
     return function(args, kwargs)
 
 

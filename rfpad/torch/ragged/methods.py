@@ -49,6 +49,7 @@ class Scope(Protocol):
 
     model: nn.Module
     one_by_one: dict[str, str]
+    required: bool
 
     @property
     def options(self) -> Options: ...
@@ -162,8 +163,9 @@ class MethodCall:
     def error(self, text: str) -> LengthsError:
         return LengthsError(f"{type(self.scope.model).__name__}.{self.name} {text}")
 
-    def has_lengths(self) -> bool:
-        return by_name(self.method, self.args, self.kwargs).get(self.scope.argument) is not None
+    def needs_lengths(self) -> bool:
+        given = by_name(self.method, self.args, self.kwargs).get(self.scope.argument)
+        return self.scope.required or given is not None
 
     def is_on_result(self) -> bool:
         """Whether its input is a result of a scope, as `decode` gets one from `encode`."""
@@ -238,7 +240,7 @@ def _reach(has_layer: Callable[[nn.Module], bool], module: nn.Module | None = No
     for call in calls:
         call.calls_model, call.is_innermost = module is call.scope.model, call is calls[-1]
         if isinstance(call.x, np.ndarray):
-            if not call.calls_model and len(call.x) > 1 and call.has_lengths():
+            if not call.calls_model and len(call.x) > 1 and call.needs_lengths():
                 raise call.error("gets its batch as a NumPy array. Pass a tensor.")
             continue
         call.n = call.scope.lengths_for(call)

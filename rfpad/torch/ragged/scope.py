@@ -35,7 +35,7 @@ class LengthsScope:
             or that has an op which did, with the reason. The model itself is `""`.
     """
 
-    argument = ""
+    argument, required = "", True
 
     def __init__(self, model: nn.Module, n: NDArray[Any], options: Options) -> None:
         self.model, self.n, self.options = model, n, options

@@ -313,10 +313,9 @@ def test_a_method_that_gets_the_mask_of_another_tensor_goes_by_its_own_input():
     torch.testing.assert_close(model(X[1:2]), expected[1:2])
 
 
-def test_a_batch_in_an_array_is_refused_if_it_brings_lengths():
+def test_a_batch_in_an_array_is_refused(scope):
     model = Codec()
-    attach(model, "n")
-    with pytest.raises(ValueError, match="Pass a tensor"):
+    with scope(model, N), pytest.raises(ValueError, match="Pass a tensor"):
         model.of_array(X.numpy(), N)
 
 

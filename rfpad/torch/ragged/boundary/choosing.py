@@ -86,7 +86,8 @@ def choose_crops(splitter: Splitter, sampler: Sampler) -> None:
 def _search(splitter: Splitter, sampler: Sampler) -> Sequence[Reading] | None:
     row, lengths = telling_sequence(splitter)
     every = itertools.islice(itertools.product(*splitter.options), 1 << 14)
-    best, expected = None, None
+    best: Sequence[Reading] | None = None
+    expected = None
     for readings in sorted(every, key=lambda found: sum(r.cost for r in found))[:_MOST_TRIALS]:
         rival = None if best is None else _rival_leaf(splitter, readings, best)
         if best is not None and rival is None:

@@ -260,7 +260,8 @@ class Splitter:
             )
         if reading.batch_axis is None:
             return value.clone()
-        return torch.cat([value.narrow(reading.batch_axis, row, 1) for row in rows], reading[0])
+        axis = reading.batch_axis
+        return torch.cat([value.narrow(axis, row, 1) for row in rows], axis)
 
     def followed(self, batch: SequenceBatch) -> list[Any]:
         """The leaves as the model gets them. Some may be `PerSequence` objects."""

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ class _Input:
         self.kind = tuple([self._kind_of(value, ()) for value in call])
         self.cells = _cells(self.shapes)
 
-    def _kind_of(self, value: Any, parents: tuple[int, ...]) -> Hashable:
+    def _kind_of(self, value: Any, parents: tuple[int, ...]) -> Any:
         if is_plain(value) and not vars(value):
             self.shapes.append(value.shape)
             return value.dim(), value.dtype, value.device, value.requires_grad
@@ -107,7 +107,8 @@ class _Input:
 
 def _is_open(value: Any) -> bool:
     """Whether a container holds nothing but the parts that `trees` finds."""
-    kind, attributes = type(value), getattr(value, "__dict__", {})
+    kind: Any = type(value)
+    attributes = getattr(value, "__dict__", {})
     if isinstance(value, dict):
         return set(map(id, attributes.values())) <= {id(None), *map(id, value.values())}
     if isinstance(value, list | tuple):
@@ -172,7 +173,8 @@ class Planner:
         padded, real = taken[0].shapes, taken[0].cells
         while queue and len(taken) < self._most:
             call, count = queue[-1], len(taken) + 1
-            wider = [list(map(max, *pair)) for pair in zip(padded, call.shapes, strict=True)]
+            pairs = zip(padded, call.shapes, strict=True)
+            wider: list[Sequence[int]] = [list(map(max, *pair)) for pair in pairs]
             cells, real = _cells(wider), real + call.cells
             is_wasteful = count * cells > 3 * real and self._pays(len(taken))
             if is_wasteful or count * self._bytes(cells) > self._room:

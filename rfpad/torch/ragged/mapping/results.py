@@ -39,7 +39,7 @@ class Result:
 
     def frozen(self) -> "Result":
         """A copy that later writes do not reach."""
-        copies = {id(part): part.frozen() for part in self.followed}
+        copies: dict[int, Any] = {id(part): part.frozen() for part in self.followed}
         copies |= {id(part): part for part in self._own if type(part) in SIZE_TYPES}
         copies |= {id(part): part.clone() for part in self._own if type(part) is Tensor}
         return Result(copy.deepcopy(self._value, self._shared | copies), self._batch, self._state)
@@ -70,7 +70,7 @@ class Result:
 
 
 def _can_be_copied(part: Any) -> bool:
-    kind = type(part)
+    kind: Any = type(part)
     if kind in (Sequences, Tensor, *SIZE_TYPES) or issubclass(kind, _COPIED):
         return True
     if kind is np.ndarray:

@@ -118,8 +118,9 @@ class State:
         return () if VALUES.issuperset(map(type, items)) else list(items)
 
     def _attributes(self, value: Any) -> list[Any]:
-        slots = [self._attribute(value, name) for name in _slots(type(value))]
-        return [*slots, vars(value)] if type(value).__dictoffset__ else slots
+        kind: Any = type(value)
+        slots = [self._attribute(value, name) for name in _slots(kind)]
+        return [*slots, vars(value)] if kind.__dictoffset__ else slots
 
     def _of_class(self, kind: type) -> list[Any]:
         members = [*vars(kind).items()]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from rfpad import engine
-from rfpad.core.patches import Shared, wrapped
+from rfpad.core.patches import Shared, Wrap, wrapped
 from rfpad.torch.ragged.following import draws
 from rfpad.torch.ragged.rules.windows import rfpad_op
 from rfpad.torch.ragged.running import checkpointing, hooks
@@ -30,12 +30,13 @@ _CHANGERS = """
 @Shared
 def installed(undo: contextlib.ExitStack) -> None:
     releases.require(internals.LENGTHS)
-    for owner, name, wrap in (
+    replacements: tuple[tuple[Any, str, Wrap], ...] = (
         (nn.Module, "__call__", _calling),
         *((nn.Module, name, _changing) for name in _CHANGERS.split()),
         *checkpointing.replacements(installed),
         *draws.replacements(),
-    ):
+    )
+    for owner, name, wrap in replacements:
         undo.enter_context(wrapped(owner, name, wrap))
     undo.enter_context(nn.modules.module.register_module_forward_pre_hook(hooks.guard))
     engine.interceptors.append(rfpad_op)
