@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from behavior_versions import ConfigError
 from rfpad import geometry, masking, quantized
-from rfpad.core.advice import BehaviorWarning
-from rfpad.core.settings import behavior, configure, current_behavior, set_behavior_version
+from rfpad.advice import BehaviorWarning
 from rfpad.histories import Behavior
 from rfpad.measure.snapshots import compare, snapshot
 from rfpad.ops import avg_pool, conv, conv_transpose, global_avg_pool, global_max_pool, max_pool
+from rfpad.settings import behavior, configure, current_behavior, set_behavior_version
 from rfpad.upgrade.auditing import audit
 from rfpad.upgrade.checker import check
 from rfpad.upgrade.migration import migrate

@@ -3,11 +3,11 @@
 from numbers import Integral
 from typing import Any, TypeVar
 
-from rfpad.core.arguments import PaddingLike
+from rfpad.arguments import PaddingLike
 from rfpad.core.axes import Size, SlidingAxis
 from rfpad.core.layer import ArgumentError, describe
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.backend import backend_of, unconverted
+from rfpad.settings import SETTING, BehaviorLike
 
 __all__ = ["output_size", "pads"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rfpad.core.arguments import LengthsLike, T
+from rfpad.arguments import LengthsLike, T
 from rfpad.core.layer import ArgumentError
 from rfpad.engine.backend import Tensor, backend_of, unconverted
 from rfpad.engine.batch import guarded, inside, read_lengths

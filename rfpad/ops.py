@@ -3,9 +3,8 @@
 import functools
 from typing import Any, Unpack, overload
 
-from rfpad import engine
-from rfpad.core import advice
-from rfpad.core.arguments import (
+from rfpad import advice, engine
+from rfpad.arguments import (
     AvgPoolOptions,
     CommonOptions,
     ConvOptions,
@@ -19,10 +18,10 @@ from rfpad.core.arguments import (
     TensorLike,
 )
 from rfpad.core.layer import Layer, describe
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.backend import Tensor, unconverted
 from rfpad.engine.batch import guarded
 from rfpad.engine.validation import kernel_of, ragged_rank, spatial_rank, spatial_sizes
+from rfpad.settings import SETTING, BehaviorLike
 
 
 @overload

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Unpack, overload
 
 from rfpad import ops
-from rfpad.core.arguments import (
+from rfpad.arguments import (
     AvgPoolOptions,
     CommonOptions,
     ConvOptions,
@@ -22,10 +22,10 @@ from rfpad.core.arguments import (
     TensorLike,
 )
 from rfpad.core.layer import ArgumentError
-from rfpad.core.settings import BehaviorLike
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.batch import guarded
 from rfpad.engine.validation import spatial_rank
+from rfpad.settings import BehaviorLike
 
 __all__ = ["avg_pool", "conv", "global_avg_pool", "global_max_pool", "max_pool", "requantize"]
 

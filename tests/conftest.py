@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from behavior_versions import registries, registry, setting
 from behavior_versions import settings as toolkit_settings
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 from tests.support.backends import NAMES, Backend
 from tests.support.shared import ROOT
 
@@ -26,9 +26,10 @@ QUICK_PATHS = [
     for path in (
         *("behavior_versions", "core", "cli/test_check.py", "cli/test_commands.py"),
         *("histories/test_frozen.py", "histories/test_recordings.py"),
-        *("upgrade/checker", "upgrade/prover", "upgrade/readers", "upgrade/reports"),
+        *("proof", "upgrade/checker", "upgrade/prover", "upgrade/readers", "upgrade/reports"),
         *("upgrade/test_any_toolkit.py", "upgrade/test_life_cycle.py", "upgrade/test_migration.py"),
         *("test_geometry.py", "test_masking.py", "test_ops.py", "test_quantized.py"),
+        *("test_advice.py", "test_settings.py"),
     )
 ]
 """The tests that can be collected without importing torch or TensorFlow."""

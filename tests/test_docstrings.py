@@ -10,7 +10,7 @@ import pytest
 
 import behavior_versions
 import rfpad
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 from tests.support.shared import ROOT
 
 PUBLIC_MODULES = [

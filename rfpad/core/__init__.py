@@ -1,1 +1,1 @@
-"""Layers, plans and settings: what the engine and the upgrade tools both build on."""
+"""Layers and plans: what the engine and the upgrade tools both build on."""

@@ -7,9 +7,8 @@ import keras
 import tensorflow as tf
 
 from behavior_versions.errors import printable
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.core.layer import ArgumentError, Layer, describe
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior, NotModelledError
 from rfpad.histories.stock import same_results, with_one_pin
 from rfpad.keras import private
@@ -17,6 +16,7 @@ from rfpad.keras.layers import adaptive, convolution, normalization, pooling, re
 from rfpad.keras.layers.base import Versioned, named_layers, stock_class, stops_at_lengths
 from rfpad.keras.ragged import hooks, saving
 from rfpad.keras.workers import check_workers_agree
+from rfpad.settings import SETTING, BehaviorLike
 
 M = TypeVar("M")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 
 from behavior_versions.errors import printable
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.histories.stock import LIKE_STOCK, same_results
 from rfpad.keras import private
 from rfpad.keras.conversion import OURS, describe_stock, stock_may_shift

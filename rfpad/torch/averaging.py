@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.core.hooks import hooked
 from rfpad.torch.checkpoints import BehaviorMismatchError, encode
 from rfpad.torch.records import records_in

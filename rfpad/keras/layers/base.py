@@ -10,16 +10,15 @@ import tensorflow as tf
 
 from behavior_versions import ConfigError
 from behavior_versions.errors import quote
-from rfpad import engine
-from rfpad.core import advice
+from rfpad import advice, engine
 from rfpad.core.axes import Axis, SlidingAxis, Split
 from rfpad.core.layer import Layer, describe
 from rfpad.core.plan import Plan
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior, PastLength
 from rfpad.keras import masks, private
 from rfpad.keras.masks import Tensor
 from rfpad.keras.workers import check_workers_agree
+from rfpad.settings import SETTING, BehaviorLike
 
 Shape = Sequence[int | None]
 C = TypeVar("C", bound=type)

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from behavior_versions.errors import quote
-from rfpad.core.settings import SETTING
 from rfpad.keras import private
 from rfpad.keras.layers.base import Versioned, serializable, stock_class
+from rfpad.settings import SETTING
 
 _COMPUTING = ("call", "convolution_op", "compute_mask", "compute_output_shape", private.MOMENTS)
 

@@ -10,11 +10,11 @@ from behavior_versions import Behavior, Setting
 from behavior_versions.bisection import describe
 from behavior_versions.reads import watch_reads
 from rfpad import engine
-from rfpad.core.settings import SETTING
 from rfpad.core.stack import frames_from, module_of
 from rfpad.histories import parse_behavior
 from rfpad.histories.returnn.runtime import ReturnnRun, running_under
 from rfpad.runs import Process
+from rfpad.settings import SETTING
 
 PROBE = f"{__name__}:install"
 

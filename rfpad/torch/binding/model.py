@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from behavior_versions import Setting
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 from rfpad.torch import distributed
 from rfpad.torch.binding.kept import Kept
 from rfpad.torch.binding.module import is_model, keep, kept_by, parts, show_record

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 from behavior_versions import Choice
 from behavior_versions.errors import printable
-from rfpad.core import advice
+from rfpad import advice
 from rfpad.torch import checkpoints
 from rfpad.torch.binding.kept import KEY_PREFIX, Kept, parse, supported
 from rfpad.torch.binding.methods import scoped_members

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.core.layer import ArgumentError
 from rfpad.core.plan import NotModelledError
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.histories import Behavior
 from rfpad.histories.stock import LIKE_STOCK, same_results, with_one_pin
+from rfpad.settings import SETTING, BehaviorLike
 from rfpad.torch.binding.module import swapped_class
 from rfpad.torch.conversion import twins
 from rfpad.torch.conversion.twins import TWINS

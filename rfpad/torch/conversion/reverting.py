@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.histories.stock import LIKE_STOCK
 from rfpad.torch.binding.module import swapped_class
 from rfpad.torch.conversion import twins

@@ -7,7 +7,7 @@ import functools
 from torch import distributed
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from rfpad.core import settings
+from rfpad import settings
 from rfpad.torch import averaging
 from rfpad.torch.distributed import checkpoints, ranks
 

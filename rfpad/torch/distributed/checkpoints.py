@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import distributed, nn
 
-from rfpad.core.advice import BehaviorWarning
+from rfpad.advice import BehaviorWarning
 from rfpad.core.hooks import hooked
 from rfpad.torch.binding import module as bound
 from rfpad.torch.binding.kept import KEY_PREFIX

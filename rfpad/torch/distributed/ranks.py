@@ -15,7 +15,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from behavior_versions.errors import printable
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 from rfpad.torch.binding.module import all_kept_by
 from rfpad.torch.checkpoints import BehaviorMismatchError, RecordedModule
 from rfpad_torch import internals

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import rfpad_torch
 from rfpad import given_lengths
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 from rfpad.torch.export.arguments import Argument, Declared, Signature, ambiguity, readings
 from rfpad.torch.export.graph import device_of_lengths
 from rfpad.torch.export.isolation import restored

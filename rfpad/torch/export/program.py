@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from behavior_versions.errors import printable
-from rfpad.core.settings import SETTING
 from rfpad.histories import Behavior
+from rfpad.settings import SETTING
 from rfpad.torch.export import calls, outputs
 from rfpad.torch.export.arguments import Signature
 from rfpad.torch.export.graph import Graph, Value

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.fx.proxy import Proxy, TraceError
 
 import rfpad_torch
-from rfpad import engine
-from rfpad.core import advice
+from rfpad import advice, engine
 from rfpad.core.layer import ArgumentError, Layer, describe
 from rfpad.core.plan import NotModelledError
-from rfpad.core.settings import SETTING, BehaviorLike
 from rfpad.engine.validation import ragged_rank
 from rfpad.histories import Behavior
+from rfpad.settings import SETTING, BehaviorLike
 from rfpad.torch import distributed
 from rfpad.torch.checkpoints import RECORD_KEY, BehaviorMismatchError, RecordedModule
 from rfpad.torch.layers.native import NativeCall, native_call

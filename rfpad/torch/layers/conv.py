@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from torch.nn import functional
 
 import rfpad_torch
-from rfpad.core.settings import BehaviorLike
+from rfpad.settings import BehaviorLike
 from rfpad.torch.layers.base import Recipe, VersionedLayer, prepare
 from rfpad.torch.layers.native import NativeCall
 from rfpad_torch import internals

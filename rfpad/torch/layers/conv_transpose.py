@@ -13,7 +13,7 @@ from torch.nn import functional
 import rfpad_torch
 from rfpad.core.axes import TransposedAxis
 from rfpad.core.layer import ArgumentError, Layer
-from rfpad.core.settings import BehaviorLike
+from rfpad.settings import BehaviorLike
 from rfpad.torch.layers.base import prepare
 from rfpad.torch.layers.conv import Sizes, WeightedLayer
 from rfpad.torch.layers.native import NativeCall

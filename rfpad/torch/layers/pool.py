@@ -11,7 +11,7 @@ from torch.nn import functional
 import rfpad_torch
 from rfpad import engine
 from rfpad.core.layer import ArgumentError, Layer, describe
-from rfpad.core.settings import BehaviorLike
+from rfpad.settings import BehaviorLike
 from rfpad.torch.layers.base import Recipe, VersionedLayer
 from rfpad.torch.layers.conv import Sizes
 from rfpad.torch.layers.native import NativeCall

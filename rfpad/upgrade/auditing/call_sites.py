@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from rfpad import ops
-from rfpad.core.advice import LIBRARIES
+from rfpad.advice import LIBRARIES
 from rfpad.core.stack import Line, first_outside, frames_from, line_of, module_of, package_of
 
 LIBRARY_PACKAGES = (*LIBRARIES, "returnn", "contextlib")

@@ -12,12 +12,12 @@ from behavior_versions.errors import quote
 from behavior_versions.reads import watch_reads
 from rfpad import engine
 from rfpad.core.hooks import Hook, hooked, is_compiling
-from rfpad.core.settings import SETTING
 from rfpad.core.source import Unreadable
 from rfpad.core.stack import Line
 from rfpad.histories.returnn.runtime import ReturnnRun, running_under
 from rfpad.histories.returnn.state import current_configuration
 from rfpad.runs import Process
+from rfpad.settings import SETTING
 from rfpad.upgrade.auditing import returnn_calls as returnn
 from rfpad.upgrade.auditing.call_sites import CallSite, current_call_site
 from rfpad.upgrade.auditing.calls import CallSetup, ObservedCall, read_rfpad, with_own_pins

@@ -19,6 +19,7 @@ from rfpad.upgrade.prover.move import borrow
 
 _OWN_NEEDS = (
     *("rfpad.engine", "rfpad.ops", "rfpad.torch", "rfpad.keras", "rfpad.core"),
+    *("rfpad.advice", "rfpad.settings", "rfpad.proof"),
     *("rfpad.upgrade", "rfpad.measure", "rfpad.cli", "rfpad.histories.returnn.runtime"),
 )
 """These parts read a flag to run a call that the audit sees, or to judge or advise."""

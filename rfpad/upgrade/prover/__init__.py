@@ -1,1 +1,1 @@
-"""The prover: it compares two plans of a layer, and finds an input on which they differ."""
+"""Turns the proofs about a layer into a verdict, with its reason, a witness and the pins."""

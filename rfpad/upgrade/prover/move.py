@@ -10,10 +10,10 @@ from rfpad.core.plan import NotModelledError, Plan
 from rfpad.core.source import Inputs
 from rfpad.engine import cached_plan
 from rfpad.histories import Behavior
-from rfpad.upgrade.prover.cases import short_length
+from rfpad.proof import PlanDifference, Proof, compare, depends_on_batch
+from rfpad.proof.cases import short_length
+from rfpad.proof.receptive_field import OutputPosition
 from rfpad.upgrade.prover.coverage import plans_may_differ
-from rfpad.upgrade.prover.proof import PlanDifference, Proof, compare, depends_on_batch
-from rfpad.upgrade.prover.receptive_field import OutputPosition
 
 B = TypeVar("B", bound=behavior_versions.Behavior)
 

@@ -6,9 +6,9 @@ from behavior_versions import Behavior
 from behavior_versions.migration import Pin
 from rfpad import histories
 from rfpad.core.source import FoundLayer, Source, Unreadable
+from rfpad.proof import Proof
 from rfpad.upgrade.prover.coverage import covered_flags, plans_may_differ, uncovered_flags
 from rfpad.upgrade.prover.move import Move, borrow, parts_of
-from rfpad.upgrade.prover.proof import Proof
 
 _MOST_PINS_FOR_A_PORT = 4
 

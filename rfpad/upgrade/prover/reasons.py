@@ -2,9 +2,9 @@
 
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import Plan
+from rfpad.proof import PlanDifference, compare
 from rfpad.upgrade.prover.coverage import plans_may_differ
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import PlanDifference, compare
 
 _SHORTER = "when a sequence is shorter than the longest in its batch"
 _RESIDUES_NAMED = 4

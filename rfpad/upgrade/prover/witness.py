@@ -12,10 +12,9 @@ from rfpad import engine
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.limits import MAX_WITNESS_CELLS
 from rfpad.histories import Behavior
-from rfpad.upgrade.prover import cases
+from rfpad.proof import PlanDifference, cases
+from rfpad.proof.receptive_field import axis_plan
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import PlanDifference
-from rfpad.upgrade.prover.receptive_field import axis_plan
 
 _MAX_PADDED_CELLS = 2**24
 _MAX_PRODUCTS = 2**29

@@ -19,9 +19,9 @@ from behavior_versions.config import (
 from behavior_versions.errors import ConfigError, near_miss, printable, quote, suggest
 from rfpad.core.layer import ARGUMENTS, OPS, ArgumentError, describe
 from rfpad.core.limits import check_limits
-from rfpad.core.settings import SETTING
 from rfpad.core.source import FoundLayer, Inputs, Source, Unreadable
 from rfpad.histories import has_plan
+from rfpad.settings import SETTING
 from rfpad.upgrade.readers import toolkits
 from rfpad.upgrade.readers.stray_layers import stray_layer_lines
 

@@ -8,8 +8,8 @@ from behavior_versions import Behavior, ConfigError, Setting, registries, settin
 from behavior_versions.config import VERSION_KEY, Config, Document, read_config, tables_named
 from behavior_versions.errors import near_miss
 from behavior_versions.moves import named_history
-from rfpad.core.settings import SETTING
 from rfpad.histories import DEFAULT, has_plan, installed_registries, registry_named
+from rfpad.settings import SETTING
 
 _LAYERS = "layers"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from rfpad.core.axes import GlobalAxis, SlidingAxis
 from rfpad.core.plan import PastLength, Plan
-from rfpad.upgrade.prover.proof import PlanDifference
-from rfpad.upgrade.prover.receptive_field import OutputPosition, axis_plan, fold
+from rfpad.proof import PlanDifference
+from rfpad.proof.receptive_field import OutputPosition, axis_plan, fold
 
 _WIDEST = 26
 _MOST_WINDOWS = 4

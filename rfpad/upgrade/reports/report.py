@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from behavior_versions import Behavior
+from rfpad.proof import Extent
 from rfpad.upgrade.prover.move import Move
-from rfpad.upgrade.prover.proof import Extent
 
 Verdict = Literal["changes", "unchanged", "unknown"]
 

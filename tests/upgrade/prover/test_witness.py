@@ -5,8 +5,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rfpad.core.layer import describe
-from rfpad.core.settings import SETTING
 from rfpad.core.source import FoundLayer, Inputs, Source
+from rfpad.settings import SETTING
 from rfpad.upgrade.checker import report_on
 from tests.support.moves import random_move
 

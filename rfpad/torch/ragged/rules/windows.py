@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad import engine
-from rfpad.core import advice
+from rfpad import advice, engine
 from rfpad.core.axes import SlidingAxis, Split
 from rfpad.core.layer import Layer, describe
 from rfpad.core.plan import PastLength, Plan
-from rfpad.core.settings import SETTING
 from rfpad.engine.padded import ignores_tails, neutral_value, reads_tails
 from rfpad.histories import Behavior
+from rfpad.settings import SETTING
 from rfpad.torch import masked
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.following import strategy

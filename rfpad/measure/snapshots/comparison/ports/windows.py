@@ -12,7 +12,7 @@ from rfpad.core.source import Inputs
 from rfpad.histories import parse_behavior
 from rfpad.measure.snapshots.comparison.ports.layers import KERAS, ONNX, TORCH, Layer, Stage
 from rfpad.measure.snapshots.comparison.ports.reason import Reason
-from rfpad.upgrade.prover.proof import PlanDifference, compare
+from rfpad.proof import PlanDifference, compare
 from rfpad.upgrade.reports.drawing import draw
 
 _VERSION = "5"

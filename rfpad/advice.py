@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from behavior_versions import ConfigError
 from rfpad.core.layer import Layer
 from rfpad.core.plan import PastLength, Plan
-from rfpad.core.settings import SETTING
 from rfpad.core.source import Inputs
 from rfpad.core.stack import Line, first_outside, line_of
 from rfpad.histories import Behavior
+from rfpad.settings import SETTING
 
 Site = Line
 
@@ -83,7 +83,7 @@ def warn_if_unpinned(
 
 
 def _differ(old: Plan, new: Plan, inputs: Inputs) -> bool:
-    from rfpad.upgrade.prover.proof import compare
+    from rfpad.proof import compare  # A program that has chosen a version never needs it.
 
     return not compare(old, new, inputs).is_equal
 

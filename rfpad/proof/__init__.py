@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 from rfpad.core.axes import SlidingAxis
 from rfpad.core.plan import PastLength, Plan
 from rfpad.core.source import Inputs
-from rfpad.upgrade.prover import cases
-from rfpad.upgrade.prover.receptive_field import AxisPlan, OutputPosition, ReceptiveField, axis_plan
+from rfpad.proof import cases
+from rfpad.proof.receptive_field import AxisPlan, OutputPosition, ReceptiveField, axis_plan
 
 MAX_STEPS = 1_000_000
 """How many windows the prover looks at on one axis before it gives up."""

@@ -9,11 +9,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rfpad
+from rfpad import proof
 from rfpad.core.layer import describe
-from rfpad.core.settings import SETTING
 from rfpad.core.source import Inputs
 from rfpad.histories import NotModelledError
-from rfpad.upgrade.prover import cases, proof
+from rfpad.proof import cases
+from rfpad.settings import SETTING
 from rfpad.upgrade.prover.move import Move
 from tests.support.moves import random_inputs, random_move, run_move
 

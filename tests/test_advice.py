@@ -76,7 +76,7 @@ def test_other_calls_stay_silent(monkeypatch):
     ],
 )
 def test_a_warning_says_what_version_1_did(monkeypatch, op, arguments, effects):
-    monkeypatch.setattr("rfpad.core.advice._warned", set())
+    monkeypatch.setattr("rfpad.advice._warned", set())
     with pytest.warns(rfpad.BehaviorWarning) as caught:
         op(X, **arguments)
     clauses = str(caught[0].message).partition("where ")[2].partition(". Call")[0].split(" and ")

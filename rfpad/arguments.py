@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
-from rfpad.core.settings import BehaviorLike
+from rfpad.settings import BehaviorLike
 
 
 class HasShape(Protocol):

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from rfpad.core.axes import Axis, GlobalAxis, SlidingAxis, Split, TransposedAxis
 from rfpad.core.plan import PastLength
-from rfpad.upgrade.prover.receptive_field import AxisPlan
+from rfpad.proof.receptive_field import AxisPlan
 
 Case = tuple[int, int]
 """A tensor's size, and the length of a sequence in it."""

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import rfpad
-from rfpad.core.settings import SETTING
+from rfpad.settings import SETTING
 
 
 @pytest.fixture(autouse=True)
