@@ -9,13 +9,17 @@ from rfpad.measure.snapshots.comparison.calls import Blame, CallComparison, Pair
 from rfpad.measure.snapshots.comparison.ports.flow import Side, find_twins, learn_layouts
 from rfpad.measure.snapshots.comparison.ports.layers import floats, framework_of
 from rfpad.measure.snapshots.comparison.ports.layouts import LayoutTolerance, cells, squeezed
+from rfpad.measure.snapshots.comparison.ports.masks import with_mask_of
 from rfpad.measure.snapshots.comparison.ports.search import Fault, Search
 from rfpad.measure.snapshots.comparison.tensors import Source, compare_tensors
 from rfpad.measure.snapshots.comparison.tolerance import Gap, RoundingErrors, changes_type, worst
+from rfpad.measure.snapshots.records import TensorRecord
 from rfpad.measure.snapshots.storage import ModelRun, RecordedCall, Snapshot, Tensors
 from rfpad.measure.wording import title
 
 __all__ = ["LayoutTolerance", "PortComparison", "is_port", "keeps_what_was_written"]
+
+_PLAIN_ROUNDING = 16 * epsilon("float32")
 
 
 def is_port(old: Snapshot, new: Snapshot) -> bool:
@@ -61,12 +65,14 @@ class PortComparison(CallComparison):
         search = Search(*sides, self._tolerance, rounding)
         pairs = search.agreeing_pairs()
         fault = search.small_fault(pairs)
-        if model.outputs.differs and self.blame is None:
+        if model.outputs.differs and self.blame is not None:
+            fault = None  # Only the first call that differs is reported.
+        elif model.outputs.differs:
             fault = self._first_fault(sides, search, model, fault)
             pairs += search.differing_pairs()
-        elif not model.outputs.differs and not (
-            fault and fault.pair.options and model.outputs.error
-        ):
+        # Another epsilon can move a result by less than rounding may. It is a change even so.
+        elif fault and not (fault.pair.options and model.outputs.error > _PLAIN_ROUNDING):
+            self._note_harmless(fault)
             fault = None
         by_call = {pair.new: pair for pair in (*pairs, *([fault.pair] if fault else []))}
         run = [by_call[call] for call in sides[1].calls if call in by_call and call is not new.call]
@@ -78,6 +84,14 @@ class PortComparison(CallComparison):
         self.weights.update(dict.fromkeys(fault.weights))
         cause = "input" if fault.is_in_input else "weights" if fault.weights else "computation"
         return run, Blame(cause, fault.pair, run, explanation=tuple(fault.sentences))
+
+    def _note_harmless(self, fault: Fault) -> None:
+        record = fault.pair.new.record
+        for name, (old, new) in fault.pair.options.items():
+            self._found.notes[
+                f"The {name} of {title(record.name, record.kind)} was {old}, and is {new}. That "
+                "hardly moves the result in this run, but it might with other inputs."
+            ] = None
 
     def _first_fault(
         self, sides: tuple[Side, Side], search: Search, model: Pair, small: Fault | None
@@ -107,7 +121,12 @@ class PortComparison(CallComparison):
         before, after = (self._results(*both) for both in ((old, new), (new, old)))
         paths = dict(_paired(before, after))
         before = {paths.get(path, path + "'" * (path in after)): t for path, t in before.items()}
-        judge = functools.partial(self._tolerance.gap, inherited=rounding, is_result=True)
+        masks = {
+            id(tensor): call.outputs.get(f"{path}.mask")
+            for call in (old, new)
+            for path, tensor in call.outputs.items()
+        }
+        judge = functools.partial(self._gap_of_real_cells, masks, rounding)
         gaps = compare_tensors(self._found, source, before, after, judge)
         for path, gap, a, b in gaps:
             if not gap.differs and squeezed(a) != squeezed(b):
@@ -116,6 +135,28 @@ class PortComparison(CallComparison):
                     f"{list(a.shape)}, and is {list(b.shape)}."
                 ] = None
         return worst(each.gap for each in gaps)
+
+    def _gap_of_real_cells(
+        self,
+        masks: dict[int, TensorRecord | None],
+        rounding: RoundingErrors,
+        old: TensorRecord,
+        new: TensorRecord,
+    ) -> Gap:
+        judge = functools.partial(self._tolerance.gap, inherited=rounding, is_result=True)
+        gap = judge(old, new)
+        if not gap.differs or bool(old.real) == bool(new.real):
+            return gap
+        if old.real:
+            real = judge(old, with_mask_of(old, masks[id(old)], new))
+        else:
+            real = judge(with_mask_of(new, masks[id(new)], old), new)
+        if real.differs:
+            self._found.notes[
+                "Only one side's result has a mask. If just the padded cells differ, set them to 0 "
+                "on the other side."
+            ] = None
+        return gap if real.differs else real
 
     def _results(self, call: RecordedCall, other: RecordedCall) -> Tensors:
         """A mask that travels with a tensor is no result if the other framework has none."""

@@ -119,6 +119,11 @@ class Side:
         for call in reversed(self.calls):
             outputs, layer = floats(call.outputs), self.layers.get(call)
             is_shared = all(map(self.is_shared, outputs))
+            if layer and layer.kind not in _SELECTING:
+                # Only one side may return a state, or the weights of its attention.
+                given = {tensor.whole.digest for tensor in layer.inputs}
+                made = (tensor for tensor in outputs if tensor.whole.digest not in given)
+                is_shared = is_shared or any(map(self.is_landmark, made))
             if call.parent in enclosed or (is_shared and any(map(self.is_landmark, outputs))):
                 settled.add(call)
                 enclosed.add(call)

@@ -92,6 +92,11 @@ class Layer:
         is_spatial = self.framework == TORCH and self.family in ("resize", "pad")
         return False if is_spatial or self.family in (*WINDOWED, "batch_norm") else None
 
+    @property
+    def has_activation(self) -> bool:
+        """Whether it ends with an activation of its own, as a Keras conv may."""
+        return bool(self.option("activation", "linear") != "linear")
+
     def option(self, name: str, default: Any = None) -> Any:
         """The value of a recorded option. One that is concealed or cut short counts as missing."""
         try:
@@ -128,6 +133,12 @@ class Stage:
             stage.norm = stage.ends[-1].next("batch_norm")
             stage.activation = stage.ends[-1].next("activation")
         return stage
+
+    @classmethod
+    def ending_at(cls, layer: Layer) -> "Stage":
+        if layer.family == "bias" and len(layer.sources) == 1:
+            return cls(layer.sources[0], bias=layer)
+        return cls(layer)
 
     @property
     def ends(self) -> list[Layer]:

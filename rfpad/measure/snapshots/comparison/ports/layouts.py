@@ -87,6 +87,15 @@ def with_moved_channels(old: TensorRecord, new: TensorRecord, *, is_old_last: bo
     return lined_up(old, new, *(orders if is_old_last else orders[::-1]))
 
 
+def flattened_first(source: TensorRecord, flat: TensorRecord) -> Views | None:
+    """Views that agree if `flat` is `source`, flattened with its channels first."""
+    order = tuple(axis for axis in channels_first(len(source.shape)) if source.shape[axis] != 1)
+    is_flatter = len(flat.shape) < len(source.shape) and cells(flat) == cells(source)
+    if is_flatter and order != natural_order(source.shape) and (view := _view(source, order)):
+        return view.model_copy(update={"shape": flat.shape}), flat
+    return None
+
+
 def lined_up(old: TensorRecord, new: TensorRecord, before: Order, after: Order) -> Views | None:
     """Views in which these axes of the two stand for each other, if the snapshots hold such."""
     before = tuple(axis for axis in before if old.shape[axis] != 1)
@@ -125,7 +134,11 @@ def _loose_views(old: TensorRecord, new: TensorRecord) -> Iterator[Views]:
     yield from ((a, b) for a in olds for b in news if a.shape == b.shape)
     if olds[0].shape != news[0].shape:
         yield olds[0].model_copy(update={"shape": news[0].shape}), news[0]
-    if _is_whole(old):
+        if views := flattened_first(old, new):
+            yield views
+        if views := flattened_first(new, old):
+            yield views[1], views[0]
+    if is_whole(old):
         orders = itertools.permutations(natural_order(old.shape))
         for order in itertools.islice(orders, 1, _MOST_ORDERS):
             if _sizes(old.shape, order) == news[0].shape and (view := _view(old, order)):
@@ -137,7 +150,7 @@ def _view(tensor: TensorRecord, order: Order) -> TensorRecord | None:
         return next(stored_views(tensor))
     if summary := dict(tensor.turned).get(order):
         return _bare(tensor, order, summary)
-    if not _is_whole(tensor):
+    if not is_whole(tensor):
         return None
     array = turned(tensor.whole.sample.reshape(tensor.shape), order)
     array = array if epsilon(tensor.dtype) else array.astype(int)
@@ -153,7 +166,7 @@ def _sizes(shape: Shape, order: Order) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
-def _is_whole(tensor: TensorRecord) -> bool:
+def is_whole(tensor: TensorRecord) -> bool:
     sample = tensor.whole.sample
     is_exact = epsilon(tensor.dtype) or np.all(abs(sample) < _EXACT_INTEGERS)
     return sample.size == cells(tensor) and bool(is_exact)

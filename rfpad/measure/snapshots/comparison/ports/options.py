@@ -52,8 +52,7 @@ def built_in_activations(old: Stage, new: Stage) -> Iterator[Reason]:
     """Compare the `activation` of a Keras conv or dense layer with the other side's next layer."""
     sides = []
     for stage in (old, new):
-        is_built_in = stage.core.option("activation", "linear") != "linear"
-        sides.append(stage.core if is_built_in else stage.activation)
+        sides.append(stage.core if stage.core.has_activation else stage.activation)
     before, after = sides
     if before is not old.core and after is not new.core:
         return

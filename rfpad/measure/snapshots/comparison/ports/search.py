@@ -6,12 +6,29 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from behavior_versions.distance import AMPLIFICATION, epsilon
+from rfpad.measure.snapshots.axes import channels_first
 from rfpad.measure.snapshots.comparison.alignment import match
 from rfpad.measure.snapshots.comparison.calls import Pair
 from rfpad.measure.snapshots.comparison.ports import options, weights
 from rfpad.measure.snapshots.comparison.ports.flow import Side
-from rfpad.measure.snapshots.comparison.ports.layers import ONNX, WINDOWED, Layer, Stage, floats
-from rfpad.measure.snapshots.comparison.ports.layouts import APART, LayoutTolerance, cells, squeezed
+from rfpad.measure.snapshots.comparison.ports.folding import folding_reason
+from rfpad.measure.snapshots.comparison.ports.layers import (
+    KERAS,
+    ONNX,
+    TORCH,
+    WINDOWED,
+    Layer,
+    Stage,
+    floats,
+    framework_of,
+)
+from rfpad.measure.snapshots.comparison.ports.layouts import (
+    APART,
+    LayoutTolerance,
+    cells,
+    flattened_first,
+    squeezed,
+)
 from rfpad.measure.snapshots.comparison.ports.reason import Reason
 from rfpad.measure.snapshots.comparison.ports.windows import differing_windows
 from rfpad.measure.snapshots.comparison.tolerance import Agreement, Gap, RoundingErrors
@@ -63,24 +80,27 @@ class Search:
         unexplained, largest = None, 0.0
         for pair in agreeing:
             old, new = self._old.layers[pair.old], self._new.layers[pair.new]
-            error, least = pair.outputs.error, 16 * epsilon(new.outputs[0].dtype)
-            if error > max(least, 4 * pair.inputs.error) and old.family == new.family:
+            error = pair.outputs.error
+            if _has_grown(pair.inputs, pair.outputs, new):
                 pair = pair._replace(outputs=pair.outputs._replace(agreement=Agreement.DIFFERENT))
-                if reason := next(self._reasons(Stage(old), Stage(new)), None):
-                    pair = pair._replace(options=dict(reason.options))
-                    return Fault(pair, reason.sentences, reason.weights, is_explained=True)
-                if error > max(10 * least, AMPLIFICATION * largest):
+                stages = Stage.ending_at(old), Stage.ending_at(new)
+                is_related = stages[0].core.family == stages[1].core.family
+                if is_related and (reason := next(self._reasons(*stages), None)):
+                    return self._fault(reason, stages)
+                if error > AMPLIFICATION * max(largest, 4 * epsilon(new.outputs[0].dtype)):
                     unexplained = unexplained or Fault(pair, [])
             largest = max(largest, error)
-        return unexplained
+        return self._other_epsilon() or unexplained
 
     def fault(self, model: Pair) -> Fault:
         """The first layer that differs although its inputs do not."""
+        starts_at = [self._first_unsettled(side) for side in (self._old, self._new)]
+        if fault := self._in_tail(*starts_at):
+            return fault
         if starts := self._first_partners():
             return self._explained(*starts)
         if fault := self._reordered_result():
             return fault
-        starts_at = [self._first_unsettled(side) for side in (self._old, self._new)]
         if None in starts_at:
             return self._one_sided(*starts_at, model)
         before, after = (call for call in starts_at if call)
@@ -90,6 +110,42 @@ class Search:
             if _are_alike(*stages) and (reason := next(self._reasons(*stages), None)):
                 return self._fault(reason, stages)
         return self._in_unseen_code(before, after)
+
+    def _in_tail(self, old: RecordedCall | None, new: RecordedCall | None) -> Fault | None:
+        """One side adds the bias in a node of its own, and the other side's layer ends without."""
+        for side, other, call in ((self._old, self._new, old), (self._new, self._old, new)):
+            tail = side.layers.get(call) if call else None
+            for core in tail.sources if tail and tail.family == "bias" else ():
+                for twin in side.twins.get(core.outputs[0].whole.digest, ()):
+                    if partner := other.maker.get(twin.tensor.whole.digest):
+                        own, theirs = Stage(core, bias=tail), Stage.starting_at(partner)
+                        stages = (own, theirs) if side is self._old else (theirs, own)
+                        if reason := next(weights.differing_weights(*stages), None):
+                            return self._fault(reason, stages)
+        return None
+
+    def _other_epsilon(self) -> Fault | None:
+        """A norm with another option, even if its error has shrunk to rounding later on."""
+        waiting = collections.defaultdict(list)
+        for layer in self._old.layers.values():
+            if layer.inputs and (core := Stage.starting_at(layer).core).call.weights:
+                waiting[core.family, layer.inputs[0].whole.digest].append(layer)
+        for layer in self._new.layers.values():
+            twins = self._new.twins.get(layer.inputs[0].whole.digest, ()) if layer.inputs else ()
+            stage = Stage.starting_at(layer)
+            for twin in twins:
+                for partner in waiting.get((stage.core.family, twin.tensor.whole.digest), ()):
+                    stages = Stage.starting_at(partner), stage
+                    reason = None
+                    if layer.family in ("batch_norm", "norm"):
+                        reason = next(options.differing_options(partner, layer), None)
+                    elif weights.is_folded(*stages) and weights.have_one_kernel(*stages):
+                        reason = folding_reason(*stages)
+                    if reason and reason.options:
+                        fault = self._fault(reason, stages)
+                        if _has_grown(twin.gap, fault.pair.outputs, layer):
+                            return fault
+        return None
 
     def _first_partners(self) -> tuple[Layer, Layer] | None:
         """The first two layers, one on each side, that get a shared tensor and return none."""
@@ -120,7 +176,30 @@ class Search:
             return self._fault(reason, stages)
         if weights.is_folded(before, after):
             return self._folded(before, after)
+        if weights.have_one_kernel(before, after) and (fault := self._after_layer(before, after)):
+            return fault
         return Fault(self._pair(old, new), [])
+
+    def _after_layer(self, old: Stage, new: Stage) -> Fault | None:
+        """One layer has its activation built in, and the other leaves that to its caller's code."""
+        for side, stage, other in ((self._old, old, new), (self._new, new, old)):
+            if other.core.has_activation and not stage.core.users and stage.core.call.parent:
+                later = list(side.layers)[list(side.layers).index(stage.core.call) + 1 :]
+                holder = stage.core.call.parent
+                calls = (holder, other.core.call) if stage is old else (other.core.call, holder)
+                sentence = (
+                    f"Nothing was found to differ in {stage.core.title} and {other.core.title}. "
+                    f"The latter ends with the activation {other.core.option('activation')!r}. "
+                    f"Look at the code that follows {stage.core.title}"
+                )
+                sentence += f", up to {side.layers[later[0]].title}." if later else "."
+                gap = self._pair(old.core, new.core).outputs
+                model = self._gap(self._old.model, self._new.model)
+                return Fault(
+                    Pair(*calls, Gap(), model if math.isfinite(model.error) else gap, {}),
+                    [sentence],
+                )
+        return None
 
     def _reasons(self, old: Stage, new: Stage) -> Iterator[Reason]:
         if old.core.family in WINDOWED:
@@ -132,25 +211,10 @@ class Search:
 
     def _folded(self, old: Stage, new: Stage) -> Fault:
         """One side has a batch norm, and the other has it in the weights of the layer before."""
-        is_norm = weights.have_one_kernel(old, new)
-        before, after = (
-            stage.norm if is_norm and stage.norm else stage.core for stage in (old, new)
-        )
-        if reason := next(options.lone_training(before, after), None):
-            return self._fault(reason, (old, new))
-        side, norm, folded = ("old", old.norm, new) if old.norm else ("new", new.norm, old)
-        assert norm is not None
-        sentences = [
-            f"Only the {side} side has {norm.title}. The other side must have folded it into the "
-            f"weights of {folded.core.title}."
-        ]
-        if is_norm:
-            sentences.append(
-                "The kernels agree but for a factor in each channel. That leaves these factors and "
-                "the bias, which come from the norm's weights and epsilon."
-            )
-        pair = self._pair(old.core, new.core)
-        return Fault(pair._replace(old=old.core.call, new=after.call), sentences)
+        reason = next(options.lone_training(old.norm or old.core, new.norm or new.core), None)
+        if reason or weights.have_one_kernel(old, new):
+            return self._fault(reason or folding_reason(old, new), (old, new))
+        return Fault(self._pair(old.core, new.core), [])
 
     def _of_other_kinds(self, old: Stage, new: Stage) -> Fault:
         pair = self._pair(old.core, new.core)
@@ -201,17 +265,8 @@ class Search:
         sentences = [f"Both sides have the same values in {what}, in another order."]
         if before.shape != after.shape:
             sentences[0] += f" Its shape was {list(before.shape)}, and is {list(after.shape)}."
-        sources = [
-            t
-            for side, end in ((self._old, before), (self._new, after))
-            for t in _viewed(side, end)[-1:]
-        ]
-        if len(after.shape) < len(sources[1].shape) and (order := _order_of(*sources)):
-            sentences.append(
-                f"The old side flattens a tensor of shape {list(sources[0].shape)}, and the new "
-                f"side one of {list(sources[1].shape)}. Put its axes in the order {order} first, "
-                f"as x.permute{order} does in torch."
-            )
+        if advice := self._flattening(before, after):
+            sentences.append(advice)
         is_input = not new and any(
             after.whole.digest == t.whole.digest for t in floats(self._new.model.inputs)
         )
@@ -223,6 +278,32 @@ class Search:
         new_call = new.call if new else pair.new.parent or pair.new
         pair = pair._replace(old=old_call, new=new_call, inputs=Gap())
         return Fault(pair, sentences, is_explained=True, is_in_input=is_input)
+
+    def _flattening(self, before: TensorRecord, after: TensorRecord) -> str | None:
+        """Advice for two flat tensors, if one has the channels of their source last."""
+        old, new = (
+            next((t for t in _viewed(side, flat) if len(t.shape) > max(len(flat.shape), 2)), None)
+            for side, flat in ((self._old, before), (self._new, after))
+        )
+        for source, flat, is_old_last in ((old, after, True), (new, before, False)):
+            if source is None:
+                continue
+            rank, other = len(source.shape), new if is_old_last else old
+            moved = tuple(source.shape[axis] for axis in channels_first(rank))
+            is_shown = other and other.shape == moved != source.shape
+            if is_shown or self._judge.agrees(flattened_first(source, flat)):
+                order = (0, *range(2, rank), 1) if is_old_last else channels_first(rank)
+                ends = ("last", "first") if is_old_last else ("first", "last")
+                step = {
+                    TORCH: f"x.permute{order}",
+                    KERAS: f"keras.layers.Permute({order[1:]})",
+                    ONNX: f"a Transpose with perm={list(order)}",
+                }.get(framework_of(self._new.model.record.framework), f"a transpose to {order}")
+                return (
+                    f"The old side flattens with the channels {ends[0]}, and the new side with "
+                    f"the channels {ends[1]}. Put {step} before the flattening."
+                )
+        return None
 
     def _first_unsettled(self, side: Side) -> RecordedCall | None:
         for call in side.unsettled(may_guess=True):
@@ -270,7 +351,8 @@ class Search:
 
     def _fault(self, reason: Reason, stages: tuple[Stage, Stage]) -> Fault:
         pair = self._pair(stages[0].core, stages[1].core)
-        pair = pair._replace(old=reason.old.call, new=reason.new.call, options=dict(reason.options))
+        gap = pair.outputs._replace(agreement=Agreement.DIFFERENT)
+        pair = Pair(reason.old.call, reason.new.call, Gap(), gap, dict(reason.options))
         return Fault(pair, reason.sentences, reason.weights, is_explained=True)
 
     def _pair(self, old: Layer, new: Layer) -> Pair:
@@ -279,13 +361,17 @@ class Search:
         ends = []
         for stage, other in ((before, after), (after, before)):
             end = stage.norm if stage.norm and not other.norm else stage.bias or stage.core
-            is_built_in = other.core.option("activation", "linear") != "linear"
+            is_built_in = other.core.has_activation
             ends.append((stage.activation if is_built_in and stage.activation else end).call)
         return Pair(before.core.call, after.core.call, Gap(), self._gap(*ends), {})
 
     def _gap(self, old: RecordedCall, new: RecordedCall) -> Gap:
         pairs = zip(floats(old.outputs)[:1], floats(new.outputs), strict=False)
         return next((self._judge.loose_gap(a, b, self._rounding) for a, b in pairs), APART)
+
+
+def _has_grown(given: Gap, made: Gap, layer: Layer) -> bool:
+    return made.error > max(16 * epsilon(layer.outputs[0].dtype), 4 * given.error)
 
 
 def _starts(side: Side) -> Iterator[tuple[Layer, set[str]]]:
@@ -375,11 +461,3 @@ def _viewed(side: Side, tensor: TensorRecord) -> list[TensorRecord]:
     if len(found) == 1 and (maker := side.maker.get(tensor.whole.digest)):
         found += [t for t in maker.outputs if t.whole.digest == tensor.whole.digest]
     return found
-
-
-def _order_of(old: TensorRecord, new: TensorRecord) -> tuple[int, ...] | None:
-    """The move of the channels that gives the new tensor the old one's shape, if just one does."""
-    last = len(new.shape) - 1
-    orders = {(0, *range(2, last + 1), 1), (0, last, *range(1, last))} if last > 1 else set()
-    fitting = [order for order in orders if tuple(new.shape[axis] for axis in order) == old.shape]
-    return fitting[0] if len(fitting) == 1 else None

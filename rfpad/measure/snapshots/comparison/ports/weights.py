@@ -1,6 +1,7 @@
 """Comparing two layers' weights, which each framework names and lays out in its own way."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ _ROLES = {
     "recurrent weight": "recurrent_kernel weight_hh_l0",
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
-_INITIAL = {"weight": 1, "bias": 0, "mean": 0, "variance": 1}
+INITIAL = {"weight": 1, "bias": 0, "mean": 0, "variance": 1}
 
 
 class Weight(NamedTuple):
@@ -119,37 +120,40 @@ def _reason(old: Weight, new: Weight, how: str) -> Reason:
 
 
 def _how(role: str, old: Weight, new: Weight, folded: bool) -> str:
+    if new.holds_only(value := INITIAL.get(role)) or new.holds_only(value := 0):
+        return f"was left out: it holds only {value}. Copy {old.name} into it."
+    copy = ""
+    if len(old.order) == len(new.order):
+        needed = tuple(old.order[axis] for axis in np.argsort(new.order))
+        is_moved = needed != tuple(sorted(needed))
+        copy = f"Copy {old.name} " + (
+            f"with its axes in the order {needed}." if is_moved else "as it is."
+        )
+        copy *= not folded
     if samples := _samples(old, new):
         before, after = samples
-        kernel = tuple(range(2, before.ndim))
-        swapped = before.transpose(0, 1, *kernel[::-1]) if kernel else before
-        back = np.argsort(new.order).tolist()
-        needed = tuple(old.order[axis] for axis in back) if len(back) == before.ndim else None
-        copy = f"Copy {old.name} with its axes in the order {needed}." if needed else ""
-        guesses = {
-            f"is transposed: its inputs and outputs are swapped. {copy}": before.swapaxes(0, 1)
-            if before.ndim > 1
-            else before,
-            f"is transposed: its spatial axes are swapped. {copy}": swapped,
-            "is flipped along its spatial axes. Copy it without reversing them.": np.flip(
-                before, kernel
-            ),
-            **{
-                f"is flipped along axis {new.order[axis]}. Copy it without reversing that axis.": (
-                    np.flip(before, axis)
-                )
-                for axis in range(min(before.ndim, len(new.order)))
-            },
-        }
-        for how, guess in guesses.items():
-            if _is_close(guess, after, _coarser(old, new), folded):
-                return how.strip()
-        if (old.is_turned or new.is_turned) and _has_equal_cells(old, new):
-            return f"was reshaped, where it has to be transposed. {copy}".strip()
-    if new.holds_only(value := _INITIAL.get(role)) or new.holds_only(value := 0):
-        return f"was left out: it holds only {value}. Copy {old.name} into it."
+        for how, undo in _slips(before.ndim, new.order):
+            # The factors of a folded norm may be on either side.
+            for pair in ((undo(before), after), (before, undo(after))):
+                if _is_close(*pair, _coarser(old, new), folded):
+                    return f"{how}. {copy}".strip()
+    if (old.is_turned or new.is_turned) and _has_equal_cells(old, new):
+        return f"was reshaped, where it has to be transposed. {copy}".strip()
     scaled = ", even allowing for the batch norm that is folded into one of them" * folded
     return f"holds other values than {old.name} of the old side{scaled}."
+
+
+def _slips(rank: int, order: Order) -> Iterator[tuple[str, Callable[[Array], Array]]]:
+    """The usual mistakes in copying a weight. Each undoes itself."""
+    kernel = tuple(range(2, rank))
+    if rank > 1:
+        yield "is transposed: its inputs and outputs are swapped", lambda w: w.swapaxes(0, 1)
+    if kernel:
+        swapped = (0, 1, *kernel[::-1])
+        yield "is transposed: its spatial axes are swapped", lambda w: w.transpose(swapped)
+        yield "is flipped along its spatial axes", lambda w: np.flip(w, kernel)
+    for axis, own in zip(range(rank), order, strict=False):
+        yield f"is flipped along axis {own}", functools.partial(np.flip, axis=axis)
 
 
 def _agree(old: Weight, new: Weight, *, is_folded: bool) -> bool | None:
@@ -206,6 +210,8 @@ def _role(layer: Layer, path: str) -> tuple[str | None, str]:
             return None, name
         if layer.family == "linear" and formal == "B":
             return "weight", name
+        if layer.family == layer.kind:  # such as a `Mul`, whose `B` is no bias
+            return None, name
         return "bias" if layer.family == "bias" else _ROLE_OF.get(formal), name
     if layer.framework == KERAS:
         own = own.partition(":")[2]
