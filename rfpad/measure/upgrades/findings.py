@@ -68,7 +68,8 @@ def describe(change: Change) -> Finding:
             names = {value.name for value in telling} - {"self", "return"}
             shown = brief_diff(*functions, keywords or names)
         if is_inner:
-            details.append(f"The change starts in {function}.")
+            is_guess = functions != innermost.functions or any(s.is_guess for s in location.path)
+            details.append(f"The change {'probably ' * is_guess}starts in {function}.")
         if shown:
             details.append("That function has changed:" if is_inner else "Its code has changed:")
         elif not details[is_inner:] and not keywords:

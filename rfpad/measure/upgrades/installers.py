@@ -177,7 +177,7 @@ def _arguments(requirements: Sequence[str]) -> list[str]:
 
 def requirement_lines(requirements: Sequence[str]) -> list[str]:
     """The requirements, with each `-r FILE` replaced by that file's lines."""
-    lines = []
+    lines: list[str] = []
     for requirement in requirements:
         option, *files = _arguments([requirement])
         if option in ("-r", "--requirement") and files and os.path.isfile(files[0]):

@@ -220,7 +220,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     for table in _TORCH_TABLES:
         if isinstance(own.get(table), dict):
             own |= own.pop(table)
-    constants, fields = _class_members(type(value))
+    kind: type = type(value)
+    constants, fields = _class_members(kind)
     for name, field in fields.items():
         try:
             own[name] = field.__get__(value)

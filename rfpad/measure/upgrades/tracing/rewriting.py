@@ -14,11 +14,23 @@ TRACER = "_rfpad_tracer_"
 """The name under which rewritten code finds the tracer, among the built-in names."""
 
 _COMPILING_DECORATOR = re.compile(r"jit|compile|vectorize|script|function|cfunc|kernel")
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Mod: "mod"},
-    **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.BitOr: "or"},
-    **{ast.BitAnd: "and", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le"},
-    **{ast.Gt: "gt", ast.GtE: "ge"},
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.MatMult: "matmul",
+    ast.Mod: "mod",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Pow: "pow",
+    ast.BitOr: "or",
+    ast.BitAnd: "and",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 
 
