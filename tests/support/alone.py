@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from rfpad.torch.ragged.errors import UnjoinableError
 from rfpad.torch.ragged.values.padding import LAYOUTS, from_user
 from tests.support.engines import DeclinedError, eager
 from tests.survey.comparison import are_lengths, tensors
@@ -86,6 +87,7 @@ def _stock_results(function, x, arguments, shared):
     inputs = [scale * (noise + 0.5) for scale in (3, -1, 0)]
     inputs = [full > 0 if x.dtype == torch.bool else full.to(x.dtype) for full in inputs]
     try:
+        call(inputs[0], slice(2))  # A function that broadcasts its rows may need just so many.
         columns = zip(outcome(inputs[0]), outcome(inputs[1]), call(inputs[2]), strict=True)
         return [a if a and a == b and a.shape == flat.shape else None for a, b, flat in columns]
     except Exception:
@@ -223,8 +225,14 @@ def compare_with_alone(
     n, own = [[row.shape[axis] for axis in axes] for row in rows], x.clone()
     model = _Model(lambda x, **arguments: dict(enumerate(forward(x, **arguments)))).eval()
     model.layers = function if isinstance(function, torch.nn.Module) else None
-    ran = run_settled(engine, model, own, n, axes, side, given, shared, **options)
     known = [stock for stock in stocks if stock or engine is eager]
+    try:
+        ran = run_settled(engine, model, own, n, axes, side, given, shared, **options)
+    except UnjoinableError as error:
+        once = [i for i, stock in enumerate(known) if stock and stock.axis is None]
+        if all(row[i].equal(expected[0][i]) for row in expected for i in once):
+            raise
+        raise DeclinedError("a value of each sequence could be taken for a loss") from error
     columns = zip(ran.results, ran.lengths, known, zip(*expected, strict=True), strict=True)
     found = [
         _rows_by_stock(y, lengths, stock, alone, side) if stock else _rows_by_layout(y, alone)

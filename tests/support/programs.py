@@ -141,7 +141,7 @@ class Program(NamedTuple):
         """Run the lines, which may branch, and return a random number for each row."""
         self(x.clone(), **arguments)
         drawn = eval(self.draw, {"x": x, "torch": torch, "np": np, "random": python_random})
-        return x.flatten(1)[:, 0].isnan().double() + drawn
+        return x.flatten(1)[:, 0].isnan().double() * 0 + drawn
 
     def __call__(self, x, **arguments):
         names = {"v": [x], "w": self.weight, "math": math, "torch": torch, **_SPACES}

@@ -93,6 +93,10 @@ def _search(splitter: Splitter, sampler: Sampler) -> Sequence[Reading] | None:
         if best is not None and rival is None:
             continue
         if (outcome := sampler.outcome(splitter.alone(row, readings, lengths))) is None:
+            is_shown = best is None and not any(reading.cost for reading in readings)
+            is_shown = is_shown and any(reading.crops for reading in readings[1:])
+            if is_shown and sampler.outcome(splitter.alone(row, readings)) is not None:
+                return readings  # Only the length that was made up for the trial has failed.
             continue
         if rival is None:
             best, expected = readings, outcome

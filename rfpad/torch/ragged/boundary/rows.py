@@ -124,7 +124,7 @@ class _Search:
             pairs = zip(_shapes(by_row_outcome), _shapes(shared_outcome), strict=False)
             if any((one[:1], whole[:1]) == ((1,), (self._count,)) for one, whole in pairs):
                 return rival is not None  # shared, it would only broadcast the one sequence
-        elif self._has_own_axis(by_row_outcome, shared_outcome):
+        elif self._has_own_axis(by_row, by_row_outcome, shared_outcome):
             return rival is None
         is_cut_short = row is None and _shapes(outcome) != _shapes(other)
         if is_cut_short or self._goes_by_row(leaf, by_row, row):
@@ -133,11 +133,14 @@ class _Search:
             raise _doubt(name, value)
         return rival is None
 
-    def _has_own_axis(self, by_row: Any, shared: Any) -> bool:
+    def _has_own_axis(self, axes: Sequence[Axis], by_row: Any, shared: Any) -> bool:
         """Whether a result has one axis for the rows and another for the argument's items."""
-        for split, whole in zip(_shapes(by_row), _shapes(shared), strict=False):
+        alone = _shapes(self._try(axes, [self._longest]))
+        for place, (split, whole) in enumerate(zip(_shapes(by_row), _shapes(shared), strict=False)):
             pairs = list(zip(split, whole, strict=False))
-            if (self._copies, self._count) in pairs and (self._copies, self._copies) in pairs:
+            growth = zip(alone[place] if place < len(alone) else (), split, strict=False)
+            sizes = [many for one, many in growth if many > one] if alone else [self._copies]
+            if (self._copies, self._count) in pairs and any((n, n) in pairs for n in sizes):
                 return True
         return False
 

@@ -48,7 +48,8 @@ def run_per_sequence(op: Op) -> Any:
             results[row] = run(row)
     first = next(iter(results))
     tensors = trees.tensors_in(results[first])
-    doubled = _probe(op, min(set(results) - empty, default=first)) if tensors else None
+    telling = (row for row in results if row not in empty and _has_cells(results[row]))
+    doubled = _probe(op, next(telling, first)) if tensors else None
     padded = _padded_sizes(op) if tensors else None
     places = iter(range(len(tensors)))
 
@@ -67,6 +68,10 @@ def run_per_sequence(op: Op) -> Any:
         return trees.zip_leaves(join, list(results.values()))
     except trees.StructureError as error:
         op.batch.diverge(f"the results of {name_of(op.func)}() cannot be joined: {error}")
+
+
+def _has_cells(result: Any) -> bool:
+    return any(tensor.numel() for tensor in trees.tensors_in(result))
 
 
 def empty_rows(values: Sequence[Sequences], count: int) -> set[int]:
@@ -149,7 +154,7 @@ def _trial(op: Op, change: Any) -> list[torch.Size] | None:
 def _padded_sizes(op: Op) -> list[torch.Size] | None:
     """Where no sequence fills the batch, only the op can tell what size its padded result has."""
     axes = [each for value in op.followed for each in value.extents if isinstance(each, Ragged)]
-    is_filled = all(max(each.lengths) == each.size for each in axes)
+    is_filled = any(all(axis.lengths[row] == axis.size for axis in axes) for row in range(op.count))
     if is_filled and all(each.padded in (None, *each.values) for each in op.sizes):
         return None
 

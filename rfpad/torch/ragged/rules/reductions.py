@@ -153,6 +153,8 @@ def spread(op: Op) -> Any:
     dim, unbiased, keep, correction = op.parse(
         dim=None, unbiased=None, keepdim=False, correction=None
     )
+    if op.x.dtype == torch.complex32:
+        decline()  # torch cannot sum it
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = int(unbiased is None or unbiased) if correction is None else constant(correction)
