@@ -135,12 +135,15 @@ class _Search:
 
     def _has_own_axis(self, axes: Sequence[Axis], by_row: Any, shared: Any) -> bool:
         """Whether a result has one axis for the rows and another for the argument's items."""
-        alone = _shapes(self._try(axes, [self._longest]))
-        for place, (split, whole) in enumerate(zip(_shapes(by_row), _shapes(shared), strict=False)):
-            pairs = list(zip(split, whole, strict=False))
-            growth = zip(alone[place] if place < len(alone) else (), split, strict=False)
-            sizes = [many for one, many in growth if many > one] if alone else [self._copies]
-            if (self._copies, self._count) in pairs and any((n, n) in pairs for n in sizes):
+        splits, wholes = _shapes(by_row), _shapes(shared)
+        # If the model fails on one row, any axis of the trial's batch size may hold the rows.
+        alone = _shapes(self._try(axes, [self._longest])) or [
+            tuple(1 if size == self._copies else size for size in split) for split in splits
+        ]
+        for shapes in zip(alone, splits, wholes, strict=False):
+            sizes = list(zip(*shapes, strict=False))
+            has_rows = any(one < split == whole for one, split, whole in sizes)
+            if has_rows and any(size[1:] == (self._copies, self._count) for size in sizes):
                 return True
         return False
 
