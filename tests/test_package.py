@@ -43,7 +43,8 @@ def test_the_backends_are_twins_name_for_name():
         {path.name for path in (ROOT / "backends" / name).glob("*.py")}
         for name in ("rfpad_torch", "rfpad_tensorflow")
     )
-    assert torch - {"internals.py"} == tensorflow - {"internals.py"}
+    about_private_names = {"internals.py", "releases.py"}
+    assert torch - about_private_names == tensorflow - about_private_names
 
 
 def test_no_released_name_is_withdrawn():

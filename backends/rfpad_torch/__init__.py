@@ -32,7 +32,6 @@ from rfpad_torch.modes import (
     graph_escape,
     is_checked_on_device,
     is_compiling,
-    is_recomputing,
     is_tracing,
 )
 from rfpad_torch.pools import global_max, max_pool, native_mean_pool, sum_pool
@@ -60,7 +59,6 @@ __all__ = [
     "host_ops",
     "is_checked_on_device",
     "is_compiling",
-    "is_recomputing",
     "is_tracing",
     "lowest",
     "max_pool",

@@ -182,6 +182,6 @@ class _Probe:
 
 def _is_in_backward_pass() -> bool:
     """Activation checkpointing repeats calls there, without their outer modules on the stack."""
-    import rfpad_torch
+    from rfpad_torch.modes import is_recomputing
 
-    return rfpad_torch.is_recomputing()
+    return is_recomputing()
