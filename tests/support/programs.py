@@ -175,6 +175,8 @@ def _spelt(template, random, count):
 def _results_alone(program, is_finite, largest):
     """How many tensors the program makes, or 0 unless all sequences give results of one kind."""
     state, kinds = torch.get_rng_state(), set()
+    if re.search(r"%=? v|mod|remainder|frac", " ".join(program.lines)):
+        largest = min(largest, 1e6)
     for place, row in enumerate(program.rows):
         own = {name: argument.rows[place] for name, argument in program.used_arguments.items()}
         try:

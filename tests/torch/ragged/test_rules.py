@@ -174,6 +174,7 @@ def test_labels_are_not_split_by_row_because_their_number_is_the_batch_size():
     [
         lambda x: x.nansum(torch.tensor(2)),
         lambda x: x.argmax(torch.tensor(2)),
+        lambda x: x[:, None].count_nonzero(1, -1),
         lambda x: x.subtract(3, torch.tensor(x.shape[2] % 3)),
     ],
 )

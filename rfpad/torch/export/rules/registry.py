@@ -15,6 +15,8 @@ REWRITES: Table = {}
 """`rewrite(*arguments)` spells an op with other ops, in ordinary torch code."""
 EXAMPLES: Table = {}
 """Stands in for an op on meta tensors, where the op itself rejects a single input."""
+UNKNOWN_NAMES: list[str] = []
+"""The names that this release of torch lacks. A test finds typos by them."""
 POINTWISE = "every op that torch tags as pointwise"
 
 
@@ -32,6 +34,7 @@ def _registrar(table: Table) -> Callable[[str], Callable[[F], F]]:
     def register(names: str) -> Callable[[F], F]:
         def add(function: F) -> F:
             table.update(dict.fromkeys(ops(names), function))
+            UNKNOWN_NAMES.extend(name for name in names.split() if not ops(name))
             return function
 
         return add

@@ -33,19 +33,27 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Any, Rule] = {}
+UNKNOWN_NAMES: list[str] = []
+"""The names that this release of torch lacks. A test finds typos by them."""
 
 
 def functions(names: str) -> Iterator[tuple[str, Any]]:
     """`"relu"` names the method and both functions, `"F.relu"` one. `#` stands for 1, 2 and 3."""
-    for spelt in names.split():
-        for each in dict.fromkeys(spelt.replace("#", rank) for rank in "123"):
-            prefix, _, name = each.rpartition(".")
-            for space in [prefix] if prefix else ["T", "torch", "F"]:
-                found: Any = getattr(_NAMESPACES[space], name, None)
-                if callable(found):
-                    yield name, found
-                elif space == "T" and hasattr(found, "__get__"):
-                    yield name, found.__get__  # a property
+    for pattern in names.split():
+        for spelt in dict.fromkeys(pattern.replace("#", rank) for rank in "123"):
+            prefix, _, name = spelt.rpartition(".")
+            spaces = [prefix] if prefix else ["T", "torch", "F"]
+            found = [func for space in spaces if (func := _function(space, name)) is not None]
+            if not found:
+                UNKNOWN_NAMES.append(spelt)
+            yield from ((name, func) for func in found)
+
+
+def _function(space: str, name: str) -> Any:
+    found: Any = getattr(_NAMESPACES[space], name, None)
+    if callable(found):
+        return found
+    return getattr(found, "__get__", None) if space == "T" else None  # a property
 
 
 def rule(

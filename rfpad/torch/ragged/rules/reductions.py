@@ -113,6 +113,8 @@ def with_neutral_padding(op: Op) -> Any:
         return elementwise(op) if op.name in ("max", "min") else decline()
     dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
     name, options = op.name, {} if dtype is None else {"dtype": dtype}
+    if type(keep) is not bool:
+        decline()  # count_nonzero(0, 1) takes two axes
     if name == "logsumexp" and not op.x.dtype.is_floating_point:
         decline()  # no value of its type adds nothing to the sum
     if name.startswith("arg") and dim is None and len(op.x.extents) != 1:

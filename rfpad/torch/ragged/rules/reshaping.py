@@ -134,7 +134,10 @@ def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Any:
     shape = [1 if i in free else extent_from(each) for i, each in enumerate(wanted)]
     total, known = cell_counts(x.extents, op.count), cell_counts(shape, op.count)
     if len(free) == 1:
-        shape[free[0]] = _remaining(x.extents, shape, total, known)
+        shape[free[0]] = extent = _remaining(x.extents, shape, total, known)
+        if type(extent) is int and ragged_axes(shape):
+            is_short = math.prod(sizes_of(shape)) < math.prod(sizes_of(x.extents))
+            op.batch.has_answered_unpadded |= is_short
     if len(free) > 1 or cell_counts(shape, op.count) != total:
         decline()
     spelt = batch_axis_among(wanted)
