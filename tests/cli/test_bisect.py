@@ -112,9 +112,11 @@ def test_words_that_differ_between_two_old_runs_are_skipped_and_listed(bisect):
 
 
 def test_a_result_in_a_file_counts_unless_it_is_ignored(bisect):
-    code = "open('out.txt', 'w').write(str(now.gain)); print('done', now)"
+    code = "open('out.txt', 'w').write(str(now.gain)); print('at', now)"
     assert bisect(code).json["flags"][0]["module"] == "line 1 of the file out.txt"
-    assert bisect(code, "--ignore", "*.txt", "--ignore", "mytk:.*").status == 0
+    options = "--ignore", "*.txt", "--ignore", "mytk:.*"
+    assert "nothing to compare" in bisect(code, *options).json["doubts"][0]
+    assert bisect(f"{code}; print('done')", *options).status == 0
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
