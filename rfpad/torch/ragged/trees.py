@@ -26,6 +26,7 @@ _ATOMS = (
     torch.device,
     logging.Logger,
 )
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
@@ -46,15 +47,15 @@ def collect_arguments(values: Any, tensors: list[Any], symbols: list[Any]) -> No
     """Add the tensors and the symbolic numbers in the arguments of a torch function."""
     for value in values:
         kind = type(value)
-        if kind is int or value is None:
+        if kind in _PLAIN:
             continue
         if issubclass(kind, Tensor):
             tensors.append(value)
-        elif issubclass(kind, list | tuple):
+        elif issubclass(kind, (list, tuple)):
             collect_arguments(value, tensors, symbols)
         elif kind is slice:
             collect_arguments((value.start, value.stop, value.step), tensors, symbols)
-        elif issubclass(kind, torch.SymInt | torch.SymFloat):
+        elif issubclass(kind, (torch.SymInt, torch.SymFloat)):
             symbols.append(value)
 
 

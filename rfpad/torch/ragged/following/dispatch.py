@@ -1,5 +1,6 @@
 """Sends each torch function to its rule, or to the loop over sequences."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -63,12 +64,14 @@ def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     batch = None
     for each in (*tensors, *sizes):
         if type(each) is Sequences or type(each) in SIZE_TYPES:
+            if each.batch is batch:
+                continue
             if not is_followed(each.batch):
                 if running is not None:
                     running.diverge("it uses a tensor or a size that an earlier call has left")
                 args, kwargs = trees.map_arguments(plain, (args, kwargs))
                 return dispatch(func, args, kwargs)
-            if batch not in (None, each.batch):
+            if batch is not None:
                 raise LengthsError("tensors of two calls that are running at once were combined.")
             batch = each.batch
     targets = writes.targets_of(func, args, kwargs)
@@ -139,18 +142,41 @@ def _run_plain(
 def _run_as_stock(op: Op) -> Any:
     """Also keep track of what makes the call look like the stock model's."""
     batch, func, args = op.batch, op.func, op.args
-    if draws.is_draw(func) or draws.is_dropout(func):
+    is_random, is_factory = _nature(func)
+    if is_random:
         has_rows = any(value.batch_axis is not None for value in op.followed)
         if not has_rows and all(size.together is None for size in op.sizes):
             op.draws_once = not batch.size_was_read
             if not draws.is_dropout(func):
                 draws.note_draw(for_each_row=True)
+    if not is_factory and _has_only_features(op.tensors):  # as most ops have
+        result = _run_followed(op)
+        for value in (result,) if type(result) is Sequences else _results(op, result):
+            value.role = Role.FEATURES
+        return result
     operands = [(tensor, _role_of(tensor)) for tensor in op.tensors]
     result = _run_followed(op)
     for value in (result,) if type(result) is Sequences else _results(op, result):
         if not any(value is tensor for tensor, _ in operands):
             value.role = role_after(op.name or name_of(func), args, operands, value)
     return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _nature(func: Any) -> tuple[bool, bool]:
+    """Whether a function draws random numbers, and whether its result has a role of its own."""
+    name = name_of(func)
+    is_factory = name.startswith("new_") or name.endswith("_like") or name == "pad_packed_sequence"
+    return draws.is_draw(func) or draws.is_dropout(func), is_factory
+
+
+def _has_only_features(tensors: list[Any]) -> bool:
+    """Whether the first tensor has been through a layer, and the others have too or are weights."""
+    for tensor in tensors:
+        has_role = type(tensor) is Sequences
+        if tensor.role is not Role.FEATURES if has_role else tensor.dtype is torch.bool:
+            return False
+    return bool(tensors) and type(tensors[0]) is Sequences
 
 
 def _role_of(tensor: Tensor) -> Role:
@@ -192,20 +218,23 @@ def _run_followed(op: Op) -> Any:
 
 
 def _results(op: Op, result: Any) -> list[Sequences]:
-    found = result if isinstance(result, tuple | list) else [result]
-    return [
-        each
-        for each in found
-        if type(each) is Sequences and not any(each is operand for operand in op.followed)
-    ]
+    if type(result) is Sequences:
+        return [] if id(result) in map(id, op.followed) else [result]
+    items = result if isinstance(result, (tuple, list)) else ()
+    return [item for item in items if type(item) is Sequences and _results(op, item)]
 
 
 def _record(op: Op, rule: Rule, result: Any) -> None:
-    results = _results(op, result)
-    combining.record(op, results, rule.is_cellwise)
+    results, is_cellwise = _results(op, result), rule.is_cellwise
+    is_combined = op.mixes_rows or op.combine is not None
+    for operand in op.followed:
+        is_cellwise = is_cellwise and operand.is_cellwise
+        is_combined = is_combined or operand.combine is not None
+    if is_combined:
+        combining.record(op, results, rule.is_cellwise)
     for value in results:
         if rule.is_cellwise and op.followed:
-            value.is_cellwise = all(each.is_cellwise for each in op.followed)
+            value.is_cellwise = is_cellwise
         if rule.aliasing != "never" and op.is_view:
             _share_memory(op, value, is_certain=rule.aliasing == "always")
 

@@ -11,7 +11,7 @@ from rfpad.torch.ragged.errors import NoBatchedFormError
 from rfpad.torch.ragged.following import strategy
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
-from rfpad.torch.ragged.values.shapes import BatchAxis, Shape, shape_alone, sizes_of
+from rfpad.torch.ragged.values.shapes import BatchAxis, Shape, padded_sizes, shape_alone
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, Size
 from rfpad.torch.ragged.values.storage import Apart, Packed, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -69,17 +69,16 @@ class Op:
 
     def parse(self, **defaults: Any) -> list[Any]:
         """The arguments after the first, in this order. The rule declines any other argument."""
-        given = dict(zip(defaults, self.args[1:], strict=False))
         if len(self.args) - 1 > len(defaults):
             decline()
+        defaults.update(zip(defaults, self.args[1:], strict=False))
         for name, value in self.kwargs.items():
-            name = _NUMPY_NAMES.get(name, name)
-            if name in defaults:
-                given[name] = value
+            if name in defaults or (name := _NUMPY_NAMES.get(name, name)) in defaults:
+                defaults[name] = value
             elif (name != "input" or self.args) and value is not None:
                 decline()
-        values = [given.get(name, default) for name, default in defaults.items()]
-        return decline() if any(each is REQUIRED for each in values) else values
+        values = [*defaults.values()]
+        return decline() if id(REQUIRED) in map(id, values) else values
 
     def numbers(self, name: str, start: int = 1) -> list[Any]:
         """An argument that is one sequence, or is spread over the last positions."""
@@ -89,6 +88,9 @@ class Op:
 
     def require_constant(self, *arguments: Any) -> None:
         """Decline unless these arguments are the same for all sequences."""
+        followed = self.followed
+        if not self.sizes and len(followed) == 1 and self.args and self.args[0] is followed[0]:
+            return  # only the first argument differs between them
         tensors: list[Any] = []
         sizes: list[Any] = []
         trees.collect_arguments(arguments, tensors, sizes)
@@ -153,7 +155,7 @@ class Op:
             columns = zip(*results, strict=True)
             return type(results[0])([self.wrap(Apart(each), shape, batch_axis) for each in columns])
         result = compute()
-        if isinstance(result, Tensor | Padded | Packed):
+        if isinstance(result, (Tensor, Padded, Packed)):
             return self.wrap(result, shape, batch_axis)
         return type(result)([self.wrap(each, shape, batch_axis) for each in result])
 
@@ -162,7 +164,7 @@ class Op:
         held = Padded(held) if isinstance(held, Tensor) else held
         if type(held) is Padded:
             found = held.tensor.shape
-            if list(found[1:]) != sizes_of(shape) or found[0] not in (1, self.count):
+            if found[1:] != padded_sizes(shape) or found[0] not in (1, self.count):
                 decline()
         elif type(held) is Apart and any(
             list(each.shape) != shape_alone(shape, row) for row, each in enumerate(held.tensors)

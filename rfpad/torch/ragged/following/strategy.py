@@ -1,5 +1,6 @@
 """Chooses how to run an op that has a rule. The choice follows from shapes, never from timings."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import torch
 
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.shapes import Ragged, Shape, cell_counts, has_padding, sizes_of
-from rfpad.torch.ragged.values.storage import Apart, Packed, Padded
+from rfpad.torch.ragged.values.storage import Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 
 # Rough costs on one CPU core, counted in multiplications of a large matrix product.
@@ -28,6 +29,7 @@ def may_skip_padding(batch: SequenceBatch, x: Sequences) -> bool:
     return x.device.type == "cpu" and not batch.keeps_padding
 
 
+@functools.lru_cache(maxsize=256)
 def filled_share(shape: Shape) -> float:
     """The share of the padded batch's cells that are real."""
     axes = [each for each in shape if isinstance(each, Ragged)]
@@ -43,9 +45,7 @@ def loop_is_faster(
         is_loose = type(each.held) is not Padded
         if is_loose and math.prod(sizes_of(each.extents)) >= LARGE_ROW and has_padding(shape):
             return may_skip_padding(batch, each) and _has_no_empty_row(shape)
-    if not work or (work < math.inf and not has_padding(shape)):
-        return False
-    if not operands or not may_skip_padding(batch, operands[0]):
+    if work <= batch.count * CALL or not operands or not may_skip_padding(batch, operands[0]):
         return False
     if work == math.inf:
         return _has_no_empty_row(shape)
@@ -60,19 +60,20 @@ def masking_is_faster(batch: SequenceBatch, x: Sequences, work: float) -> bool:
 
 def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:
     """Whether to gather the real cells before a linear layer with this many outputs."""
-    if not has_padding(x.extents) or batch.keeps_padding:
+    is_loose = type(x.held) is not Padded
+    if not (is_loose or may_skip_padding(batch, x)) or batch.keeps_padding:
         return False
-    if type(x.held) in (Packed, Apart):
-        return True
+    if is_loose or not has_padding(x.extents):
+        return has_padding(x.extents)
     cells = batch.count * math.prod(sizes_of(x.extents))
     saved = cells * outputs * (1 - filled_share(x.extents))
-    return may_skip_padding(batch, x) and saved > CALL + 2 * COPY * cells
+    return saved > CALL + 2 * COPY * cells
 
 
 def rows_are_short(batch: SequenceBatch, x: Sequences, spatial: range) -> bool:
     """Whether a layer would spend a loop's time on reading its weights again and again."""
     shape = x.extents[spatial[0] :]
-    if not has_padding(shape) or not may_skip_padding(batch, x):
+    if not may_skip_padding(batch, x) or not has_padding(shape):
         return False
     return sum(cell_counts(shape, batch.count)) < SHORT_ROW * batch.count
 

@@ -85,6 +85,17 @@ def shared_batch_axis(op: Op, places: Iterable[BatchAxis | None]) -> BatchAxis |
     return next(iter(held or found), None)
 
 
+def are_alike(operands: Sequence[Any]) -> bool:
+    """Whether all are followed, and have one shape and one batch axis."""
+    first = operands[0]
+    for x in operands:  # a generator would take longer than the op
+        if type(x) is not Sequences or x.extents != first.extents:
+            return False
+        if x.batch_axis != first.batch_axis:
+            return False
+    return True
+
+
 def broadcast(
     op: Op, operands: Sequence[Tensor], ignored: Sequence[int] = ()
 ) -> tuple[list[Tensor], Shape, BatchAxis | None]:
@@ -93,6 +104,10 @@ def broadcast(
     The `ignored` axes are counted from the end, and have size 1 in the result.
     """
     operands = list(operands)
+    if are_alike(operands):
+        first: Any = operands[0]
+        own = enumerate(first.extents, -len(first.extents))
+        return operands, tuple([1 if a in ignored else e for a, e in own]), first.batch_axis
     rank = max(len(extents_of(each)) for each in operands)
     followed = [each for each in operands if type(each) is Sequences]
     widest = sorted(followed, key=lambda x: -len(x.extents))
@@ -187,6 +202,8 @@ def features(op: Op, x: Sequences, axis: int) -> int:
     """The size of an axis that a layer takes for its channels or features."""
     extent = x.extents[axis]
     note_layer(op, x, axis)
+    if type(extent) is int:
+        return extent
     lengths = set(lengths_along(extent, op.count))
     return size_of(extent) if lengths == {size_of(extent)} else decline()
 
@@ -225,6 +242,11 @@ def per_row(value: Any, count: int) -> NDArray[Any]:
     """A number or a `Size`, as a column with a row for each sequence."""
     values = value.values if type(value) in SIZE_TYPES else (value,) * count
     return np.array(values)[:, None]
+
+
+def hashable(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Arguments as the key of a cache."""
+    return tuple([tuple(value) if type(value) is list else value for value in values])
 
 
 def constants(values: Any) -> Any:

@@ -12,6 +12,7 @@ from rfpad.torch.ragged.following.op import REQUIRED, Op, constant, decline, fol
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
+    are_alike,
     broadcast,
     cleaned,
     extents_of,
@@ -74,17 +75,18 @@ _PROMOTES = {
 def elementwise(op: Op) -> Any:
     if op.name == "where" and len(op.args) + len(op.kwargs) == 1:
         return op.x.nonzero(as_tuple=True)
-    op.is_arithmetic, op.mixes_rows = True, any(each.together is not None for each in op.sizes)
+    op.is_arithmetic = True
+    op.mixes_rows = bool(op.sizes) and any(size.together is not None for size in op.sizes)
     if not op.tensors:
         return follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
     if op.args and type(op.args[0]) in (int, float) and not all(s.is_uniform for s in op.sizes):
         decline()
     if len(op.args) > 2 and op.name in ("add", "sub", "subtract"):
         decline()  # the old form add(alpha, other), which needs alpha to stay a number
-    if op.name in _TAKES_NUMBERS and any(value is not op.x for value in op.followed):
+    if op.name in _TAKES_NUMBERS and op.followed and {*map(id, op.followed)} != {id(op.x)}:
         decline()
-    if len(op.args) > 2 and op.name in ("add", "sub", "subtract"):
-        decline()  # an old signature, with the factor before the operand
+    if not op.sizes and are_alike(op.tensors) and (y := _on_alike(op)) is not None:
+        return y
     if len(op.tensors) == 1:
         operands, shape = op.tensors, extents_of(op.tensors[0])
         where = op.followed[0].batch_axis if op.followed else None
@@ -94,6 +96,26 @@ def elementwise(op: Op) -> Any:
     if not varies and (packed := _on_packed(op, shape)) is not None:
         return op.wrap(packed, shape, where)
     return op.give(shape, where, lambda: _on_padded(op, operands, shape, varies))
+
+
+def _stays_finite(op: Op) -> bool:
+    return op.name in _STAYS_FINITE or (
+        op.name in _DIVIDES and len(op.args) == 2 and type(op.args[1]) in (int, float)
+    )
+
+
+def _on_alike(op: Op) -> Sequences | None:
+    """The commonest case: one or two padded operands that need no lining up and no cleaning."""
+    x, args, count = op.followed[0], op.args, len(op.followed)
+    if not x.extents or not args or args[0] is not x or not _stays_finite(op):
+        return None
+    if count > 1 and (len(args) != 2 or count > 2 or args[1] is not op.followed[1]):
+        return None
+    held = [*map(Sequences.current, op.followed)]
+    if type(held[0]) is not Padded or type(held[-1]) is not Padded:
+        return None
+    y = op.func(held[0].tensor, *(args[1:] if count == 1 else [held[1].tensor]), **op.kwargs)
+    return op.wrap(y, x.extents, x.batch_axis)
 
 
 def _on_packed(op: Op, shape: Shape) -> Packed | None:
@@ -121,11 +143,8 @@ def _on_packed(op: Op, shape: Shape) -> Packed | None:
 
 
 def _on_padded(op: Op, operands: list[Tensor], shape: Shape, varies: bool) -> Tensor:
-    is_safe = op.name in _STAYS_FINITE or (
-        op.name in _DIVIDES and len(op.args) == 2 and type(op.args[1]) in (int, float)
-    )
     device = (op.followed or operands)[0].device
-    real = None if is_safe else real_cells(shape, device)
+    real = None if _stays_finite(op) else real_cells(shape, device)
     common = _common_dtype(op, shape) if varies or _has_scalars(op) else None
     # A Python number is exact in a product with half floats, so a `Size` must be too.
     is_widened = varies and common in (torch.float16, torch.bfloat16)

@@ -40,6 +40,8 @@ class NormArguments(NamedTuple):
 
     @classmethod
     def of(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> "NormArguments":
+        if func is functional.batch_norm and "input" not in kwargs:
+            return cls(*args[1:], **kwargs)
         order = list(cls._fields)
         if func in (torch.batch_norm, torch.instance_norm):
             order[:4] = [*order[2:4], *order[:2]]
@@ -101,10 +103,10 @@ def _give(op: Op, x: Sequences, compute: Any) -> Any:
 def batch_norm(op: Op) -> Any:
     x, given = op.x, NormArguments.of(op.func, op.args, op.kwargs)
     features(op, x, 1)
-    if any(type(each) is Sequences for each in given):
+    if Sequences in map(type, given):
         op.batch.diverge("it gives a batch norm weights that differ between the sequences")
     if not given.training:
-        return _give(op, x, lambda whole, real: functional.batch_norm(whole, *given))
+        return op.give(x.extents, x.batch_axis, lambda: _with_stored_statistics(x, given))
     for each in given.statistics:
         op.batch.journal.save_tensor(each)
     count = sum(cell_counts(replaced(x.extents, 1), op.count))
@@ -114,6 +116,11 @@ def batch_norm(op: Op) -> Any:
     whole, real = _as_one_batch(x)
     y = functional.batch_norm(whole, *given) if real is None else _masked(whole, real, count, given)
     return op.wrap(y.unflatten(0, (op.count, -1)), x.extents, x.batch_axis)
+
+
+def _with_stored_statistics(x: Sequences, given: NormArguments) -> Tensor:
+    padded = x.padded()
+    return functional.batch_norm(padded.flatten(0, 1), *given).view(padded.shape)
 
 
 def _masked(x: Tensor, real: Tensor, count: int, given: NormArguments) -> Tensor:
@@ -195,7 +202,7 @@ def layer_norm(op: Op) -> Any:
     if not op.sizes:
         note_layer(op, x, -1)
     if not has_padding(x.extents[axes[0] :]):
-        constants(shape)
+        constants(shape if op.sizes else ())
         tensor, _, kind = along(x, axes) if type(x.current()) is Packed else (x, 0, Padded)
         if kind is Packed:
             return op.wrap(Packed(op.run_on(tensor)), x.extents, x.batch_axis)

@@ -136,7 +136,7 @@ def with_split_state(
     A model keeps such a state between calls. `split` gets each of its tensors, with the batch axis
     and the number of rows in the layer's input.
     """
-    if not isinstance(module, nn.RNNBase | nn.RNNCellBase) or not args:
+    if not isinstance(module, (nn.RNNBase, nn.RNNCellBase)) or not args:
         return args, kwargs
     x, is_cell = args[0], isinstance(module, nn.RNNCellBase)
     if isinstance(x, rnn.PackedSequence):

@@ -1,5 +1,6 @@
 """Ops that move, merge, split and repeat axes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from rfpad.torch.ragged.rules.common import (
     extent_from,
     extents_of,
     filled,
+    hashable,
     holds_batch,
     matched,
     moved,
@@ -41,6 +43,7 @@ from rfpad.torch.ragged.values.shapes import (
     cell_counts,
     is_padded,
     lengths_along,
+    padded_sizes,
     ragged,
     ragged_axes,
     replaced,
@@ -61,16 +64,24 @@ from rfpad.torch.ragged.values.tensor import Sequences
 )
 def permute(op: Op) -> Any:
     x = op.x
-    # Let torch say where the axes go, with a stand-in whose sizes name them.
-    stand_in = torch.empty([*range(1, len(x.extents) + 1)], device="meta")
-    order = [size - 1 for size in op.run_on(stand_in).shape]
+    if op.kwargs or op.sizes or len(op.tensors) > 1:
+        order = _order(len(x.extents), op.run_on)
+    else:
+        order = _known_order(len(x.extents), op.func, *hashable(op.args[1:]))
     where = x.batch_axis
     if where is not None and where != STACKED:
         where = where._replace(axis=order.index(where.axis))
-    shape = tuple(x.extents[axis] for axis in order)
-    return op.give(
-        shape, where, lambda: x.padded(may_share=True).permute(0, *(a + 1 for a in order))
-    )
+    shape, places = tuple(map(x.extents.__getitem__, order)), [axis + 1 for axis in order]
+    return op.give(shape, where, lambda: x.padded(may_share=True).permute(0, *places))
+
+
+def _order(rank: int, func: Any, *arguments: Any) -> list[int]:
+    """Let torch say where the axes go, with a stand-in whose sizes name them."""
+    stand_in = torch.empty([*range(1, rank + 1)], device="meta")
+    return [size - 1 for size in func(stand_in, *arguments).shape]
+
+
+_known_order = functools.lru_cache(maxsize=1024, typed=True)(_order)
 
 
 @rule("unsqueeze", aliasing="always", cellwise=True)
@@ -128,23 +139,29 @@ def reshape(op: Op) -> Any:
 
 
 def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Any:
-    if any(isinstance(each, torch.dtype) for each in wanted) or (not wanted and op.kwargs):
+    if torch.dtype in map(type, wanted) or (not wanted and op.kwargs):
         decline()
-    free = [i for i, each in enumerate(wanted) if getattr(each, "values", (each,))[0] == -1]
-    shape = [1 if i in free else extent_from(each) for i, each in enumerate(wanted)]
-    total, known = cell_counts(x.extents, op.count), cell_counts(shape, op.count)
-    if len(free) == 1:
-        shape[free[0]] = extent = _remaining(x.extents, shape, total, known)
-        if type(extent) is int and ragged_axes(shape):
-            is_short = math.prod(sizes_of(shape)) < math.prod(sizes_of(x.extents))
-            op.batch.has_answered_unpadded |= is_short
-    if len(free) > 1 or cell_counts(shape, op.count) != total:
-        decline()
-    spelt = batch_axis_among(wanted)
-    # In `view(1, -1)`, a stock batch goes into the -1, unless the 1 comes from `len(x)`.
-    where = _batch_axis_after(x, tuple(shape))
-    op.batch.has_guessed_layout |= bool(free and where and not spelt and where.axis != free[0])
-    return _reshaped_to(op, x, tuple(shape), spelt)
+    given = [None if getattr(n, "values", (n,))[0] == -1 else extent_from(n) for n in wanted]
+    shape, spelt = _completed(x.extents, tuple(given), op.count), batch_axis_among(wanted)
+    if None in given and type(shape[given.index(None)]) is int and ragged_axes(shape):
+        is_short = math.prod(padded_sizes(shape)) < math.prod(padded_sizes(x.extents))
+        op.batch.has_answered_unpadded |= is_short
+    if None in given and not spelt:
+        # In `view(1, -1)`, a stock batch goes into the -1, unless the 1 comes from `len(x)`.
+        where = _batch_axis_after(x.extents, x.batch_axis, shape)
+        op.batch.has_guessed_layout |= where is not None and where.axis != given.index(None)
+    return _reshaped_to(op, x, shape, spelt)
+
+
+@functools.lru_cache(maxsize=256)
+def _completed(old: Shape, given: tuple[Extent | None, ...], count: int) -> Shape:
+    """The new shape, in which `None` stands for -1."""
+    shape = [1 if extent is None else extent for extent in given]
+    total, known = cell_counts(old, count), cell_counts(shape, count)
+    if None in given:
+        shape[given.index(None)] = _remaining(old, shape, total, known)
+    is_fit = given.count(None) < 2 and cell_counts(shape, count) == total
+    return tuple(shape) if is_fit else decline()
 
 
 def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Extent:
@@ -157,22 +174,23 @@ def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Ext
 
 
 def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Any:
-    where = _batch_axis_after(x, shape)
+    where = _batch_axis_after(x.extents, x.batch_axis, shape)
     if spelt is not None and where is not None and spelt.axis != where.axis:
         where = spelt
     return _reshaped(op, x, shape, where or spelt)
 
 
-def _batch_axis_after(x: Sequences, shape: Shape) -> BatchAxis | None:
+@functools.lru_cache(maxsize=256)
+def _batch_axis_after(old: Shape, where: BatchAxis | None, shape: Shape) -> BatchAxis | None:
     """Where the batch lands, from the number of cells in front of it."""
-    if x.batch_axis is None or not shape:
-        return x.batch_axis and STACKED
-    before = x.batch_axis.outer * math.prod(sizes_of(x.extents[: max(x.batch_axis.axis, 0)]))
+    if where is None or not shape:
+        return where and STACKED
+    before = where.outer * math.prod(sizes_of(old[: max(where.axis, 0)]))
     starts = [math.prod(sizes_of(shape[:axis])) for axis in range(len(shape))]
     for axis, start in enumerate(starts):
         if start == before and shape[axis] == 1:
             return BatchAxis(axis)
-    if x.batch_axis == STACKED:
+    if where == STACKED:
         return STACKED
     axis = max(axis for axis, start in enumerate(starts) if start <= max(before, 1))
     return BatchAxis(axis, max(before // max(starts[axis], 1), 1))
@@ -180,16 +198,13 @@ def _batch_axis_after(x: Sequences, shape: Shape) -> BatchAxis | None:
 
 def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Any:
     """The same cells in the same order, in another shape."""
-    keeps_places = _outline(x.extents) == _outline(shape)
-    is_merged = not keeps_places or any(getattr(each, "is_merged", False) for each in x.extents)
-    if is_merged:
-        shape = tuple(e._replace(is_merged=True) if isinstance(e, Ragged) else e for e in shape)
+    shape, keeps_places = _marked(x.extents, shape)
     held = x.current()
 
     def compute() -> Any:
         if keeps_places and type(held) is not Packed:
             padded = x.padded(may_share=True)
-            return padded.reshape(len(padded), *sizes_of(shape))
+            return padded.reshape(padded.shape[0], *padded_sizes(shape))
         outer, inner = split_for_packing(shape)
         cells = x.packed().reshape(sum(cell_counts(outer, op.count)), *inner)
         return Packed(cells) if outer else Padded(cells)
@@ -203,6 +218,15 @@ def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> An
         return rows[row].reshape(shape_alone(shape, row))
 
     return op.give(shape, where, compute, alone=alone)
+
+
+@functools.lru_cache(maxsize=256)
+def _marked(old: Shape, shape: Shape) -> tuple[Shape, bool]:
+    """The new shape with its merged axes marked, and whether the cells keep their places."""
+    keeps_places = _outline(old) == _outline(shape)
+    if not keeps_places or any(getattr(extent, "is_merged", False) for extent in old):
+        shape = tuple(e._replace(is_merged=True) if isinstance(e, Ragged) else e for e in shape)
+    return shape, keeps_places
 
 
 def _outline(shape: Shape) -> list[Any]:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,7 +22,7 @@ from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.following import strategy
 from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
 from rfpad.torch.ragged.following.registry import RULES, Rule, rule
-from rfpad.torch.ragged.rules.common import constants, features, filled, note_layer
+from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
@@ -170,20 +169,16 @@ def _lengths(shape: Shape, spatial: range, count: int, rows_each: int) -> Tensor
 @rule("F.conv#d F.conv_transpose#d F.max_pool#d F.avg_pool#d torch.max_pool#d")
 def torch_op(op: Op) -> Any:
     x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
-    given = dict(zip(_ARGUMENTS[kind], op.parse(**_ARGUMENTS[kind]), strict=True))
-    op.require_constant(*given.values())
-    weight, bias = given.pop("weight", None), given.pop("bias", None)
-    is_unusual = given.pop("return_indices", None) or given.pop("divisor_override", None)
-    is_unusual = is_unusual or not (x.dtype.is_floating_point or "max" in op.name)
-    if is_unusual or len(x.extents) not in (rank + 1, rank + 2):
+    given = op.parse(**_ARGUMENTS[kind])
+    op.require_constant(given)
+    weight, bias, *given = given if kind.startswith("conv") else (None, None, *given)
+    is_float = x.dtype.is_floating_point
+    if not (is_float or kind == "max_pool") or len(x.extents) not in (rank + 1, rank + 2):
         decline()
-    layer = _described(kind, rank, weight, given)
+    options = hashable(map(constants, given) if op.sizes else given)
+    layer = _described(kind, rank, None if weight is None else weight.shape[2:], options)
     spatial = range(len(x.extents) - rank, len(x.extents))
-    if (
-        op.name == "conv1d"
-        and strategy.rows_are_short(op.batch, x, spatial)
-        and _is_linear(weight, given)
-    ):
+    if op.name == "conv1d" and _is_linear(layer) and strategy.rows_are_short(op.batch, x, spatial):
         features(op, x, spatial[0] - 1)
         y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)
         return y.movedim(-1, spatial[0] - 1).clone()
@@ -198,29 +193,24 @@ def torch_op(op: Op) -> Any:
     return _sliding(op, x, layer, _LIKE_TORCH, spatial, weight, run)
 
 
-def _is_linear(weight: Tensor, given: dict[str, Any]) -> bool:
-    """Whether a conv treats each cell on its own."""
-    plain = {"stride": 1, "padding": 0, "groups": 1}
-    return math.prod(weight.shape[2:]) == 1 and all(
-        set(np.ravel(constants(given[name]))) == {value} for name, value in plain.items()
-    )
+def _is_linear(layer: Layer) -> bool:
+    """Whether a conv over one axis treats each cell on its own."""
+    return layer.kernel == layer.stride == (1,) and layer.padding == ((0, 0),) and layer.groups == 1
 
 
-def _described(kind: str, rank: int, weight: Tensor | None, given: dict[str, Any]) -> Layer:
+@functools.lru_cache(maxsize=1024)
+def _described(kind: str, rank: int, kernel: Any, options: tuple[Any, ...]) -> Layer:
+    """`options` are the arguments after the weights. `kernel` is `None` for a pool."""
     own: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in zip([*_ARGUMENTS[kind]][-len(options) :], options, strict=True):
         # torch spreads a lone number in a list over all axes, and takes [] for no stride.
-        if isinstance(value, list | tuple) and len(value) < 2:
+        if isinstance(value, tuple) and len(value) < 2:
             value = value[0] if value else None
         if value is not None:
-            own[name] = (
-                "same_upper" if isinstance(value, str) and value == "same" else constants(value)
-            )
-    kernel = own.pop("kernel_size") if weight is None else tuple(weight.shape[2:])
-    return _remembered(kind, rank, kernel=kernel, **own)
-
-
-_remembered = functools.lru_cache(maxsize=1024)(describe)
+            own[name] = "same_upper" if isinstance(value, str) and value == "same" else value
+    if own.pop("return_indices", None) or own.pop("divisor_override", None):
+        decline()
+    return describe(kind, rank, kernel=tuple(kernel) if kernel else own.pop("kernel_size"), **own)
 
 
 def _rfpad_op(op: Op) -> Any:

@@ -16,6 +16,11 @@ from torch import nn
 
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
 _TRUSTED = {"torch", "numpy", "rfpad", "einops", *sys.stdlib_module_names}
+_OF_TORCH = {
+    vars(kind)["forward"]
+    for kind in vars(nn).values()
+    if "forward" in getattr(kind, "__dict__", ())
+}
 _REACH = 12
 """How many instructions may lie between the name `type` and the type that it is compared with."""
 
@@ -24,6 +29,8 @@ def tests_exact_types(module: nn.Module, forward: Any) -> bool:
     """Whether `forward` does, or any function that it names."""
     while isinstance(forward, functools.partial) and forward.args:  # rfpad's own wrappers
         forward = forward.args[0] if callable(forward.args[0]) else forward.func
+    if getattr(forward, "__func__", None) in _OF_TORCH:
+        return False
     known, name = _KNOWN.setdefault(module, {}), getattr(forward, "__name__", "forward")
     if name not in known:
         known[name] = _search(module, [getattr(type(module), name, None), forward])

@@ -17,7 +17,7 @@ from rfpad_torch import internals
 from rfpad_torch.arrays import upload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_MOST_TABLES = 256
+_MOST_TABLES = 512
 _MOST_SOURCES = 4
 
 

@@ -13,6 +13,7 @@ from rfpad_torch import internals
 _Value = TypeVar("_Value")
 
 MUTABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+_MUTABLE = frozenset(MUTABLE)
 _PLAIN_LAYERS = {each for each in vars(nn).values() if isinstance(each, type)}
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -98,8 +99,8 @@ def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
         return [attributes, *(each for each in attributes.values() if type(each) in MUTABLE)]
     if type(module) in _PLAIN_LAYERS:
         return []
-    own = [attributes[name] for name in attributes.keys() - _TORCHS_OWN]
-    return [each for each in own if type(each) in MUTABLE]
+    own = map(attributes.__getitem__, attributes.keys() - _TORCHS_OWN)
+    return [value for value in own if type(value) in _MUTABLE]
 
 
 class Change(NamedTuple):

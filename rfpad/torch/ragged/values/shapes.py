@@ -61,6 +61,10 @@ def sizes_of(shape: Sequence[Extent]) -> list[int]:
     return [each if type(each) is int else each[1] for each in shape]  # type: ignore[index]
 
 
+padded_sizes = functools.lru_cache(maxsize=1024)(lambda shape: tuple(sizes_of(shape)))
+"""The same as a tuple. It is quicker for a shape that many ops have."""
+
+
 def lengths_along(extent: Extent, count: int) -> tuple[int, ...]:
     return extent.lengths if isinstance(extent, Ragged) else (extent,) * count
 

@@ -15,6 +15,7 @@ from rfpad.torch.ragged.values.shapes import (
     Ragged,
     Shape,
     lengths_along,
+    padded_sizes,
     ragged_axes,
     shape_alone,
     size_of,
@@ -79,11 +80,12 @@ class Sequences(Tensor):
         like = held.tensor
         if like.requires_grad and not torch.is_grad_enabled():
             held = held.map(Tensor.detach)  # a rule may hand on its operand's storage
+        dtype, device = like.dtype, like.device
         self: Sequences = internals.make_wrapper_subclass(
             Sequences,
-            sizes_of(extents),
-            dtype=like.dtype,
-            device=like.device,
+            padded_sizes(extents),
+            dtype=dtype,
+            device=device,
             dispatch_sizes_strides_policy="sizes",
         )
         self.__dict__.update(
@@ -93,8 +95,8 @@ class Sequences(Tensor):
             batch_axis=batch_axis,
             aliases=Aliases(batch.journal.clock),
             writes_seen=0,
-            _dtype=like.dtype,
-            _device=like.device,
+            _dtype=dtype,
+            _device=device,
         )
         return self
 
@@ -118,8 +120,8 @@ class Sequences(Tensor):
 
     def padded(self, *, may_share: bool = False) -> Tensor:
         """`[sequences, *shape]`. With `may_share`, the first axis is 1 if all hold the same."""
-        count = self.batch.count
-        tensor = self.current().padded(self.extents, count)
+        count, held = self.batch.count, self.current()
+        tensor = held.tensor if type(held) is Padded else held.padded(self.extents, count)
         if may_share or tensor.shape[0] == count:
             return tensor
         return tensor.expand(count, *tensor.shape[1:])
@@ -150,19 +152,24 @@ class Sequences(Tensor):
     def sizes(self) -> torch.Size:
         """The shape as the model sees it."""
         if self._sizes is None:
-            batch = self.batch
-            sizes = [
-                make_size(batch, each.lengths, each.size) if isinstance(each, Ragged) else each
-                for each in self.extents
-            ]
-            if self.batch_axis is not None and (axis := self.batch_axis.axis) >= 0:
-                own = sizes[axis]
-                is_dense = type(own) is int
-                sizes[axis] = batch_size(batch, own) if is_dense else batch_size(batch) * own
+            batch, key = self.batch, (self.extents, self.batch_axis)
+            if (sizes := batch.tables.get(key)) is None:
+                sizes = batch.tables[key] = torch.Size(self._sizes_alone())
             if self.combine is not None and self.extents and not hasattr(self.combine, "by_size"):
-                sizes = self._sizes_when_combined(sizes)
-            self._sizes = torch.Size(sizes)
+                sizes = torch.Size(self._sizes_when_combined(list(sizes)))
+            self._sizes = sizes
         return self._sizes
+
+    def _sizes_alone(self) -> list[Any]:
+        batch = self.batch
+        sizes = [
+            make_size(batch, each.lengths, each.size) if isinstance(each, Ragged) else each
+            for each in self.extents
+        ]
+        if self.batch_axis is not None and (axis := self.batch_axis.axis) >= 0:
+            own = sizes[axis]
+            sizes[axis] = batch_size(batch, own) if type(own) is int else batch_size(batch) * own
+        return sizes
 
     def _sizes_when_combined(self, sizes: list[Any]) -> list[Any]:
         """Scores that compare the sequences have the batch's size on axes that are 1 alone."""
@@ -183,8 +190,8 @@ class Sequences(Tensor):
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        if self._sizes is not None and is_followed(self.batch):
-            return self._sizes
+        if is_followed(self.batch):
+            return self.sizes()
         return Sequences.dispatch(Tensor.size, (self,), {})
 
     @property
