@@ -103,7 +103,7 @@ def simulated_device() -> Iterator[None]:
     with (
         _Values(),
         _Numbers(),
-        mock.patch.object(Tensor, "is_meta", False),
+        mock.patch.object(Tensor, "is_meta", property(lambda _: False)),
         mock.patch("torch.is_autocast_enabled", lambda *on: on != ("meta",) and autocasts(*on)),
     ):
         yield

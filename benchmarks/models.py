@@ -19,6 +19,11 @@ class Model(NamedTuple):
     takes_mask: bool = False
     takes_tokens: bool = False
 
+    def scaled(self, times: int) -> "Model":
+        """The same model, with a batch that is this many times as large."""
+        batch = self.batch if times == 1 else f"{times} times {self.batch}"
+        return self._replace(batch=batch, shape=(times * self.shape[0], *self.shape[1:]))
+
     def arguments(self, n: Tensor, device: Any = "cpu") -> dict[str, Tensor]:
         """What the model takes for a padded batch besides its input."""
         if not self.takes_mask:

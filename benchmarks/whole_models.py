@@ -1,10 +1,15 @@
-"""Time whole torch models under `lengths` and `batch_map`, beside the padded batch and a loop."""
+"""Measure whole torch models under rfpad, beside the padded batch and a loop.
+
+It prints three tables: what a call asks of an accelerator, the host's time, and the whole time.
+"""
 
 import argparse
+import contextlib
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +17,16 @@ import torch
 from torch import Tensor, nn
 
 import rfpad.torch
-from benchmarks.measure import Spread, Step, in_turns, peak_memory
-from benchmarks.models import MANY_SHORT, MODELS, Model
+from benchmarks.counts import Counts, simulated_device
+from benchmarks.measure import Clock, Spread, Step, in_turns, peak_memory
+from benchmarks.models import MANY_SHORT, MODELS, NARROW, Model
+from rfpad.torch.dependence.runner import without_tf32
 
 PADDED, LOOP, RFPAD, MAP = "padded batch", "loop", "lengths", "batch_map"
+TRACED = "with_lengths"
 INFERENCE, TRAINING, FULL = "inference", "training step", "no padding"
+TABLES = ["counts", "host", "times"]
+CPU = torch.device("cpu")
 
 
 class Result(NamedTuple):
@@ -31,26 +41,70 @@ class Result(NamedTuple):
 
 
 def contenders(spec: Model, model: nn.Module, fill: float) -> dict[str, Callable[[], list[Tensor]]]:
-    n = spec.lengths(fill)
-    x = spec.input(n)
-    rows = [each.contiguous() for each in spec.sequences(x, n)]
-    mask = {"attention_mask": (torch.arange(x.shape[1]) < n).long()} if spec.takes_mask else {}
+    """The ways to run one batch on the model's device. The lengths stay on the host."""
+    n, device = spec.lengths(fill), next(model.parameters()).device
+    x, arguments = spec.input(n).to(device), spec.arguments(n, device)
+    rows = [row.contiguous() for row in spec.sequences(x, n)]
+
+    def first(y: Any) -> Tensor:
+        return y if isinstance(y, Tensor) else y[0]  # type: ignore[no-any-return]
 
     def run(x: Tensor, **more: Tensor) -> Tensor:
-        y = model(x, **more)
-        first: Tensor = y if isinstance(y, Tensor) else y[0]
-        return first
+        return first(model(x, **more))
 
-    def with_lengths() -> list[Tensor]:
+    def inside_lengths() -> list[Tensor]:
         with rfpad.torch.lengths(model, n, fallback=False):
-            return [run(x, **mask)]
+            return [run(x, **arguments)]
 
+    traced = functools.cache(lambda: rfpad.torch.with_lengths(model, x, axes=spec.axes))
     return {
-        PADDED: lambda: [run(x, **mask)],
+        PADDED: lambda: [run(x, **arguments)],
         LOOP: lambda: list(map(run, rows)),
-        RFPAD: with_lengths,
+        RFPAD: inside_lengths,
         MAP: lambda: rfpad.torch.batch_map(run, rows),
+        TRACED: lambda: [first(traced()(x, n)[0])],
     }
+
+
+def built(spec: Model, device: torch.device) -> nn.Module:
+    torch.manual_seed(0)
+    model: nn.Module = spec.build().eval()
+    return model.to(device)
+
+
+@torch.no_grad()
+def counts(spec: Model, device: torch.device) -> str:
+    """A row of the first table. Without an accelerator, it counts on a simulated one."""
+    is_real, cells = device.type not in ("cpu", "meta"), []
+    with contextlib.nullcontext() if is_real else simulated_device():
+        runs = contenders(spec, built(spec, device if is_real else torch.device("meta")), 0.6)
+        for name in PADDED, RFPAD:
+            runs[name]()  # a first call also learns about the model
+            with Counts() as seen:
+                runs[name]()
+            cells += [seen.kernels, f"{seen.uploads} ({seen.waiting_uploads})", seen.reads]
+    return table_row(spec.name, *(cells[place] for place in (0, 3, 1, 4, 2, 5)))
+
+
+@torch.no_grad()
+def host_time(spec: Model, device: torch.device, rounds: int, clock: Clock) -> str:
+    """A row of the second table. The model is so narrow that its kernels take next to no time."""
+    runs = contenders(spec, built(spec, device), 0.6)
+    steps = {name: runs[name] for name in (PADDED, RFPAD, TRACED)}
+    for step in steps.values():
+        step()
+    times = in_turns(steps, 5 * rounds, 0, clock)
+    ratios = [cell(Spread.of_ratios(times[name], times[PADDED])) for name in (RFPAD, TRACED)]
+    return table_row(spec.name, f"{1000 * statistics.median(times[PADDED]):.1f}", *ratios)
+
+
+def memory_of(step: Step, device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return peak_memory(step) if device == CPU else None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    step()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def check(rows: Sequence[Tensor], alone: list[Tensor]) -> None:
@@ -59,9 +113,10 @@ def check(rows: Sequence[Tensor], alone: list[Tensor]) -> None:
         assert error < 1e-4, f"rfpad is wrong by {error:.1e}"
 
 
-def measure(spec: Model, work: str, rounds: int, clock: Callable[[], float]) -> Result:
-    torch.manual_seed(0)
-    model = spec.build().train(work == TRAINING)
+def measure(
+    spec: Model, work: str, rounds: int, clock: Clock, device: torch.device = CPU
+) -> Result:
+    model = built(spec, device).train(work == TRAINING)
     runs = contenders(spec, model, 1.0 if work == FULL else 0.6)
 
     def step(run: Callable[[], list[Tensor]]) -> Step:
@@ -71,41 +126,57 @@ def measure(spec: Model, work: str, rounds: int, clock: Callable[[], float]) -> 
 
         return train if work == TRAINING else torch.no_grad()(run)
 
-    names = {INFERENCE: [*runs], TRAINING: [PADDED, LOOP, RFPAD], FULL: [PADDED, RFPAD]}[work]
-    steps = {name: step(runs[name]) for name in names}
-    first: dict[str, Any] = {name: each() for name, each in steps.items()}
+    others = {INFERENCE: [LOOP, MAP], TRAINING: [LOOP], FULL: []}[work]
+    others += [] if device == CPU else [TRACED]  # on a CPU it cannot beat the padded batch
+    steps = {name: step(runs[name]) for name in (PADDED, RFPAD, *others)}
     if work == INFERENCE:
-        check(first[RFPAD][0].split(1), first[LOOP])
-        check(first[MAP], first[LOOP])
-    del first
+        with without_tf32():
+            alone: Any = steps[LOOP]()
+            for name in steps.keys() - {PADDED, LOOP}:
+                found: Any = steps[name]()
+                check(found if name == MAP else found[0].split(1), alone)
+        del alone, found
+    for warm_up in steps.values():
+        warm_up()
     times = in_turns(steps, rounds, 0, clock)
     ratios = {name: Spread.of_ratios(each, times[PADDED]) for name, each in times.items()}
-    own, padded = peak_memory(steps[RFPAD]), peak_memory(steps[PADDED])
+    own, padded = memory_of(steps[RFPAD], device), memory_of(steps[PADDED], device)
     memory = own / padded if own is not None and padded else math.nan
     seconds = statistics.median(times[PADDED])
     return Result(spec, work, torch.get_num_threads(), seconds, ratios, memory)
 
 
 @torch.no_grad()
-def map_against_loop(spec: Model, rounds: int, clock: Callable[[], float]) -> str:
+def map_against_loop(spec: Model, rounds: int, clock: Clock, device: torch.device) -> str:
     """A row of the table for `--batch-map`."""
-    torch.manual_seed(0)
-    runs = contenders(spec, spec.build().eval(), 0.6)
-    check(runs[MAP](), runs[LOOP]())
+    runs = contenders(spec, built(spec, device), 0.6)
+    with without_tf32():
+        check(runs[MAP](), runs[LOOP]())
     times = in_turns({name: runs[name] for name in (LOOP, MAP)}, rounds, 0, clock)
     seconds, ratio = statistics.median(times[LOOP]), Spread.of_ratios(times[MAP], times[LOOP])
     threads = torch.get_num_threads()
-    return f"| {spec.name}; {spec.batch} | {threads} | {seconds:.2f} | {cell(ratio)} |"
+    return table_row(f"{spec.name}; {spec.batch}", threads, f"{seconds:.2f}", cell(ratio))
 
 
 def cell(ratio: Spread | None) -> str:
     return f"{ratio.median:.2f} ±{(ratio.high - ratio.low) / 2:.2f}" if ratio else ""
 
 
+def table_row(*cells: Any) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def print_table(header: str, rows: Iterable[str]) -> None:
+    names = header.split("; ")
+    print(f"\n{table_row(*names)}\n{'|---' * len(names)}|")
+    for line in rows:
+        print(line, flush=True)
+
+
 def row(result: Result) -> str:
-    cells = [cell(result.ratios.get(name)) for name in (LOOP, RFPAD, MAP)]
-    given = [result.model.name, result.work, result.threads, f"{result.seconds:.2f}"]
-    return "| " + " | ".join(map(str, [*given, *cells, f"{result.memory:.2f}"])) + " |"
+    cells = [cell(result.ratios.get(name)) for name in (LOOP, RFPAD, MAP, TRACED)]
+    given = [result.model.name, result.work, result.threads, f"{result.seconds:.3f}"]
+    return table_row(*given, *cells, f"{result.memory:.2f}")
 
 
 def draw(results: list[Result], path: Path) -> None:
@@ -131,43 +202,90 @@ def draw(results: list[Result], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_models", description=__doc__)
     add, works = parser.add_argument, [INFERENCE, TRAINING, FULL]
+    add("--device", default="cpu", help="such as cuda; with meta, it only counts (default: cpu)")
+    add("--tables", nargs="+", default=TABLES, choices=TABLES)
     add("--only", nargs="+", default=[""], metavar="WORD", help="a part of a model's name")
     add("--work", nargs="+", default=works, choices=works)
-    add("--threads", nargs="+", default=[1, 2], type=int, metavar="N")
+    add("--threads", nargs="+", type=int, metavar="N", help="default: 1 and 2 on a CPU, else 1")
+    add("--scale", type=int, metavar="N", help="N times the batch (default: 1 on a CPU, else 4)")
     add("--rounds", default=5, type=int, help="at least 2 (default: 5)")
-    add("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    add("--cpu-time", action="store_true", help="measure the process's CPU time, for one thread")
     add("--chart", type=Path, metavar="FILE.svg")
     add("--batch-map", action="store_true", help="time only batch_map, against the loop")
     given = parser.parse_args()
-    every = [*MODELS, *MANY_SHORT] if given.batch_map else MODELS
-    models = [m for m in every if any(word.lower() in m.name.lower() for word in given.only)]
-    clock = time.process_time if given.cpu_time else time.perf_counter
+    try:
+        given.device = torch.empty(0, device=given.device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"torch cannot use --device {given.device}: {str(error).splitlines()[0]}")
+    given.threads = given.threads or ([1, 2] if given.device == CPU else [1])
+    given.scale = given.scale or (1 if given.device == CPU else 4)
+    given.tables = ["counts"] if given.device.type == "meta" else given.tables
+    return given
+
+
+def main() -> None:
+    given = parse()
+    device, rounds, results = given.device, given.rounds, []
+
+    def clock() -> float:
+        if device != CPU:
+            torch.accelerator.synchronize(device)
+        return time.process_time() if given.cpu_time else time.perf_counter()
+
+    def chosen(models: list[Model], scale: int = 1) -> list[Model]:
+        found = [m for m in models if any(word.lower() in m.name.lower() for word in given.only)]
+        return [spec.scaled(scale) for spec in found]
+
+    def thread_counts() -> Iterator[int]:
+        for threads in given.threads:
+            torch.set_num_threads(threads)
+            yield threads
+
+    def timed(models: list[Model]) -> Iterator[str]:
+        for work in given.work if models else ():
+            for threads in thread_counts():
+                for spec in models:
+                    results.append(measure(spec, work, rounds, clock, device))
+                    yield row(results[-1])
+                ratios = [result.ratios[RFPAD].median for result in results[-len(models) :]]
+                mean = f"{statistics.geometric_mean(ratios):.2f}"
+                yield table_row("Geometric mean", work, threads, "", "", mean, "", "", "")
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    print(f"torch {torch.__version__} on {name}")
+    torch.set_num_threads(given.threads[0])
     if given.batch_map:
-        print(
-            "| Model and inputs | Threads | Loop, s | batch_map over the loop |\n|---|---|---|---|"
+        models = chosen([*MODELS, *MANY_SHORT], given.scale)
+        print_table(
+            "Model and inputs; Threads; Loop, s; batch_map over the loop",
+            (
+                map_against_loop(spec, rounds, clock, device)
+                for _ in thread_counts()
+                for spec in models
+            ),
         )
-        for threads in given.threads:
-            torch.set_num_threads(threads)
-            for spec in models:
-                print(map_against_loop(spec, given.rounds, clock), flush=True)
         return
-    print("| Model | Work | Threads | Padded, s | Loop | lengths | batch_map | Memory of lengths |")
-    print("|---" * 8 + "|")
-    results = []
-    for work in given.work:
-        for threads in given.threads:
-            torch.set_num_threads(threads)
-            for spec in models:
-                results.append(measure(spec, work, given.rounds, clock))
-                print(row(results[-1]), flush=True)
-            mean = statistics.geometric_mean(
-                r.ratios[RFPAD].median for r in results[-len(models) :]
-            )
-            print(f"| Geometric mean | {work} | {threads} | | | {mean:.2f} | | |")
-    if given.chart:
+    if "counts" in given.tables:
+        print_table(
+            "Model; Kernels, stock; Kernels, lengths; Uploads (that wait), stock; "
+            "Uploads (that wait), lengths; Reads, stock; Reads, lengths",
+            (counts(spec, device) for spec in chosen(NARROW)),
+        )
+    if "host" in given.tables:
+        print_table(
+            "Model of tiny width; Stock, ms; lengths; with_lengths",
+            (host_time(spec, device, rounds, clock) for spec in chosen(NARROW)),
+        )
+    if "times" in given.tables:
+        print_table(
+            "Model; Work; Threads; Padded, s; Loop; lengths; batch_map; with_lengths; "
+            "Memory of lengths",
+            timed(chosen(MODELS, given.scale)),
+        )
+    if given.chart and results:
         draw(results, given.chart)
 
 

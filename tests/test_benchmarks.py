@@ -66,4 +66,20 @@ def test_the_benchmark_of_whole_models_checks_times_and_draws(tmp_path):
     assert "tiny" in (tmp_path / "chart.svg").read_text()
     runs = whole_models.contenders(spec, nn.GroupNorm(1, 2), 0.6)
     with pytest.raises(AssertionError, match="rfpad is wrong"):
-        whole_models.check(runs[whole_models.PADDED]()[0], runs[whole_models.LOOP]())
+        whole_models.check(runs[whole_models.PADDED]()[0].split(1), runs[whole_models.LOOP]())
+
+
+@pytest.mark.parametrize("work", ["inference", "training step"])
+def test_the_benchmark_of_whole_models_runs_on_a_simulated_accelerator(work):
+    import torch
+
+    from benchmarks import whole_models
+    from benchmarks.counts import simulated_device
+    from benchmarks.models import Model
+
+    spec = Model("tiny", "3 inputs", lambda: torch.nn.Conv1d(2, 2, 3, padding=1), (3, 2, 20), (2,))
+    device = torch.device("meta")
+    with simulated_device():
+        result = whole_models.measure(spec.scaled(2), work, 2, time.perf_counter, device)
+    assert {"loop", "lengths", "with_lengths"} <= set(result.ratios)
+    assert whole_models.counts(spec, device).startswith("| tiny | 1 | ")
