@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import math
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,10 +25,13 @@ _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.Bui
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 
 
-def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool = False) -> Values:
+def read_values(
+    root: Any, frameworks: Iterable[Framework], *, is_shallow: bool = False, is_strict: bool = False
+) -> Values:
     """Every value in a nest of tuples, lists, mappings and objects, in order.
 
-    A shallow reading takes an object's own tensors but does not look further into it.
+    A shallow reading takes an object's own tensors but does not look further into it. A strict one
+    also takes the class of an item, and an item that is `None` or empty, for a value.
     """
     frameworks = tuple(frameworks)
     values: Values = {}
@@ -35,6 +39,9 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
     visits = itertools.count()
 
     def visit(path: str, node: Any, is_attribute: bool) -> None:
+        is_gap = node is None or (isinstance(node, list | tuple | dict) and not node)
+        if is_strict and is_gap and path and not is_attribute:
+            node = "None" if node is None else "an empty container"
         if node is None or id(node) in enclosing or (is_attribute and isinstance(node, _CODE)):
             return
         if next(visits) > _MAX_VALUES:
@@ -53,6 +60,8 @@ def read_values(root: Any, frameworks: Iterable[Framework], *, is_shallow: bool 
             return
         enclosing.add(id(node))
         is_object = not isinstance(node, Mapping | list | tuple)
+        if is_strict and is_object and not is_attribute:
+            members.append(("__class__", type(node).__name__))
         for key, member in members:
             if not _is_cache(node, key, member):
                 step = f".{key}" if is_object else f"[{key}]" if path else str(key)
@@ -84,7 +93,8 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> CapturedTensor |
         node = repr(sorted(map(repr, node)))
     if isinstance(node, list | tuple) and node:
         kinds = set(map(type, node))
-        if kinds <= {int, float}:
+        # As a float, a large id could move by 1 and pass for rounding.
+        if kinds in ({int}, {float}) or (kinds == {int, float} and _has_small_cells(node)):
             node = np.array(node)
         elif kinds == {str} and len(node) > _LONG_LIST:
             node = np.array(node, object)
@@ -101,6 +111,10 @@ def _read_leaf(node: Any, frameworks: tuple[Framework, ...]) -> CapturedTensor |
     return None
 
 
+def _has_small_cells(numbers: Iterable[float]) -> bool:
+    return not any(100 < abs(number) < math.inf for number in numbers)
+
+
 def _with_plain_cells(value: CapturedTensor) -> CapturedTensor | None:
     if value.array.dtype.kind in "biufc":
         return value
@@ -109,7 +123,8 @@ def _with_plain_cells(value: CapturedTensor) -> CapturedTensor | None:
     cells = value.array.ravel().tolist()
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
         return None
-    return CapturedTensor(np.frombuffer(ascii(cells).encode(), np.uint8), TEXT, is_tensor=False)
+    text = ascii(value.array.tolist() if value.array.ndim > 1 else cells)
+    return CapturedTensor(np.frombuffer(text.encode(), np.uint8), TEXT, is_tensor=False)
 
 
 def _is_cache(holder: Any, key: Any, node: Any) -> bool:
@@ -142,7 +157,9 @@ def _members(node: Any, is_shallow: bool) -> list[tuple[Any, Any]] | None:
     if isinstance(node, np.ndarray | np.generic):
         return [("cells", node.tolist())]
     if type(node).__module__.startswith("pandas"):
-        return [("columns", node.to_dict())]
+        # `to_dict` would lose the order of the rows, and those whose labels repeat.
+        columns = node.items() if node.ndim > 1 else [("cells", node)]
+        return [("index", node.index.tolist()), *((name, x.tolist()) for name, x in columns)]
     # What pickle would store is all of an object's state, also that of a path or a deque.
     reduced = node.__reduce_ex__(4)
     if isinstance(reduced, str):

@@ -21,7 +21,8 @@ Output = Literal["hidden", "shown", "untouched"]
 _TAIL_BYTES = 4000
 _LONGEST_FAILURE = 200
 _GRACE_SECONDS = 10
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP")
+_FORWARDED = (*_STOPPING, "SIGUSR1", "SIGUSR2")
 
 
 class ScriptRun(NamedTuple):
@@ -80,7 +81,7 @@ def run_script(
     variables = {**os.environ, **watch.environment(*first_on_path), **(environment or {})}
     if output != "untouched":  # Sets then have a repeatable order, and so has what is printed.
         variables = {"PYTHONHASHSEED": "0", **variables, "PYTHONUNBUFFERED": "1"}
-    is_hidden = output == "hidden"
+    is_hidden, received = output == "hidden", set[str]()
     with contextlib.ExitStack() as undo:
         stdout, stderr = (undo.enter_context(_stream(watch, n, output)) for n in (1, 2))
         child = subprocess.Popen(
@@ -92,11 +93,14 @@ def run_script(
             start_new_session=is_hidden,
         )
         undo.callback(_end, child, is_hidden)
-        with _handling_signals(signal.default_int_handler if is_hidden else _forwarder(child)):
+        forward = _forwarder(child, received)
+        with _handling_signals(signal.default_int_handler if is_hidden else forward):
             status = child.wait()
             watch.wait_for_processes(_GRACE_SECONDS)
     watch.collect()
     run = ScriptRun(watch, _failure(watch, status))
+    if run.failure is None and not received.isdisjoint(_STOPPING):
+        return run._replace(failure="was interrupted")  # It has caught the signal, and left early.
     if run.failure and is_hidden and (lines := run.error_output()):
         last = lines[-1][:_LONGEST_FAILURE]
         is_its_message = last.startswith(run.failure.removeprefix("raised "))
@@ -146,8 +150,9 @@ def _end(child: subprocess.Popen[bytes], has_own_group: bool) -> None:
     child.wait()
 
 
-def _forwarder(child: subprocess.Popen[bytes]) -> Callable[[int, object], None]:
+def _forwarder(child: subprocess.Popen[bytes], received: set[str]) -> Callable[[int, object], None]:
     def forward(number: int, _: object) -> None:
+        received.add(signal.Signals(number).name)
         if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C has reached it already.
             with contextlib.suppress(ProcessLookupError):
                 if child.returncode is None:

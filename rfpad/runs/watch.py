@@ -104,6 +104,13 @@ class Watch:
                 )
         launched = [message.data for message in self.messages("program")]
         workers = working | {message.data for message in self.messages("worker")}
+        ended = {message.process for message in self.messages("ended")}
+        for name, _, pid in self.messages("started"):
+            is_open = (
+                name != MAIN and name not in ended and pid not in workers
+            )  # A pool kills its own.
+            if is_open and not _is_running(self.folder / f"{name}.log"):
+                yield "A Python process of the program was killed. Let it run to its end."
         if len(launched) > sum(pid not in workers for pid in started):
             places = dict.fromkeys(f"{name} at {file}:{line}" for name, file, line in launched)
             yield (

@@ -110,4 +110,4 @@ def test_two_training_runs_of_the_real_returnn_are_the_same(tmp_path, workers):
             "train.py",
         ]
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert rfpad_cli("compare", tmp_path / "old", tmp_path / "new").status == 0
+    assert rfpad_cli("compare", tmp_path / "old", tmp_path / "new", "--ignore", "pid").status == 0

@@ -59,6 +59,18 @@ def test_a_run_that_is_cut_short_never_looks_whole(run, code, failure):
     assert run(code).failure.startswith(failure)
 
 
+@pytest.mark.parametrize("output", ["shown", "untouched"])
+def test_a_script_that_catches_the_signal_which_stops_it_is_not_whole(tmp_path, output):
+    (script := tmp_path / "run.py").write_text("""
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+time.sleep(0.2)
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(60)
+""")
+    assert run_script([str(script)], {}, tmp_path, output=output).failure == "was interrupted"
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_has_the_probes(run, method):
     done = run(f"""
@@ -92,6 +104,7 @@ def test_a_python_subprocess_has_the_probes_and_a_tool_needs_none(run, code):
         "subprocess.run([sys.executable, '-c', ''], env={})",
         "os.system(f'{sys.executable} -c pass; PYTHONPATH=. {sys.executable} -c pass')",
         "subprocess.run([sys.executable, '-c', '1 / 0'])",
+        "subprocess.run([sys.executable, '-c', 'import os; os.kill(os.getpid(), 9)'])",
         "import multiprocessing as m; m.get_context('fork').Process(target=lambda: 1 / 0).start()",
         "import multiprocessing as m\nif __name__ == '__main__':\n"
         "    del os.environ['PYTHONPATH']; m.get_context('spawn').Process(target=int).start()",

@@ -12,7 +12,7 @@ from behavior_versions.errors import printable
 from rfpad.measure.snapshots import encoding, storage
 from rfpad.measure.snapshots.files.accesses import stamp
 from rfpad.measure.snapshots.files.contents import digest_of, read_parts
-from rfpad.measure.snapshots.files.search import MOST_FILES, FileSearch, Written
+from rfpad.measure.snapshots.files.search import MOST_FILES, FileSearch, Written, opened_and_written
 from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS, WEIGHT_BUCKETS
 from rfpad.measure.snapshots.words import without_progress_bars, without_secrets
 from rfpad.measure.snapshots.writer import LISTED_BYTES, SUMMARIZED_BYTES, RecordWriter
@@ -63,9 +63,13 @@ def assemble(watch: Watch, search: FileSearch, printed: Sequence[Path]) -> Recor
     digests = sorted({*digests, writer.further_digest.hexdigest(), rest} - {_NO_DIGEST})
 
     main = reports.get(MAIN, {})
-    wrote = [*(each.data[0] for each in watch.messages("wrote")), *(str(f.path) for f in files)]
+    wrote = [*opened_and_written(watch), *(str(file.path) for file in files)]
+    # Native code opens files unseen. But a program first looks whether its cache is there.
+    looks = [message.data for message in watch.messages("looked for")]
+    wrote += [path for path, found in looks if found is None]
     stamps = {mark: renamed(os.path.basename(path)) for path in wrote if (mark := stamp(path))}
-    read = sorted({message.data for message in watch.messages("read")} - stamps.keys())
+    relied_on = {found for path, found in looks if found and found == stamp(path)}
+    read = sorted(relied_on.union(each.data for each in watch.messages("read")) - stamps.keys())
     if len(stamps) + len(read) > _MOST_STAMPS:
         doubts.append("The program opened too many files to tell which an earlier run wrote.")
         stamps, read = {}, []

@@ -16,7 +16,7 @@ from rfpad.measure.snapshots.padding import PaddingMasks
 from rfpad.measure.snapshots.summary import ACTIVATION_BUCKETS
 from rfpad.measure.snapshots.weights import WeightRecorder
 from rfpad.measure.snapshots.writer import RecordWriter
-from rfpad.measure.values import Values
+from rfpad.measure.values import Values, read_values
 from rfpad.runs import Process
 
 PROBE = f"{__name__}:install"
@@ -164,9 +164,8 @@ class Recorder:
 
     def keep(self, name: str, value: object) -> None:
         with methods.paused(), self._guarded(name):
-            values = self.capture.read(value) or self.capture.read(
-                f"an empty {type(value).__name__}"
-            )
+            values = read_values(value, self.frameworks, is_strict=True)
+            values = values or self.capture.read(f"an empty {type(value).__name__}")
             self._kept += 1
             if numbers := self._writer.results(values, is_sorted=True):
                 self._writer.write("kept", name=name, values=numbers)

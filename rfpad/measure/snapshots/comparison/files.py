@@ -96,7 +96,7 @@ def _compare_file(
             compared += compare_text(found, title, "file", *texts, key=f"{key}/{part}")
         elif parts[0].get(part) == parts[1].get(part):
             compared += 1
-        elif not _is_noise(found, key, f"bytes {part}", name):
+        else:  # Even if it differs in every run: a time in it would hide a result beside it.
             found.doubts[
                 f"{capitalized(source.title_of(part))} differs, but rfpad "
                 "cannot read it. Write it as text, JSON, NumPy arrays or tensors, or give "

@@ -38,12 +38,14 @@ class Rules:
             for pattern in self._patterns
         )
 
+    def matches(self, line: str) -> list[re.Match[str]]:
+        return [match for pattern in self._patterns for match in pattern.finditer(line)]
+
     def blanked(self, line: str) -> str:
         """The line with each ignored character replaced, so that the others keep their places."""
         blanked = line
-        for pattern in self._patterns:
-            for start, end in (match.span() for match in pattern.finditer(line)):
-                blanked = blanked[:start] + IGNORED * (end - start) + blanked[end:]
+        for start, end in (match.span() for match in self.matches(line)):
+            blanked = blanked[:start] + IGNORED * (end - start) + blanked[end:]
         return blanked
 
 

@@ -139,10 +139,27 @@ def compare_kept(found: Findings, tolerance: Tolerance, old: Snapshot, new: Snap
             ] = None
     for before, after in pairs:
         source = Source(f'the kept value "{printable(after.name)}"', after.name)
+        if change := _change_of_length(found, source, before.values, after.values):
+            found.changes.append(change)
+            found.compared["kept"] += 1
+            continue
         judge = tolerance.gap_outside_models
         gaps = compare_tensors(found, source, before.values, after.values, judge)
         found.changes += changes_in(source, "kept", gaps)
         found.compared["kept"] += 1
+
+
+def _change_of_length(found: Findings, source: Source, old: Tensors, new: Tensors) -> Change | None:
+    """A list that has gained or lost an item, such as a word of a transcript, has changed."""
+    if None in (*old.values(), *new.values()):
+        return None
+    pairs = match_tensors(old, new, by_value=False)
+    for run, side, matched in (("old", old, dict(pairs)), ("new", new, {b for _, b in pairs})):
+        for path in side:
+            is_lone_item = path not in matched and re.search(r"^\d+(?!\w)|\[\d+\]", path)
+            if is_lone_item and not found.is_ignored(source.name_of(path)):
+                return Change("kept", source.title_of(path), f"is only in the {run} run")
+    return None
 
 
 def compare_final_weights(

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from behavior_versions.distance import relative_change, tolerance, typical_size
 from behavior_versions.errors import printable
 from rfpad.measure.snapshots.comparison.rules import Change, Findings, Span, option_to_ignore
-from rfpad.measure.snapshots.words import IGNORED, NUMBER, WORD, label_of_varying, pattern_for
+from rfpad.measure.snapshots.comparison.times import is_heading, timing_of
+from rfpad.measure.snapshots.words import IGNORED, NUMBER, WORD, pattern_for, without_secrets
 
 _MOST_PATTERNS = 12
 _SHOWN_CHARACTERS = 70
@@ -59,7 +60,7 @@ def compare_text(
             f"The lines of {source} come in another order. Let one process and thread write them."
         ] = None
         return len(before)
-    compared, unclear, first_unclear = 0, list[str](), None
+    compared, unclear, first_unclear, heading = 0, list[str](), None, ""
     for index, (a, b) in enumerate(itertools.zip_longest(before, after)):
         if a is None or b is None:
             run, line = ("old", a) if b is None else ("new", b)
@@ -73,8 +74,9 @@ def compare_text(
         noisy = found.noise.words.get((key, index), set())
         compared += _has_result(a, noisy)
         if a.counted == b.counted:
+            heading = a.text if is_heading(a.text) else heading
             continue
-        if (patterns := _could_be_no_change(found, a, b, noisy)) is None:
+        if (patterns := _could_be_no_change(found, a, b, noisy, heading)) is None:
             found.changes.append(_change(cause, source, a, b, noisy))
             break
         if patterns:
@@ -99,6 +101,8 @@ def _without_versions(
     old: _Line, new: _Line, versions: Mapping[str, tuple[str, str]]
 ) -> tuple[_Line, _Line]:
     for name, pair in versions.items():
+        if "<text#" in old.counted + new.counted:
+            pair = _as_found(pair[0], old.counted), _as_found(pair[1], new.counted)
         if pair[0] not in old.counted or pair[1] not in new.counted:
             continue
         # A version such as 2.0 could be a result, unless a word before it says what it is.
@@ -112,6 +116,11 @@ def _without_versions(
             for pattern in [rf"({label}){re.escape(version)}(?!\.?\d)"]
         )
     return old, new
+
+
+def _as_found(version: str, line: str) -> str:
+    """In a file, a version such as 2.1.0+cu121 is stored as a digest."""
+    return stored if (stored := without_secrets(version)) in line else version
 
 
 def _learn_extra_lines(
@@ -176,11 +185,11 @@ def _has_result(line: _Line, noisy: set[int] | Span) -> bool:
 
 
 def _could_be_no_change(
-    found: Findings, old: _Line, new: _Line, noisy: set[int] | Span
+    found: Findings, old: _Line, new: _Line, noisy: set[int] | Span, heading: str
 ) -> list[str] | None:
     """Return patterns for the differences that are unclear, or `None` if one is a change."""
     before, after = _steady_words(old, noisy), _steady_words(new, noisy)
-    if len(before) != len(after):
+    if len(before) != len(after) or (isinstance(noisy, set) and _is_respaced(before, after)):
         return None
     pairs = [(a, b) for a, b in zip(before, after, strict=True) if a[0] != b[0]]
     is_cut = bool(noisy) or IGNORED in old.counted + new.counted
@@ -189,9 +198,13 @@ def _could_be_no_change(
     typical = typical_size([float(n) for n in NUMBER.findall(old.counted) if "." in n])
     patterns = []
     for a, b in pairs:
-        if label := label_of_varying(old.text, a) or label_of_varying(new.text, b):
-            # A pattern that names a time's label or unit is meant for the time too.
-            patterns += [] if IGNORED in old.counted and IGNORED in new.counted else [label]
+        timings = [
+            timing_of(x.text, word, heading, found.rules) for x, word in [(old, a), (new, b)]
+        ]
+        if timing := timings[0] or timings[1]:
+            patterns += (
+                [] if all(each and each.is_ignored for each in timings) else [timing.pattern]
+            )
         elif (a[0], b[0]) in found.versions.values() or (
             not found.rules.is_exact and _could_be_rounding(a[0], b[0], typical)
         ):
@@ -199,6 +212,16 @@ def _could_be_no_change(
         else:
             return None
     return patterns
+
+
+def _is_respaced(old: list[re.Match[str]], new: list[re.Match[str]]) -> bool:
+    """Whether the spaces between two neighbors differ, other than those that align numbers."""
+    for pairs in zip(itertools.pairwise(old), itertools.pairwise(new), strict=True):
+        gaps = [left.string[left.end() : right.start()] for left, right in pairs]
+        is_aligned = any(re.search(r"[\d|]", word[0]) for word in pairs[0])
+        if gaps[0] != gaps[1] and not "".join(gaps).strip() and not is_aligned:
+            return True
+    return False
 
 
 def _could_be_rounding(old: str, new: str, typical: float) -> bool:

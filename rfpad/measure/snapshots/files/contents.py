@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import warnings
 import wave
@@ -68,10 +69,16 @@ def _text(file: IO[bytes], name: str, _: int) -> _Parts:
         raise ValueError("this is no text, or too much")
     text = content.decode()
     try:
-        data = json.loads(text)
+        data = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError:
         data = None
     yield from _fields(data, name) if data and isinstance(data, dict | list) else [(name, text)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a repeated key would hide a value")
+    return fields
 
 
 def _fields(data: Any, name: str, read: Callable[[Any], Values] | None = None) -> _Parts:
@@ -96,7 +103,13 @@ def _fields(data: Any, name: str, read: Callable[[Any], Values] | None = None) -
 
 
 def _array(file: IO[bytes], name: str, _: int) -> _Parts:
-    yield name, read_values(np.load(file, allow_pickle=False), ())
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    for index in itertools.count():  # `np.save` may be called again on an open file.
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        yield _joined(name, f"array {index + 1}" * bool(index)), read_values(array, ())
+        if file.tell() >= size:
+            return
 
 
 def _archive(file: IO[bytes], name: str, nesting: int) -> _Parts:

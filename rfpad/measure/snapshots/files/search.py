@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rfpad.measure.snapshots.encoding import is_snapshot
+from rfpad.measure.snapshots.files.accesses import stamp
 from rfpad.runs import Watch
 from rfpad.runs.process import RUNS_VARIABLE
 
@@ -55,9 +56,7 @@ class FileSearch:
         after = list_files([*self._roots, *folders], self._left_out)
         self.is_complete &= len(after) < MOST_FILES
         starts = {path: 0 for path, state in after.items() if state not in before}
-        # The first to open a file knows where the run's own part of it starts.
-        for path, start in sorted((each.data for each in watch.messages("wrote")), reverse=True):
-            starts[path] = start
+        starts |= opened_and_written(watch)
         found = (self._named(path, start, folders) for path, start in sorted(starts.items()))
         streams = _standard_streams()
         return [
@@ -77,6 +76,16 @@ class FileSearch:
             return Written(Path(path), name, argument, start)
         name = os.path.basename(word.rstrip(os.sep)) + path.removeprefix(full)
         return Written(Path(path), name, argument, start) if leading else None
+
+
+def opened_and_written(watch: Watch) -> dict[str, int]:
+    """The files that were seen to be written, anywhere, with where the run's own part starts."""
+    starts: dict[str, int] = {}
+    for path, start, before in (message.data for message in watch.messages("wrote")):
+        if before is None or before != stamp(path):
+            has_shrunk = start and os.path.isfile(path) and os.path.getsize(path) < start
+            starts[path] = 0 if has_shrunk else min(start, starts.get(path, start))
+    return starts
 
 
 def list_files(roots: Iterable[str], left_out: Collection[str]) -> dict[str, int]:
