@@ -136,7 +136,8 @@ def _rows_by_stock(y, lengths, stock, alone, side):
     ]
     assert list(y.shape) == list(map(max, stock.shape, needed)), f"{y.shape} for {stock}"
     parts = [y] * count if axis is None else y.chunk(count, axis)
-    if axis is None or all(own.shape[axis] == 1 for own in alone):
+    is_merged = lengths is not None and lengths.tolist() == [1] * count  # it may be of length 1
+    if axis is None or (all(own.shape[axis] == 1 for own in alone) and not is_merged):
         assert are_lengths(lengths, y, alone, axis), f"the lengths are {lengths}"
     return [_cropped(part, own.shape, side) for part, own in zip(parts, alone, strict=True)]
 
@@ -274,7 +275,9 @@ def _compare_padding(results, parts, stock_call):
             for part in own:
                 start = part.storage_offset() - y.storage_offset()
                 rest.as_strided(part.shape, part.stride(), start).zero_()
-            assert ((rest == 0) | rest.isclose(theirs)).all(), f"the padding holds {rest}"
+            assert ((rest == 0) | rest.isclose(theirs, equal_nan=True)).all(), (
+                f"the padding holds {rest}"
+            )
 
 
 def compare_draws(program, extra=0, side="right", engine=eager):

@@ -68,6 +68,8 @@ def test_packing_by_hand_gives_the_stock_results(build, kind, batch_first):
         lambda x: (x, torch.eye(x.shape[2]), torch.arange(x.shape[2])[None]),
         lambda x: x.sum(2).view(1, -1),
         lambda x: x.sum(2).T,
+        lambda x: x.sum(2).squeeze().flatten(),
+        lambda x: x.new_tensor(np.ones((2, 2))),
     ],
 )
 def test_results_have_the_stock_shapes(build, function):

@@ -20,8 +20,9 @@ def check(seed, *, has_batch_axis):
     program = random_program(random.Random(seed))
     places = [0, 1, *range(len(program.rows))]
     inputs = [program.rows[place] if has_batch_axis else program.rows[place][0] for place in places]
+    inputs = list(map(torch.clone, inputs))  # Inputs that the function can reach get the loop.
     used = program.used_arguments.items()
-    others = [{name: argument.rows[place] for name, argument in used} for place in places]
+    others = [{name: argument.rows[place].clone() for name, argument in used} for place in places]
 
     def function(x, arguments):
         return program(x.clone() if has_batch_axis else x[None].clone(), **arguments)

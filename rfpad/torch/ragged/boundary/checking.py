@@ -68,8 +68,10 @@ def _placed(batch: SequenceBatch, tensor: Tensor, one: Any, two: Any) -> Tensor:
     grown = loop.grown_axes(one, two)
     if where == STACKED:
         assert type(tensor) is Sequences
-        if len(one) == len(two) and len(grown) == 1 and tensor.extents[grown[0]] == 1:
-            tensor.batch_axis = BatchAxis(grown[0])  # broadcasting has brought the axis back
+        if len(one) == len(two) and len(grown) == 1:
+            tensor.batch_axis = BatchAxis(grown[0])  # broadcasting or a reshape has brought it back
+        elif one == two and tensor.combine is None:
+            tensor.batch_axis = None  # the stock model has it once
         axes = [a for a, size in enumerate(two) if size == 2 and two[:a] + two[a + 1 :] == one]
         if len(axes) != 1 or not axes[0]:
             return tensor

@@ -132,6 +132,8 @@ def broadcast(
 
 def by_rows(op: Op, tensor: Tensor, axis: int) -> Tensor:
     """A plain tensor with a row for each sequence, as a model may keep one, is split by row."""
+    if op.batch.size_was_read and tensor in op.batch.journal.made:
+        return tensor  # as in `zeros(len(x), 3)`, it was made for a batch of one
     if type(tensor) is Sequences or isinstance(internals.base_of(tensor), nn.Parameter):
         return tensor
     if not -tensor.dim() <= axis < tensor.dim() or tensor.shape[axis] != op.count:

@@ -81,7 +81,7 @@ def elementwise(op: Op) -> Any:
         return follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
     if op.args and type(op.args[0]) in (int, float) and not all(s.is_uniform for s in op.sizes):
         decline()
-    if len(op.args) > 2 and op.name in ("add", "sub", "subtract"):
+    if len(op.args) > 2 and op.name in ("add", "sub", "subtract", "rsub"):
         decline()  # the old form add(alpha, other), which needs alpha to stay a number
     if op.name in _TAKES_NUMBERS and op.followed and {*map(id, op.followed)} != {id(op.x)}:
         decline()

@@ -89,7 +89,7 @@ def interpolate(op: Op) -> Any:
     )
     rank = len(x.extents) - 2
     note_layer(op, x, 1)
-    if (size is None) == (scale is None):
+    if (size is None) == (scale is None) or 0 in x.extents:
         decline()
     if autocasts(x.held.tensor):  # on some devices, it runs some modes in float32
         sample = x.held.tensor.new_zeros([1, 1, *[2] * rank])
