@@ -13,7 +13,7 @@ from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
 from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
 from rfpad.torch.ragged.rules import recurrent
-from rfpad.torch.ragged.running import hooks, showing, type_tests
+from rfpad.torch.ragged.running import helpers, hooks, showing, type_tests
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, containers_of
@@ -44,6 +44,9 @@ class ModelCall:
         self.risks_hooks = False
         """Whether the sequences could disagree in a module after hooks inside it have fired."""
         self.has_repeated_hooks = False
+        self._helper = 0, ""
+        """The depth in `stack` and the name of the helper function that is running as a part."""
+        self._failure: BaseException | None = None
         self.line = ""
         """The line of the model that made the most recent module run once per sequence."""
         self._hooks, self._hooks_before = 0, [0]
@@ -62,7 +65,9 @@ class ModelCall:
         return {module: name for name, module in self.model.named_modules()}
 
     def _running_name(self) -> str:
-        return next(self._names[each] for each in reversed(self.stack) if each in self._names)
+        name = next(self._names[each] for each in reversed(self.stack) if each in self._names)
+        depth, helper = self._helper
+        return f"{name}.{helper}".lstrip(".") if depth == len(self.stack) else name
 
     def place(self) -> str:
         return f"{self._running_name() or 'the model'} ({type(self.stack[-1]).__name__})"
@@ -93,25 +98,36 @@ class ModelCall:
         invoke = None if self.is_rehearsal else functools.partial(showing.invoke, batch)
         return hooks.call_with_hooks(module, args, kwargs, self._forward, invoke, batch.journal)
 
+    def call_helper(self, helper: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a function as a part of the running module. What trials find is its own."""
+        batch, before = self.batch, (self._helper, self.batch.purpose)
+        self._helper = len(self.stack) + 1, helper.__name__
+        batch.purpose = batch.purpose, helper.__code__
+        try:
+            return self._part(self.stack[-1], helper, args, kwargs)
+        finally:
+            self._helper, batch.purpose = before
+
     def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        batch, journal = self.batch, self.batch.journal
-        if batch.has_gradients and is_in_custom_function():
-            batch.diverge("it calls a custom autograd Function")
         scope, forward = scope_of(module), module.forward
         if scope is not None and scope not in self.scopes:
             forward = functools.partial(scope.run_inside, forward)
+        if self.batch.is_one_call:
+            args, kwargs = recurrent.with_split_state(module, args, kwargs, self._split_state)
+        return self._part(module, forward, args, kwargs)
+
+    def _part(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        batch, journal = self.batch, self.batch.journal
+        if batch.has_gradients and is_in_custom_function():
+            batch.diverge("it calls a custom autograd Function")
         mark, outer, size_was_read = len(journal.changes), journal.started, batch.size_was_read
         journal.started = journal.clock = journal.clock + 1
         self.stack.append(module)
         self._hooks_before.append(self._hooks)
         try:
-            if batch.is_one_call:
-                args, kwargs = recurrent.with_split_state(module, args, kwargs, self._split_state)
-            self.save_module(module, is_changing=False)
-            for each in (*args, *kwargs.values()):
-                for part in () if type(each) in _ATOMS else mutable_parts(each):
-                    journal.add(SavedItems(part), outer)
-            result, reason = self.attempt(module, forward, args, kwargs)
+            result, reason = self.attempt(module, forward, args, kwargs, outer)
             if reason is None:
                 return result
             with watched_by(None):
@@ -141,10 +157,40 @@ class ModelCall:
             )
 
     def attempt(
-        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], born: int = 0
     ) -> tuple[Any, str | None]:
-        """The result of following a module, or else the reason why it must run per sequence."""
+        """The result of following a module, or else the reason why it must run per sequence.
+
+        `born` is when the caller started, whose containers the arguments are.
+        """
         batch = self.batch
+        found: list[helpers.Helper] = []
+        mark, size_was_read = len(batch.journal.changes), batch.size_was_read
+        result, first = self._attempt_once(module, forward, args, kwargs, born)
+        reason, line = first, self.line
+        while reason is not None:
+            helper, self._failure = helpers.behind(self._failure, module), None
+            may_repeat = self.may_fall_back and self._hooks == self._hooks_before[-1]
+            may_repeat = may_repeat and batch.is_one_call and batch.before_layer is None
+            if helper is None or helper in found or not may_repeat:
+                self.line = line
+                return None, first
+            found.append(helper)
+            with watched_by(None):
+                batch.journal.undo_since(mark)
+            batch.size_was_read = size_was_read
+            with helpers.as_parts(found, self):
+                result, reason = self._attempt_once(module, forward, args, kwargs, born)
+        return result, None
+
+    def _attempt_once(
+        self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], born: int
+    ) -> tuple[Any, str | None]:
+        batch = self.batch
+        self.save_module(module, is_changing=False)
+        for argument in (*args, *kwargs.values()):
+            for part in () if type(argument) in _ATOMS else mutable_parts(argument):
+                batch.journal.add(SavedItems(part), born)
         if batch.divergence is not None:
             raise batch.divergence  # the caller's code has swallowed it
         if isinstance(module, torch.jit.ScriptModule):
@@ -157,17 +203,19 @@ class ModelCall:
         try:
             result = forward(*args, **kwargs)
         except Divergence as divergence:
-            batch.divergence = divergence
+            batch.divergence = self._failure = divergence
         except Exception as error:
             if is_final(error):
                 raise
-            self.line = places.line_of_error(error)
+            self.line, self._failure = places.line_of_error(error), error
             text = str(error).partition("\n")[0][:200]
             failure = f"it cannot be followed on the batch ({type(error).__name__}: {text})"
         if batch.divergence is None:
             return result, failure
-        if batch.divergence.whole_model and len(self.stack) > 1:
-            raise batch.divergence
+        if batch.divergence.whole_model:
+            self._failure = None
+            if len(self.stack) > 1:
+                raise batch.divergence
         reason, self.line, batch.divergence = batch.divergence.reason, batch.divergence.line, None
         return None, reason
 
@@ -188,7 +236,8 @@ class ModelCall:
             self.batch.diverge(reason, whole_model=True)
         self.refuse_shards(module, reason)
         self.report(reason)
-        self.ran_alone[module] = reason
+        if self._helper[0] != len(self.stack):
+            self.ran_alone[module] = reason
         self.has_repeated_hooks |= self._hooks > self._hooks_before[-1]
         inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
         is_padded = any(has_padding(each.extents) for each in inputs)

@@ -13,7 +13,7 @@ from torch import nn
 from rfpad import engine, given_lengths
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.ragged import places, trees
-from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts
+from rfpad.torch.ragged.alone.fallback import SequenceError
 from rfpad.torch.ragged.alone.habits import habits_of
 from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary import (
@@ -44,7 +44,6 @@ from rfpad.torch.ragged.running.call import ModelCall, is_observed
 from rfpad.torch.ragged.running.thread import watched_by
 from rfpad.torch.ragged.running.turns import Turn, take_turns
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.shapes import has_values
 from rfpad_torch import internals
 
@@ -223,9 +222,6 @@ class WholeCall:
         for _, part in trees.walk(arguments):
             if type(part) is PerSequence:
                 return None, f"its argument {part.name} has a Python object for each sequence"
-        call.save_module(self._model, is_changing=False)
-        for container in mutable_parts((*arguments[0], *arguments[1].values())):
-            call.batch.journal.add(SavedItems(container))
         with watched_by(FollowingMode()):
             return call.attempt(self._model, self._sampler.forward, *arguments)
 
@@ -274,6 +270,17 @@ class WholeCall:
         outcome = outputs.for_user(call.batch, outcome, fill, ran_alone=ran_alone)
         return Results(outcome, results.written_leaves(splitter, values), call.one_by_one)
 
+    def _warn_if_slow(self, call: ModelCall, splitter: Splitter, why: str) -> None:
+        is_slow = not splitter.arguments.input.is_cpu and splitter.count > 1
+        if is_slow and not call.is_rehearsal and "has warned" not in self._findings:
+            self._findings["has warned"] = True
+            warnings.warn(
+                f"the whole model runs once per sequence, which is slow on an accelerator, because "
+                f"{why}. If a few lines are the cause, move them into a method or a submodule of "
+                "their own. Then only those run once per sequence.",
+                stacklevel=1,
+            )
+
     def _alone(self, call: ModelCall, splitter: Splitter, values: Any, reason: str) -> Results:
         def forward(*args: Any, **kwargs: Any) -> Any:
             own = trees.map_leaves(lambda v: v() if type(v) is PerSequence else v, (args, kwargs))
@@ -282,6 +289,7 @@ class WholeCall:
         line = call.line or places.line_of_function(self._forward)
         try:
             outcome = call.alone(self._model, forward, splitter.arguments.replaced(values), reason)
+            self._warn_if_slow(call, splitter, f"{reason}{places.at(line)}")
             return self._for_user(call, splitter, outcome, values, ran_alone=True)
         except Divergence as divergence:
             raise failures.unjoinable(splitter, reason, line, divergence.reason) from None

@@ -1,0 +1,74 @@
+"""Finds the function that keeps a module's `forward` from running on the batch.
+
+Only that function then runs once per sequence, as SpecAugment does in wav2vec 2.0.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rfpad.core import patches
+from rfpad.core.stack import first_outside, package_of
+from rfpad.torch.ragged.values.batch import THREAD
+
+
+class Helper(NamedTuple):
+    """A method of the module, or a global function, that `forward` calls by its name."""
+
+    owner: Any
+    name: str
+    caller: CodeType
+
+
+def behind(error: BaseException | None, module: nn.Module) -> Helper | None:
+    """The helper that `forward` was waiting for when this was raised, if there is one."""
+    caller = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    frames = [frame for frame, _ in traceback.walk_tb(error and error.__traceback__)]
+    pair = next((pair for pair in itertools.pairwise(frames) if pair[0].f_code is caller), None)
+    if pair is None or package_of(pair[1]) in ("rfpad", "torch", "numpy"):
+        return None
+    home, code = sys.modules.get(pair[0].f_globals["__name__"]), pair[1].f_code
+    is_lazy = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
+    if is_lazy or code.co_freevars not in ((), ("__class__",)):
+        return None
+    for owner, name in itertools.product((*type(module).__mro__, home), pair[0].f_code.co_names):
+        function = getattr(owner, "__dict__", {}).get(name)
+        own = getattr(function, "helper", function) if type(function) is FunctionType else None
+        if own is not None and own.__code__ is code:
+            return Helper(owner, name, pair[0].f_code)
+    return None
+
+
+def _caller() -> CodeType:
+    """The code that has called a helper. Other threads may have wrapped that helper too."""
+    return first_outside(sys._getframe(1), (__name__,)).f_code
+
+
+@contextlib.contextmanager
+def as_parts(helpers: Sequence[Helper], call: Any) -> Iterator[None]:
+    """Let these calls by the running module count as parts of the model, as submodules do."""
+    depth = len(call.stack)
+
+    def wrap(caller: CodeType, function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def part(*args: Any, **kwargs: Any) -> Any:
+            is_followed = THREAD.call is call and THREAD.run is None and len(call.stack) == depth
+            if is_followed and _caller() is caller:
+                return call.call_helper(function, args, kwargs)
+            return function(*args, **kwargs)
+
+        vars(part).setdefault("helper", function)
+        return part
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, caller in helpers:
+            stack.enter_context(patches.wrapped(owner, name, functools.partial(wrap, caller)))
+        yield
