@@ -29,9 +29,12 @@ def brief_diff(old: FunctionRecord, new: FunctionRecord, names: Collection[str])
             hunks.append([])
         hunks[-1].append("..." if line.startswith("@@") else line)
 
-    def has_name(hunk: list[str]) -> bool:
-        changed = " ".join(line for line in hunk if line[0] in "+-")
-        return not set(re.findall(r"\w+", changed)).isdisjoint(names)
+    def from_name(hunk: list[str]) -> list[str]:
+        """What is left of a hunk from the line before the first change that has a name."""
+        for number, line in enumerate(hunk):
+            if line[0] in "+-" and not set(re.findall(r"\w+", line)).isdisjoint(names):
+                return ["...", *hunk[max(number - 1, 1) :]]
+        return []
 
     def is_restyled(hunk: list[str]) -> bool:
         sides = ("".join(line[1:] for line in hunk if line[0] == sign) for sign in "-+")
@@ -39,7 +42,7 @@ def brief_diff(old: FunctionRecord, new: FunctionRecord, names: Collection[str])
 
     if len(lines) > _MOST_LINES:
         hunks = [hunk for hunk in hunks if not is_restyled(hunk)] or hunks
-        hunks = list(filter(has_name, hunks)) or hunks
+        hunks = list(filter(None, map(from_name, hunks))) or hunks
     kept = [line for hunk in hunks for line in hunk][1 : _MOST_LINES + 1]
     rest = len(lines) - 3 - len(kept)
     return kept + [f"... and {rest} more lines, which --format json has."] * (rest > 0)

@@ -358,3 +358,17 @@ def test_the_short_diff_leaves_out_annotations_and_docstrings(tmp_path):
     new = 'def f(x: float) -> float:\n    """Scale."""\n    return x * 3'
     (finding,) = explain(tmp_path, "def f(x):\n    return x * 2", new, PRINTS).findings
     assert finding.brief_diff == ["-return x * 2", "+return x * 3"]
+
+
+@pytest.mark.slow
+def test_the_weights_of_a_torch_model_lead_to_the_call_that_made_them(upgrade):
+    lib = """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.act = torch.nn.PReLU(init={})
+            def forward(self, x): return self.act(x)
+    """
+    script = "import lib, torch\nnet = lib.Net()\nprint(net(-torch.ones(1)).item())"
+    assert "Its act.weight differs." in upgrade(lib, "0.25", "0.5", script).text

@@ -34,7 +34,6 @@ _MOST_ITEMS = 200
 _MOST_HASHED_CELLS = 1 << 20
 _SAMPLED_CELLS = 256
 _MOST_SAMPLES = 20_000
-_TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 _ADDRESS = r"\b0x[0-9a-f]{6,}"
 
 
@@ -147,8 +146,11 @@ class Reader:
     def _tensor(self, tensor: Any) -> str:
         import torch
 
-        with torch._C.DisableTorchFunction():
-            revision = None if tensor.is_inference() else (tensor._version, tensor.data_ptr())
+        from rfpad_torch import internals
+
+        with internals.no_torch_function():
+            is_counted = not tensor.is_inference()
+            revision = is_counted and (internals.version_of(tensor), tensor.data_ptr())
             known = self._tensors.get(id(tensor))
             is_weight = revision and isinstance(tensor, torch.nn.Parameter)
             if known and known[0]() is tensor and known[1] == revision:
@@ -217,9 +219,12 @@ def _attributes(value: Any) -> dict[str, Any]:
         own = dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
         own = {}
-    for table in _TORCH_TABLES:
-        if isinstance(own.get(table), dict):
-            own |= own.pop(table)
+    if (nn := sys.modules.get("torch.nn")) and issubclass(type(value), nn.Module):
+        from rfpad_torch import internals
+
+        readers = internals.own_parameters, internals.own_buffers, internals.own_children
+        for table in (read(value) for read in readers):
+            own = {name: item for name, item in own.items() if item is not table} | table
     kind: type = type(value)
     constants, fields = _class_members(kind)
     for name, field in fields.items():
