@@ -28,6 +28,16 @@ def test_a_clone_is_converted_and_can_be_saved_and_converted_again(kind, tmp_pat
     assert results(rk.convert(clone, behavior=5)) == TWICE_THE_MEANS
 
 
+@pytest.mark.parametrize("kind", ["functional", "sequential"])
+def test_a_config_gives_a_converted_model_through_the_stock_class_too(kind):
+    config = rk.convert(BUILDERS[kind](), behavior=5).get_config()
+    stock = keras.Sequential if kind == "sequential" else keras.Model
+    model = stock.from_config(config)
+    if not model.built:  # Keras leaves that to the caller for a Sequential.
+        model.build((None, None, 1))
+    assert results(model) == TWICE_THE_MEANS
+
+
 @pytest.mark.filterwarnings("ignore:.*mask")
 def test_only_the_converted_part_of_a_stock_model_is_converted_in_its_clone():
     for inner, expected in (rk.convert, TWICE_THE_MEANS), (lambda model: model, [[2], [5]]):

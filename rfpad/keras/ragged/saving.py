@@ -99,6 +99,23 @@ def _follow_clones() -> None:
             ConvertedModel.restore(clone, model._rfpad_behavior)
 
     private.after_cloning(convert_too)
+    for kind in keras.Model, keras.Sequential:
+        kind.from_config = classmethod(_converting(kind.from_config.__func__))
+
+
+def _converting(from_config: Any) -> Any:
+    """`keras.Model.from_config(model.get_config())` never asks the model's own class."""
+
+    @functools.wraps(from_config)
+    def build(cls: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        has_layers = ConvertedModel._has_layer_entries(config)
+        record = config["layers"][0].get(_KEY) if has_layers else None
+        model = from_config(cls, config, *args, **kwargs)
+        if record is not None:
+            ConvertedModel.restore(model, record["behavior"])
+        return model
+
+    return build
 
 
 @functools.cache
