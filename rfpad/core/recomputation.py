@@ -79,7 +79,7 @@ def _torch_checkpoint(
 
 
 def _tensorflow_gradient(original: Callable[..., Any], function: Any, /, *rest: Any) -> Any:
-    from tensorflow.python.util import tf_decorator
+    from rfpad_tensorflow.internals import with_signature_of
 
     choices = _current_choices()
 
@@ -91,7 +91,7 @@ def _tensorflow_gradient(original: Callable[..., Any], function: Any, /, *rest: 
             return _under(choices, gradient, *args, **kwargs)
 
         # TensorFlow looks for `variables` among the gradient function's own arguments.
-        return result, tf_decorator.make_decorator(gradient, backward)
+        return result, with_signature_of(gradient, backward)
 
     return original(forward, *rest)
 
