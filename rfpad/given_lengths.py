@@ -24,7 +24,7 @@ class RaggedAxes(NamedTuple):
     lengths: NDArray[np.int64]
 
     def columns(self) -> list[tuple[int, ...]]:
-        return [tuple(each) for each in self.lengths.T.tolist()]
+        return [tuple(column) for column in self.lengths.T.tolist()]
 
     def real_cells(self, sizes: Sequence[int], *, left: bool) -> NDArray[np.bool_]:
         """The mask `[sequences, *sizes]`."""
@@ -142,13 +142,13 @@ def _choices_for_lengths(given: NDArray[Any], shape: list[int], axes: Axes) -> l
     lengths = given.reshape(len(given), -1).astype(np.int64)
     options = _options(shape, len(lengths), lengths.shape[1], axes)
     longest = lengths.max(0)
-    fitting = [each for each in options if (np.take(shape, each) >= longest).all()]
+    fitting = [option for option in options if (np.take(shape, option) >= longest).all()]
     if not fitting:
         raise LengthsError(
             f"n reaches {longest.tolist()}, which is more than the size of axes {list(options[0])} "
             f"of the model's first input, of shape {shape}. Correct n, or name its axes with axes=."
         )
-    return [RaggedAxes(each, lengths) for each in fitting]
+    return [RaggedAxes(option, lengths) for option in fitting]
 
 
 def _options(shape: list[int], count: int, rank: int, axes: Axes) -> list[tuple[int, ...]]:
@@ -168,7 +168,7 @@ def _options(shape: list[int], count: int, rank: int, axes: Axes) -> list[tuple[
 
 
 def _named(axes: int | Sequence[int]) -> list[int]:
-    return [operator.index(each) for each in (axes if isinstance(axes, Sequence) else [axes])]
+    return [operator.index(axis) for axis in (axes if isinstance(axes, Sequence) else [axes])]
 
 
 def _choices_for_mask(
@@ -180,7 +180,7 @@ def _choices_for_mask(
     sizes = list(mask.shape[1:])
     options = _options(shape, len(mask), len(sizes), axes)
     options += [(len(shape) - 1,)] if axes is None and len(sizes) == 1 and len(shape) > 3 else []
-    fitting = [each for each in options if [shape[axis] for axis in each] == sizes]
+    fitting = [option for option in options if [shape[axis] for axis in option] == sizes]
     if not fitting:
         raise LengthsError(
             f"the mask n has the shape {whole}, which does not fit the model's first input, of "
@@ -188,7 +188,7 @@ def _choices_for_mask(
         )
     every = range(1, mask.ndim)
     columns = [np.sum(mask.any(tuple(a for a in every if a != axis)), 1) for axis in every]
-    found = [RaggedAxes(each, np.stack(columns, 1)) for each in fitting]
+    found = [RaggedAxes(option, np.stack(columns, 1)) for option in fitting]
     if np.array_equal(mask, found[0].real_cells(sizes, left=left)):
         return found
     if np.array_equal(mask, found[0].real_cells(sizes, left=not left)):
@@ -211,7 +211,7 @@ def _without_other_axes(mask: NDArray[np.bool_], axes: Axes) -> tuple[Any, list[
         axes = wide or [mask.ndim - 1]
     elif axes is None:
         axes = varying if 1 in varying else list(every[1:])
-    kept = sorted(each % mask.ndim for each in _named(axes))
+    kept = sorted(axis % mask.ndim for axis in _named(axes))
     if set(varying) - set(kept):
         raise LengthsError(f"the mask n marks padding on axes {varying}, but axes is {kept}.")
     return mask.any(tuple(axis for axis in every if axis not in kept)), kept

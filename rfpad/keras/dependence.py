@@ -81,7 +81,7 @@ def batch_dependence(
         report = find_dependence(_KerasRunner(model, x, batch), tolerance)
     if private.sublayers(model):
         return report
-    layers = tuple(each._replace(module=model.name) for each in report.layers)
+    layers = tuple(layer._replace(module=model.name) for layer in report.layers)
     return dataclasses.replace(report, layers=layers)
 
 

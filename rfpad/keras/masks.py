@@ -44,7 +44,7 @@ def mark_invalid(y: Tensor, valid: Tensor | None) -> Tensor:
     if valid is None:
         return y
     if (postponed := _POSTPONED.get()) is not None and postponed[0] is valid.graph:
-        if not any(each is valid for each in postponed[1]):
+        if not any(entry is valid for entry in postponed[1]):
             postponed[1].append(valid)
         return y
     return guards.marked(y, valid)
@@ -128,7 +128,7 @@ def known_lengths(mask: Tensor) -> MaskLengths | None:
 
 def remember(mask: Tensor, known: MaskLengths) -> MaskLengths:
     """Note a mask's lengths on it, unless they belong to another graph than the mask."""
-    graphs = [getattr(each, "graph", None) for each in (mask, known.lengths)]
+    graphs = [getattr(tensor, "graph", None) for tensor in (mask, known.lengths)]
     if isinstance(mask, tf.Tensor) and graphs[0] is graphs[1]:
         setattr(mask, _KNOWN, known)
     return known
@@ -158,7 +158,7 @@ def lengths_of(mask: Tensor) -> Tensor:
     if (known := known_lengths(mask)) is not None:
         return known.lengths
     real = [along(mask, axis) for axis in range(1, len(mask.shape))]
-    return tf.stack([tf.reduce_sum(tf.cast(each, tf.int32), axis=1) for each in real], axis=1)
+    return tf.stack([tf.reduce_sum(tf.cast(flags, tf.int32), axis=1) for flags in real], axis=1)
 
 
 def from_lengths(lengths: Tensor, sizes: Sequence[Any]) -> Tensor:

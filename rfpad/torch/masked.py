@@ -105,7 +105,9 @@ def track_and_normalize(
             seen = seen.detach().mean(0).flatten()
             running.copy_(running + momentum * (seen - running))
     by_channel = [-1] + [1] * (x.dim() - 2)
-    weight, bias = (None if each is None else each.reshape(by_channel) for each in (weight, bias))
+    weight, bias = (
+        None if tensor is None else tensor.reshape(by_channel) for tensor in (weight, bias)
+    )
     return _rescaled(deviation, variance, eps, weight, bias).to(x.dtype)
 
 

@@ -63,7 +63,7 @@ def named_layers(model: Any, closed: tuple[type, ...] = ()) -> Iterator[tuple[st
 def is_ours(layer: Any) -> bool:
     """Whether rfpad wrote all the code with which a layer computes its outputs and masks."""
     methods = [getattr(type(layer), name, None) for name in ("call", "convolution_op")]
-    first, *others = [getattr(each, "__module__", "") for each in methods if each is not None]
+    first, *others = [getattr(method, "__module__", "") for method in methods if method is not None]
     return first.startswith("rfpad.") and all(m.startswith(("rfpad.", "keras.")) for m in others)
 
 

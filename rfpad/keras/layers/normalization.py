@@ -42,7 +42,7 @@ class BatchNormalization(MaskReader, keras.layers.BatchNormalization):  # type: 
         x = _move(inputs, self.axis, -1)
         axes = tuple(range(len(x.shape) - 1))
         moments = masking.unguarded_moments(x, masks.lengths_of(mask), axes, channels_last=True)
-        mean, variance = (tf.reshape(each, [-1]) for each in moments)
+        mean, variance = (tf.reshape(moment, [-1]) for moment in moments)
         replica = tf.distribute.get_replica_context()
         if not self.synchronized or replica is None:
             return mean, variance
@@ -76,13 +76,13 @@ class GroupNormalization(MaskReader, keras.layers.GroupNormalization):  # type: 
         )
         # The channels of a group have equally many cells, so their moments weigh the same.
         means, variances = (
-            tf.reshape(each, [-1, self.groups, channels // self.groups]) for each in moments
+            tf.reshape(moment, [-1, self.groups, channels // self.groups]) for moment in moments
         )
         mean = tf.reduce_mean(means, axis=2, keepdims=True)
         variance = tf.reduce_mean(variances + tf.square(means - mean), axis=2, keepdims=True)
         mean, variance = (
-            tf.reshape(each + tf.zeros_like(means), [-1] + [1] * (rank - 2) + [channels])
-            for each in (mean, variance)
+            tf.reshape(moment + tf.zeros_like(means), [-1] + [1] * (rank - 2) + [channels])
+            for moment in (mean, variance)
         )
         y = (x - mean) * tf.math.rsqrt(variance + self.epsilon)
         if self.scale:

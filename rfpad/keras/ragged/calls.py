@@ -239,8 +239,8 @@ def declared_extents(call: LayerCall, outputs: Any) -> list[Extent | None]:
         given = keras.tree.map_structure(private.attached_mask, inputs)
         found = keras.tree.flatten(layer.compute_mask(inputs, given))
         declared = dict(zip(map(id, keras.tree.flatten(outputs)), found, strict=False))
-        for each in keras.tree.flatten(given):  # a mask that is merely handed on says nothing new
-            declared = {key: mask for key, mask in declared.items() if mask is not each}
+        for leaf in keras.tree.flatten(given):  # a mask that is merely handed on says nothing new
+            declared = {key: mask for key, mask in declared.items() if mask is not leaf}
     result = []
     for y in output_tensors(outputs):
         extent, mask = extents.attached(y), declared.get(id(y))

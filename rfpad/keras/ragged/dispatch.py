@@ -191,7 +191,7 @@ def _summary(value: Any) -> Hashable:
     if isinstance(value, list | tuple) and len(value) < 64:
         return tuple(map(_summary, value))
     if isinstance(value, dict) and len(value) < 64:
-        return tuple((_summary(key), _summary(each)) for key, each in value.items())
+        return tuple((_summary(key), _summary(item)) for key, item in value.items())
     if isinstance(value, slice):
         return repr(value)
     if isinstance(value, np.ndarray) or tf.is_tensor(value):

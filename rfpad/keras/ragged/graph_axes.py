@@ -67,7 +67,7 @@ class GraphAxes:
         given = {i: value for i, x in enumerate(op.inputs) if (value := self.of(x)) is not None}
         if not given:
             return
-        value = next((each for each in given.values() if isinstance(each, Mixed)), None)
+        value = next((operand for operand in given.values() if isinstance(operand, Mixed)), None)
         try:
             found = value or self._apply(op, given)
         except UnknownAxesError:

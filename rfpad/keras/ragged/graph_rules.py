@@ -40,7 +40,7 @@ def constant(x: Any) -> list[int]:
     """The integers in a constant input, flattened."""
     if (value := tf.get_static_value(x)) is None:
         raise UnknownAxesError
-    return [int(each) for each in np.ravel(value)]
+    return [int(number) for number in np.ravel(value)]
 
 
 def _axes(x: Any, rank: int) -> set[int]:

@@ -128,7 +128,7 @@ def _convert_inputs(layer: Any, bound: inspect.BoundArguments) -> None:
     in_order = len(given) == len(declared) and isinstance(inputs, dict) == isinstance(
         model.input, dict
     )
-    dtypes = [each.dtype for each in declared] if in_order else [None] * len(given)
+    dtypes = [parameter.dtype for parameter in declared] if in_order else [None] * len(given)
     bound.arguments["inputs"] = keras.tree.pack_sequence_as(
         inputs, list(map(convert, given, dtypes))
     )
@@ -138,7 +138,7 @@ def _convert_inputs(layer: Any, bound: inspect.BoundArguments) -> None:
 
 def _run_outermost(layer: Any, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
     install(layer)  # for the layers that were added or built since
-    formats = (getattr(each, "data_format", None) for _, each in named_layers(layer))
+    formats = (getattr(part, "data_format", None) for _, part in named_layers(layer))
     channels_first = next(filter(None, formats), None) == "channels_first"
     with calls.setting(calls.CHANNELS_FIRST, channels_first), masks.postponing_marks() as checks:
         outputs = dispatch.follow(calls.bind(layer, function, bound))

@@ -179,7 +179,7 @@ def _join_eagerly(call: LayerCall, batch: int, padded: Sequence[Tensor], problem
         if any(len(row.outputs[i].shape) != len(full.shape) for row in rows):
             raise ValueError(f"{problem}, but the rank of its result depends on the length.")
         sizes = zip(full.shape, *(row.outputs[i].shape for row in rows), strict=True)
-        ragged = {axis for axis, each in enumerate(sizes) if len(set(each)) > 1}
+        ragged = {axis for axis, size in enumerate(sizes) if len(set(size)) > 1}
         if 0 in ragged:
             raise ValueError(f"{problem}, but its result does not have the batch axis first.")
         declared = filter(None, (row.declared[i] for row in rows))

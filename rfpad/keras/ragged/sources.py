@@ -22,7 +22,7 @@ class Sources:
 
     def derived(self, labels: Labels) -> Extent | None:
         """The extent of a tensor whose axes have these labels."""
-        ragged = {axis: found for axis, each in enumerate(labels) if (found := self._find(each))}
+        ragged = {axis: found for axis, label in enumerate(labels) if (found := self._find(label))}
         if not ragged:
             return None
         first, _ = next(iter(ragged.values()))
@@ -35,7 +35,7 @@ class Sources:
     def applied(self, call: LayerCall, labels: Sequence[Labels]) -> LayerCall:
         """A sublayer's call, with the masks that its tensors inherit."""
         triples = zip(call.tensors, call.extents, labels, strict=True)
-        found = [extents.intersect(own, self.derived(each), x) for x, own, each in triples]
+        found = [extents.intersect(own, self.derived(entry), x) for x, own, entry in triples]
         return call.with_extents(found)
 
     def check_pairs(self, place: str) -> Tensor | None:
@@ -69,7 +69,7 @@ class Sources:
 
     def _differing_lines(self, *labels: AxisLabel) -> list[Tensor] | None:
         """The `[batch, size]` masks of two axes, unless they are known to agree."""
-        found = [each for each in map(self._find, labels) if each is not None]
+        found = [root for root in map(self._find, labels) if root is not None]
         if len({(id(source.mask), source.axes.index(axis)) for source, axis in found}) < 2:
             return None
         return [source.along(axis) for source, axis in found]

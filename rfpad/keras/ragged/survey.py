@@ -41,7 +41,7 @@ def survey(call: LayerCall, earlier: Survey | None) -> tuple[LayerCall, Survey]:
 
     def note(x: Any, extent: Extent | None) -> bool:
         nonlocal result
-        indices = [i for i, each in enumerate(tensors) if each is x]
+        indices = [i for i, tensor in enumerate(tensors) if tensor is x]
         for i in indices:
             if found[i] is None and extent is not None and extents.fits(extent, x):
                 found[i] = extent

@@ -120,7 +120,7 @@ def _merge(call: LayerCall) -> Any:
     is_concat = type(call.layer) is layers.Concatenate
     if is_concat and call.layer.axis % rank in (0, *extent.axes):
         return None
-    distinct = list({id(each.mask): each.mask for each in found}.values())
+    distinct = list({id(entry.mask): entry.mask for entry in found}.values())
     if len(distinct) == 1:
         return _first_ragged(call.unmasked().run(as_stock), extent)
     union = extent._replace(mask=functools.reduce(_either, distinct))
@@ -186,7 +186,7 @@ def _time_distributed(call: LayerCall) -> Any:
         return None
     inner, x = call.layer.layer, call.blanked().tensors[0]
     training = call.argument("training") or call.inherited.get("training")
-    norms = [each for _, each in named_layers(inner) if isinstance(each, layers.BatchNormalization)]
+    norms = [part for _, part in named_layers(inner) if isinstance(part, layers.BatchNormalization)]
     if training and any(norm.trainable for norm in norms):
         # Only a batch norm that gets the mask of each step leaves the padded steps out.
         is_masked = norms == [inner] and len(x.shape) == 3 and x.shape[1] is not None

@@ -117,7 +117,7 @@ def _spellings(module: Any, native: NativeCall) -> Iterator[dict[str, Any]]:
     takes_same = op == "conv" and max(native.stride) == 1
     cells = own if isinstance(own, tuple) else (own,)
     is_stock_name = (op == "conv" and own == "valid") or (takes_same and own == "same")
-    if is_stock_name or all(isinstance(each, int) for each in cells):
+    if is_stock_name or all(isinstance(count, int) for count in cells):
         yield fixed
     # A padding mode pads first, and those cells are listed from the last axis to the first.
     padding = native.pad_first[-2::-2] if native.pad_first else native.padding

@@ -19,12 +19,12 @@ def advise(model: nn.Module, module: nn.Module, scope: str | None) -> Advice:
     """Explain a module's difference. `scope` is the `lengths` call that is missing, if one is."""
     # The fix has every step that the model needs, not only those for its first faulty module.
     steps = []
-    norms = [each for each in model.modules() if isinstance(each, BATCH_NORM)]
-    if any(each.running_mean is None for each in norms):
+    norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORM)]
+    if any(norm.running_mean is None for norm in norms):
         steps.append("Build the batch norms with track_running_stats=True, and call model.eval().")
-    elif any(each.training for each in norms):
+    elif any(norm.training for norm in norms):
         steps.append("Call model.eval().")
-    if any(_is_old(each) for each in model.modules()):
+    if any(_is_old(layer) for layer in model.modules()):
         steps.append("Call rfpad.torch.convert(model, behavior=5).")
     if scope:
         steps.append(f"Run the model inside {scope}.")

@@ -84,7 +84,7 @@ class TorchRunner:
     def state_kept(self) -> Iterator[None]:
         """The model works on copies of its buffers, since a batch norm writes into them."""
         buffers = {module: dict(internals.own_buffers(module)) for module in self.model.modules()}
-        devices = {each.device for each in self.model.parameters()} - {torch.device("cpu")}
+        devices = {weight.device for weight in self.model.parameters()} - {torch.device("cpu")}
         kind = next((device.type for device in devices), "cuda")
         try:
             for module, own in buffers.items():
@@ -122,7 +122,9 @@ class TorchRunner:
     def _named_tensors(self) -> dict[str, Any]:
         names = list(inspect.signature(self.model.forward).parameters)[1:]
         given = dict(zip(names, self._args, strict=False)) | self._kwargs
-        return {name: _as_array(each) for name, each in given.items() if isinstance(each, Tensor)}
+        return {
+            name: _as_array(value) for name, value in given.items() if isinstance(value, Tensor)
+        }
 
 
 def _cloned(value: Any) -> Any:

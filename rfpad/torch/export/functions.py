@@ -25,7 +25,7 @@ class Functions(TorchFunctionMode):
         return self._run(self._call, func, args, kwargs or {})
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        has_symbol = any(isinstance(each, SYMBOLS) for each in (*args, *kwargs.values()))
+        has_symbol = any(isinstance(arg, SYMBOLS) for arg in (*args, *kwargs.values()))
         if func in _READS_MEMORY:
             raise CannotFollowError("it reads or replaces a tensor's memory, as .numpy() does")
         if func is Tensor.register_hook:
@@ -80,15 +80,15 @@ def _batch_norm(
 def _select_symbols(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Apply the indices that are sizes, as in `x[:, t - 1]`. torch would ask for their value."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not any(isinstance(each, torch.SymInt) for each in items):
+    if not any(isinstance(item, torch.SymInt) for item in items):
         return x, index
-    if any(isinstance(each, Tensor | list | bool) for each in items):
+    if any(isinstance(item, Tensor | list | bool) for item in items):
         return x, index
     for place in reversed(range(len(items))):
         if isinstance(items[place], torch.SymInt):
-            if any(each is Ellipsis for each in items[:place]):
-                axis = -sum(each is not None for each in items[place:])
+            if any(item is Ellipsis for item in items[:place]):
+                axis = -sum(item is not None for item in items[place:])
             else:
-                axis = sum(each is not None for each in items[:place])
+                axis = sum(item is not None for item in items[:place])
             x = x.select(axis, items.pop(place))
     return x, tuple(items)

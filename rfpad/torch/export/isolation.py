@@ -28,8 +28,10 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 def restored(model: nn.Module) -> Iterator[None]:
     """After this block, the attributes of each module are what they were."""
     containers: list[Any] = [vars(module) for module in model.modules()]
-    containers += [x for each in containers for x in each.values() if type(x) in _CONTAINERS]
-    saved = [(each, each.copy()) for each in containers]
+    containers += [
+        x for container in containers for x in container.values() if type(x) in _CONTAINERS
+    ]
+    saved = [(container, container.copy()) for container in containers]
     try:
         yield
     finally:
@@ -103,7 +105,9 @@ def _refuse_old_layers(layer: Any, behavior: Any, x: Any, *args: Any, **kwargs: 
             "To move on purpose, call rfpad.torch.convert(model, behavior=5) first, and give "
             "rfpad's functions that behavior too.",
         )
-    others = [each for each in engine.interceptors if each is not _refuse_old_layers]
+    others = [
+        interceptor for interceptor in engine.interceptors if interceptor is not _refuse_old_layers
+    ]
     run = others[-1] if others and not isinstance(x, Traced) else engine.run_observed
     return run(layer, behavior, x, *args, **kwargs)
 

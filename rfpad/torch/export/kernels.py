@@ -9,7 +9,7 @@ from rfpad_torch import internals
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Pick cells along an axis. An index outside of it, as padding may have, is moved inside."""
-    sizes = [-1 if each == axis else x.shape[each] for each in range(x.dim())]
+    sizes = [-1 if other == axis else x.shape[other] for other in range(x.dim())]
     return x.gather(axis, index.clamp(min=0).clamp(max=x.shape[axis] - 1).expand(sizes))
 
 

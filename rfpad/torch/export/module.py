@@ -111,7 +111,7 @@ def _find_axes(
             (fixed if error.axis_is_fixed else outcomes).append(error)
         if outcomes and rank != 3:
             break
-    if len(outcomes) == 2 and any(isinstance(each, WithLengths) for each in outcomes):
+    if len(outcomes) == 2 and any(isinstance(outcome, WithLengths) for outcome in outcomes):
         raise ValueError(
             f"The lengths may belong to axis 1 or axis 2 of the example, of shape "
             f"{list(example.shape)}. Say which, with axes=1 or axes=2."
@@ -195,7 +195,7 @@ class WithLengths(nn.Module):
         else:
             y, lengths = program.run(None, self.model, program.constants, tensors, n)
         if program.own_gradient:
-            y = [each.detach() if isinstance(each, Tensor) else each for each in y]
+            y = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in y]
         return internals.unflatten(y, program.structure), internals.unflatten(
             lengths, program.structure
         )
@@ -324,5 +324,7 @@ def _is_close(ours: Tensor, theirs: Any) -> bool:
     tolerance = (
         0.25 if ours.element_size() < 4 or torch.is_autocast_enabled(ours.device.type) else 0.01
     )
-    ours, theirs = (each.flatten().cpu().double().nan_to_num(0, 0, 0) for each in (ours, theirs))
+    ours, theirs = (
+        tensor.flatten().cpu().double().nan_to_num(0, 0, 0) for tensor in (ours, theirs)
+    )
     return bool((ours - theirs).norm() <= tolerance * theirs.norm() + 1e-3 * len(ours) ** 0.5)

@@ -312,13 +312,15 @@ def _explore(
         if not unexplored.any():
             break
         candidates = np.flatnonzero(unexplored)
-        sample = min(candidates.tolist(), key=lambda each: (is_edge[each], distance[each]))
+        sample = min(candidates.tolist(), key=lambda point: (is_edge[point], distance[point]))
         trace, is_same = retrace(sample) if attempt < _MOST_TRACES else (first, False)
         if is_same:
-            extra = [each for each in trace.domain.requirements if each not in conditions]
+            extra = [
+                condition for condition in trace.domain.requirements if condition not in conditions
+            ]
             covered = either(covered, functools.reduce(both, extra, trace.path))
         elif is_same is not None and not is_edge[sample]:
-            question = next(each for each in domain.answers if not samples(each)[sample])
+            question = next(answer for answer in domain.answers if not samples(answer)[sample])
             raise refused(
                 domain.answers[question], f"it branches on a size, by asking if {question}"
             )
@@ -326,7 +328,9 @@ def _explore(
         unexplored[sample] = False
     if varies(covered):
         taken = domain.valid & samples(covered)
-        limits = [each for each in domain.answers if not samples(each)[domain.valid & ~taken].all()]
+        limits = [
+            answer for answer in domain.answers if not samples(answer)[domain.valid & ~taken].all()
+        ]
         conditions[covered] = domain.answers[(limits or [*domain.answers])[0]]
         if (np.ptp(samples.points[taken], axis=0) == 0).any():
             reason = f"it takes only one size, by asking if {limits[0]}"
@@ -339,7 +343,7 @@ def _checks(trace: _Trace, conditions: dict[Term, str]) -> tuple[Any, tuple[str,
     graph = Graph("n")
     [n], lengths = graph.arguments, trace.domain.samples.lengths
     values = Evaluator([n[:, column] for column in range(len(lengths))], ON_TENSORS)
-    tests = {f"{each} >= 1": values(each) >= 1 for each in lengths}
+    tests = {f"{length} >= 1": values(length) >= 1 for length in lengths}
     for size in trace.domain.extents:
         tests[f"{size} to be at most its value for the padded size"] = (
             values(size) <= values(size)[-1]

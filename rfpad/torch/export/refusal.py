@@ -14,7 +14,9 @@ import rfpad_torch
 from behavior_versions.errors import printable
 from rfpad.core.stack import columns_of
 
-_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (rfpad, rfpad_torch))
+_LIBRARIES = tuple(
+    os.path.dirname(package.__file__ or "") + os.sep for package in (rfpad, rfpad_torch)
+)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _ADVICE = "Change that code, or run the model eagerly inside rfpad.torch.lengths."
 NAME_THE_AXES = "If that axis has no lengths, name those that have with axes=."

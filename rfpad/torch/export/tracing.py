@@ -162,7 +162,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
                 raise
         values, example = self._follow(op, args, kwargs)
         metas, structure = internals.flatten(example)
-        inputs = [each for each in internals.flatten((args, kwargs))[0] if isinstance(each, Traced)]
+        inputs = [leaf for leaf in internals.flatten((args, kwargs))[0] if isinstance(leaf, Traced)]
         device = self._device(op, args, kwargs, inputs)
         results = []
         for index, (value, meta) in enumerate(zip(values, metas, strict=True)):
@@ -183,8 +183,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         return internals.unflatten(results, structure)
 
     def _device(self, op: Any, args: Any, kwargs: Any, inputs: list[Traced]) -> torch.device:
-        named = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.device)]
-        devices = [each.device for each in sorted(inputs, key=lambda each: each.meta.dim() == 0)]
+        named = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.device)]
+        devices = [
+            tensor.device for tensor in sorted(inputs, key=lambda given: given.meta.dim() == 0)
+        ]
         return (named + devices + [torch.device("cpu")])[0]
 
     def _is_shared(self, op: Any, args: Any, kwargs: Any) -> bool:
@@ -196,10 +198,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             return False
         leaves = internals.flatten((args, kwargs))[0]
         return not any(
-            self.value(each).shared is None
-            if isinstance(each, Traced)
-            else isinstance(each, SYMBOLS) and varies(each.node.term)
-            for each in leaves
+            self.value(leaf).shared is None
+            if isinstance(leaf, Traced)
+            else isinstance(leaf, SYMBOLS) and varies(leaf.node.term)
+            for leaf in leaves
         )
 
     def _follow(self, op: Any, args: Any, kwargs: Any) -> tuple[list[Value], Any]:
@@ -210,12 +212,13 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             (Traced, SizeExpression, torch.device), self._example, given
         )
         if any(
-            each.name == "device" and each.kwarg_only for each in internals.schema(op).arguments
+            argument.name == "device" and argument.kwarg_only
+            for argument in internals.schema(op).arguments
         ):
             example_kwargs["device"] = torch.device("meta")
         example = (rules.find(rules.EXAMPLES, op) or op)(*example_args, **example_kwargs)
         metas = internals.flatten(example)[0]
-        if not all(isinstance(each, Tensor) for each in metas):
+        if not all(isinstance(meta, Tensor) for meta in metas):
             raise CannotFollowError(f"rfpad has no rule for {op}")
         args, kwargs = internals.map_only(Traced, self.value, given)
         operands = [x for x in internals.flatten((args, kwargs))[0] if isinstance(x, Value)]
@@ -243,10 +246,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
                 value.padding = None if is_shared else rules.padding_after(b, value, args, kwargs)
         return values, example
 
-    def _example(self, each: Any) -> Any:
-        if isinstance(each, torch.device):
+    def _example(self, argument: Any) -> Any:
+        if isinstance(argument, torch.device):
             return torch.device("meta")
-        return each.meta if isinstance(each, Traced) else self.domain.hint(each)
+        return argument.meta if isinstance(argument, Traced) else self.domain.hint(argument)
 
     def _check(self, op: Any, value: Value, meta: Tensor) -> None:
         value.shape = tuple(self.domain.extent(size) for size in value.shape)
@@ -299,6 +302,6 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
 
 def _with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """All positional arguments of an op. torch leaves out those that have their default."""
-    rest = [each for each in internals.schema(op).arguments[len(args) :] if not each.kwarg_only]
+    rest = [arg for arg in internals.schema(op).arguments[len(args) :] if not arg.kwarg_only]
     kwargs = dict(kwargs)
-    return (*args, *(kwargs.pop(each.name, each.default_value) for each in rest)), kwargs
+    return (*args, *(kwargs.pop(arg.name, arg.default_value) for arg in rest)), kwargs

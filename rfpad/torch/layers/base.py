@@ -239,4 +239,4 @@ def describe_module(module: nn.Module, kind: type[VersionedLayer], **changes: An
 
 def frozen(value: Any) -> Any:
     """Turn lists into tuples, because a later change inside a list would go unnoticed."""
-    return tuple(frozen(each) for each in value) if isinstance(value, (list, tuple)) else value
+    return tuple(frozen(item) for item in value) if isinstance(value, (list, tuple)) else value

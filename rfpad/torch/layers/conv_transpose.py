@@ -116,7 +116,7 @@ class _ConvTranspose(WeightedLayer):
             return True
         if not isinstance(second, (list, tuple)) or len(second) not in (self._rank, x.dim()):
             return False
-        if not all(isinstance(each, (int, torch.SymInt)) for each in second):
+        if not all(isinstance(item, (int, torch.SymInt)) for item in second):
             return False
         if x.dim() != self._rank + 2 or len(second) != x.shape[0]:
             return True
@@ -127,7 +127,7 @@ class _ConvTranspose(WeightedLayer):
         ):
             return False
         # Where both readings work, the code that calls a converted layer meant torch.nn's.
-        return "_converted" in self.__dict__ or any(each > x.shape[2] for each in second)
+        return "_converted" in self.__dict__ or any(item > x.shape[2] for item in second)
 
     def _size_ranges(self, layer: Layer, x: Tensor) -> list[tuple[int, int]]:
         """Find the least and greatest output size that `output_padding` can give each axis."""

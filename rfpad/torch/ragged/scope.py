@@ -110,9 +110,9 @@ def _outside(hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
     """Call a hook of the scope's own model."""
     result = hook(*given)
     old, new = trees.tensors_in(given[-1]), trees.tensors_in(result)
-    layouts = [LAYOUTS.get(each) for each in old if len(given) > 1]
-    is_padded = any(each is not None and has_padding(each.extents) for each in layouts)
-    if is_padded and any(each not in LAYOUTS for each in new):
+    layouts = [LAYOUTS.get(tensor) for tensor in old if len(given) > 1]
+    is_padded = any(layout is not None and has_padding(layout.extents) for layout in layouts)
+    if is_padded and any(tensor not in LAYOUTS for tensor in new):
         warnings.warn(
             "a forward hook on the model itself replaces its result. It runs on the padded "
             "batch, so it may read the padding. Give lengths a module around the model, such as "

@@ -33,13 +33,13 @@ def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
     """Change each leaf in the arguments of a torch function."""
     kind = type(value)
     if kind is list:
-        return [map_arguments(change, each) for each in value]
+        return [map_arguments(change, item) for item in value]
     if kind is dict:
-        return {key: map_arguments(change, each) for key, each in value.items()}
+        return {key: map_arguments(change, item) for key, item in value.items()}
     if kind is slice:
         return slice(change(value.start), change(value.stop), change(value.step))
     if issubclass(kind, tuple):
-        return tuple([map_arguments(change, each) for each in value])
+        return tuple([map_arguments(change, item) for item in value])
     return change(value)
 
 
@@ -83,7 +83,7 @@ def branch(value: Any) -> Branch | None:
         keys, children, put = tuple(value), list(value.values()), type(value).__setitem__
     elif hasattr(value, "__dict__"):
         keys, children, put = tuple(vars(value)), list(vars(value).values()), _set_attribute
-    elif slots := tuple(each for each in getattr(value, "__slots__", ()) if hasattr(value, each)):
+    elif slots := tuple(slot for slot in getattr(value, "__slots__", ()) if hasattr(value, slot)):
         keys, children, put = slots, [getattr(value, key) for key in slots], object.__setattr__
     else:
         return None
@@ -113,7 +113,7 @@ def map_leaves(
         return change(value)
     if id(value) in parents:
         return value
-    items = [map_leaves(change, each, is_leaf, (*parents, id(value))) for each in parts.children]
+    items = [map_leaves(change, child, is_leaf, (*parents, id(value))) for child in parts.children]
     is_same = all(new is old for new, old in zip(items, parts.children, strict=True))
     return value if is_same else parts.rebuild(items)
 
@@ -132,7 +132,7 @@ def walk(value: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [each for _, each in walk(value) if isinstance(each, Tensor)]
+    return [part for _, part in walk(value) if isinstance(part, Tensor)]
 
 
 class StructureError(Exception):
@@ -148,14 +148,14 @@ def zip_leaves(
 ) -> Any:
     """Join the corresponding leaves of values with one structure. `stops` count as leaves."""
     first = values[0]
-    found = [each for each in map(branch, values) if each is not None]
+    found = [parts for parts in map(branch, values) if parts is not None]
     if not found or path in stops:
         return join(path, values)
     if id(first) in parents:
         return first
-    if len(set(map(type, values))) > 1 or any(each.keys != found[0].keys for each in found):
+    if len(set(map(type, values))) > 1 or any(parts.keys != found[0].keys for parts in found):
         raise StructureError(f"a {type(first).__name__} has other items for each sequence")
-    columns = zip(*(each.children for each in found), strict=True)
+    columns = zip(*(parts.children for parts in found), strict=True)
     items = [
         zip_leaves(join, column, stops, (*path, key), (*parents, id(first)))
         for key, column in zip(found[0].keys, columns, strict=True)

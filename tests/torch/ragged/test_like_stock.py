@@ -108,6 +108,11 @@ def test_a_tensor_from_an_old_style_constructor_belongs_to_its_sequence(build):
     assert_close(inside(model, X), X[..., 0])
 
 
+def test_one_number_for_each_row_comes_back_after_a_loop_over_the_frames():
+    model = Model(lambda x: (frame := x[:, None].unbind(3)[0]) @ frame.mT)
+    assert_close(inside(model, X), model(X))
+
+
 def test_a_shape_that_cannot_be_joined_is_refused():
     with pytest.raises(ValueError, match="returns a shape"):
         inside(Model(lambda x: x[..., : int(x.shape[2])].shape), X)
@@ -123,6 +128,18 @@ def test_a_result_has_the_padded_size_although_no_sequence_fills_it(n):
     model, x = Model(lambda x: x[..., : int(x.shape[2]) - 1]), padded((3, 3, 8), n)
     y = inside(model, x, n=n)
     assert (y.shape, lengths_of(y).tolist()) == ((3, 3, 7), [length - 1 for length in n])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=x.shape[2] - 2), (3, 3, 48)),
+        (lambda x: x.unflatten(2, ((x.shape[2] + 2) // 4, -1)), (3, 3, 2, 4)),
+        (lambda x: x[..., : int(x.shape[2])] + torch.linalg.matrix_rank(x)[:, None, None], X.shape),
+    ],
+)
+def test_a_result_has_the_stock_size_although_all_lengths_are_equal_and_shorter(function, shape):
+    assert inside(Model(function), padded((3, 3, 8), [3] * 3), n=[3] * 3).shape == shape
 
 
 @pytest.mark.parametrize("layer", [nn.PReLU(), nn.ReflectionPad1d(1), nn.GroupNorm(1, 3)])
@@ -255,6 +272,7 @@ def test_in_training_a_test_of_len_is_refused_with_its_line(build):
         (lambda x, mean: x - mean, (3, 1)),
         (lambda x, gain: x * gain, (3, 1, 1)),
         (lambda x, weight: (x.mT @ weight).mT, (3, 3)),
+        (lambda x, steps: x.sum(2).flatten() + steps, (3, 1)),
         (lambda x, prototypes: x.sum(2).repeat(1, 2) @ prototypes.T, (3, 6)),
         (lambda x, gains: torch.stack([a * b for a, b in zip(x, gains, strict=False)]), (3,)),
     ],

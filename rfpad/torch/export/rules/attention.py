@@ -27,7 +27,7 @@ def _attention(
 ) -> Value:
     result_rank = max(query.rank, key.rank, value.rank)
     rank = max(result_rank, 3)
-    query, key, value = (with_rank(each, rank) for each in (query, key, value))
+    query, key, value = (with_rank(tensor, rank) for tensor in (query, key, value))
     queries, keys = query.shape[-2], b.domain.same(key.shape[-2], value.shape[-2])
     b.domain.require(at_least(keys, 1))
     depth = b.domain.same(query.shape[-1], key.shape[-1])

@@ -143,7 +143,7 @@ def _identity(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 @rule("to _to_copy type_as")
 def _to(b: Builder, x: Value, *args: Any, device: Any = None, **kwargs: Any) -> Value:
-    devices = [each for each in (device, *args) if isinstance(each, torch.device)]
+    devices = [arg for arg in (device, *args) if isinstance(arg, torch.device)]
     if devices and devices[0] not in (b.device, torch.device(b.device.type)):
         raise CannotFollowError(f"it moves a tensor from {b.device} to {devices[0]}")
     return cast(b, _identity(b, x), b.dtype)
@@ -167,7 +167,7 @@ def pointwise(b: Builder, *args: Any, **kwargs: Any) -> Value:
     if name_of(op) in ("div", "remainder", "fmod", "floor_divide"):
         is_tame = not (isinstance(args[1], Value) and args[1].ragged())
     if not is_tame:
-        args = tuple(b.filled(each, 1) if isinstance(each, Value) else each for each in args)
+        args = tuple(b.filled(arg, 1) if isinstance(arg, Value) else arg for arg in args)
     y = combine(b, op, args, kwargs, b.dtype)
     return y if is_tame else b.filled(y)
 
@@ -177,16 +177,16 @@ RULES[POINTWISE] = pointwise
 
 def combine(b: Builder, op: Any, args: Sequence[Any], kwargs: Any, dtype: torch.dtype) -> Value:
     """Call an op on operands that broadcast."""
-    shape = broadcast_shape(b, [each.shape for each in args if isinstance(each, Value)])
+    shape = broadcast_shape(b, [arg.shape for arg in args if isinstance(arg, Value)])
     if any(varies(a) or (isinstance(a, Value) and not a.rank and a.shared is None) for a in args):
         args = _with_promoted_scalars(b, args)
-        if any(isinstance(each, Value) for each in args[1:]) and name_of(op) in ("clamp", "clip"):
+        if any(isinstance(arg, Value) for arg in args[1:]) and name_of(op) in ("clamp", "clip"):
             args = [a if a is None or isinstance(a, Value) else scalar(b, a, dtype) for a in args]
-        rows = [_operand(each, len(shape), folded=False) for each in args]
+        rows = [_operand(arg, len(shape), folded=False) for arg in args]
         return Value(shape, dtype, rows=b.call(op.overloadpacket, *rows, **kwargs).to(dtype))
-    folded = any(isinstance(each, Value) and each.is_folded for each in args) and shape[0] == 1
-    y = b.call(op, *(_operand(each, len(shape), folded=folded) for each in args), **kwargs)
-    if all(each.shared is not None for each in args if isinstance(each, Value)):
+    folded = any(isinstance(arg, Value) and arg.is_folded for arg in args) and shape[0] == 1
+    y = b.call(op, *(_operand(arg, len(shape), folded=folded) for arg in args), **kwargs)
+    if all(arg.shared is not None for arg in args if isinstance(arg, Value)):
         return Value(shape, dtype, shared=y)
     return Value(shape, dtype, folded=y) if folded else Value(shape, dtype, rows=y)
 
@@ -208,19 +208,19 @@ def scalar(b: Builder, number: Any, dtype: torch.dtype) -> Value:
 
 def _with_promoted_scalars(b: Builder, args: Sequence[Any]) -> list[Any]:
     """Cast scalars as torch would. With a batch axis they would otherwise decide the type."""
-    values = sorted((each for each in args if isinstance(each, Value)), key=lambda x: not x.rank)
+    values = sorted((arg for arg in args if isinstance(arg, Value)), key=lambda x: not x.rank)
     common = torch.empty([1] * bool(values[0].rank), dtype=values[0].dtype, device="meta")
     others = [torch.empty([1] * bool(x.rank), dtype=x.dtype, device="meta") for x in values[1:]]
-    for other in [*others, *(each.kind() for each in args if isinstance(each, SizeExpression))]:
+    for other in [*others, *(arg.kind() for arg in args if isinstance(arg, SizeExpression))]:
         common = common.to(torch.result_type(common, other))
     wide = torch.float32 if common.dtype in (torch.float16, torch.bfloat16) else common.dtype
 
-    def promoted(each: Any) -> Any:
-        if isinstance(each, Value) and not each.rank and each.dtype != torch.bool:
-            return cast(b, each, wide)
-        return scalar(b, each, wide) if varies(each) else each
+    def promoted(operand: Any) -> Any:
+        if isinstance(operand, Value) and not operand.rank and operand.dtype != torch.bool:
+            return cast(b, operand, wide)
+        return scalar(b, operand, wide) if varies(operand) else operand
 
-    return [promoted(each) for each in args]
+    return [promoted(arg) for arg in args]
 
 
 @rewrite("masked_fill")

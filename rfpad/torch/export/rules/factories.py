@@ -48,8 +48,10 @@ def _copy(b: Builder, x: Value, source: Value, *args: Any) -> Value:
 @rule("arange")
 def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
     start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-    start, step = (each if varies(each) or each % 1 else int(each) for each in (start, step))
-    if all(kind_of(each) is int for each in (start, end, step)) and not varies(step):
+    start, step = (
+        number if varies(number) or number % 1 else int(number) for number in (start, step)
+    )
+    if all(kind_of(number) is int for number in (start, end, step)) and not varies(step):
         size = (end - start + step - (1 if step > 0 else -1)) // step
     else:
         steps = (end - start) * 1.0

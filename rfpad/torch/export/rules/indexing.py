@@ -36,18 +36,18 @@ def _embedding(
 
 @example("index.Tensor")
 def _index_example(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    if any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         raise CannotFollowError("it indexes with a mask, so a size depends on the data")
     return torch.ops.aten.index.Tensor(x, indices)
 
 
 @rule("index.Tensor")
 def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = {axis: each for axis, each in enumerate(indices) if each is not None}
-    axes, picked = list(given), broadcast_shape(b, [each.shape for each in given.values()])
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    axes, picked = list(given), broadcast_shape(b, [index.shape for index in given.values()])
     others = [axis for axis in range(x.rank) if axis not in given]
     rank = len(picked)
-    nodes = [_within(b, with_rank(each, rank), x.shape[axis]) for axis, each in given.items()]
+    nodes = [_within(b, with_rank(index, rank), x.shape[axis]) for axis, index in given.items()]
     if x.shared is None:
         nodes.insert(0, b.call(torch.arange, b.batch, device=b.device).reshape(-1, *[1] * rank))
         source = b.all_rows(permute(b, x, axes + others))
@@ -68,8 +68,8 @@ def _index_select(x: Tensor, axis: int, index: Tensor) -> Any:
 @rule("gather.default")
 def _gather(b: Builder, x: Value, axis: int, index: Value, **kwargs: Any) -> Value:
     axis = x.axis(axis)
-    for each in set(range(x.rank)) - {axis}:
-        b.domain.require(at_least(x.shape[each], index.shape[each]))
+    for other in set(range(x.rank)) - {axis}:
+        b.domain.require(at_least(x.shape[other], index.shape[other]))
     rows = _within(b, index, x.shape[axis]).expand(b.batch, *[-1] * x.rank)
     return Value(index.shape, x.dtype, rows=b.all_rows(x).gather(axis + 1, rows))
 

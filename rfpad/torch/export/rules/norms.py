@@ -75,7 +75,7 @@ def _group_norm(
         return b.on_batch(x, x.shape, lambda batch: b.call(torch.group_norm, batch, *options))
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     grouped = Value(shape, x.dtype, rows=x.rows.unflatten(2, shape[1:3]))
-    affine = (_by_channel(b, each, groups, -1, *[1] * (x.rank - 2)) for each in (weight, bias))
+    affine = (_by_channel(b, tensor, groups, -1, *[1] * (x.rank - 2)) for tensor in (weight, bias))
     rows = _normalized(b, grouped, range(2, x.rank + 1), eps, *affine).flatten(2, 3)
     return (
         Value(x.shape, b.dtype, folded=rows.squeeze(1))
@@ -85,8 +85,8 @@ def _group_norm(
 
 
 def _require_channels(b: Builder, x: Value, *per_channel: Weight) -> None:
-    for each in filter(None, per_channel):
-        b.domain.same(x.shape[1], each.shape[0])
+    for vector in filter(None, per_channel):
+        b.domain.same(x.shape[1], vector.shape[0])
     if x.ragged([1]):
         raise CannotFollowError("it normalizes a tensor whose channels are its ragged axis")
 
@@ -105,7 +105,7 @@ def _batch_norm(
     *rest: Any,
 ) -> Value:
     _require_channels(b, x, weight, bias, mean, variance)
-    tensors = [b.weight(each) for each in (mean, variance, weight, bias)]
+    tensors = [b.weight(tensor) for tensor in (mean, variance, weight, bias)]
     if not from_input:
         return b.on_batch(
             x, x.shape, lambda batch: b.call(functional.batch_norm, batch, *tensors, eps=eps)

@@ -63,7 +63,7 @@ def _add_product(x: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: A
 
 @rule("einsum")
 def _einsum(b: Builder, equation: str, factors: Sequence[Value], path: Any = None) -> Value:
-    batch, *spare = (each for each in string.ascii_letters if each not in equation)
+    batch, *spare = (letter for letter in string.ascii_letters if letter not in equation)
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     hidden = [
@@ -73,7 +73,7 @@ def _einsum(b: Builder, equation: str, factors: Sequence[Value], path: Any = Non
     dots = "".join(spare[: max(hidden)])
     if not arrow:
         result = "..." + "".join(
-            sorted(each for each in left if each.isalpha() and left.count(each) == 1)
+            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
         )
     terms = [
         term.replace("...", dots[len(dots) - count :])

@@ -21,7 +21,7 @@ def _shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
     """On meta tensors, the op itself would take a step for each cell."""
     states = [state] if isinstance(state, Tensor) else state
     y = x.new_empty(*x.shape[:2], states[0].shape[2] * (2 if options[-2] else 1))
-    return y, *(each.new_empty(each.shape) for each in states)
+    return y, *(state.new_empty(state.shape) for state in states)
 
 
 @rule(_LAYERS)
@@ -49,9 +49,9 @@ def _recurrent(
         for direction in range(directions):
             index = layer * directions + direction
             source = b.filled(flip(b, x, [1]) if direction else x)
-            first = [b.all_rows(select(b, each, 0, index)).flatten(0, 1)[None] for each in states]
-            first = [each.contiguous() for each in first]
-            own = [b.weight(each) for each in weights[index * count : (index + 1) * count]]
+            first = [b.all_rows(select(b, state, 0, index)).flatten(0, 1)[None] for state in states]
+            first = [state.contiguous() for state in first]
+            own = [b.weight(weight) for weight in weights[index * count : (index + 1) * count]]
             steps = b.all_rows(source).flatten(0, 1)
             result = b.call(
                 getattr(torch, name_of(b.op)),
@@ -68,5 +68,5 @@ def _recurrent(
             outputs.append(flip(b, y, [1]) if direction else y)
         x = cat(b, outputs, 2)
     reason = "it uses the last cell state of an LSTM, which torch gives only at the padded end"
-    cells = [b.unavailable(each.shape, each.dtype, reason) for each in states[1:]]
+    cells = [b.unavailable(state.shape, state.dtype, reason) for state in states[1:]]
     return [x if batch_first else permute(b, x, [1, 0, 2]), cat(b, lasts, 0), *cells]

@@ -22,11 +22,11 @@ def _axes(x: Value, axes: Axes) -> list[int]:
     if not x.rank:
         raise CannotFollowError("it reduces a tensor that has no axes")
     listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
-    return sorted(x.axis(each) for each in listed)
+    return sorted(x.axis(number) for number in listed)
 
 
 def in_rows(axes: Sequence[int]) -> list[int]:
-    return [each + 1 for each in axes]
+    return [number + 1 for number in axes]
 
 
 def _reduced(x: Value, axes: list[int], keep: bool, node: Node, dtype: torch.dtype) -> Value:

@@ -16,11 +16,11 @@ from rfpad.torch.export.sizes.formulas import Term, at_least, equal, varies
 
 @rule("permute")
 def permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
-    order = [x.axis(each) for each in order]
-    shape = [x.shape[each] for each in order]
+    order = [x.axis(place) for place in order]
+    shape = [x.shape[place] for place in order]
     if x.is_folded and order[0] == 0:
         return Value(shape, x.dtype, folded=x.folded.permute(order))
-    return Value(shape, x.dtype, rows=x.rows.permute([0, *(each + 1 for each in order)]))
+    return Value(shape, x.dtype, rows=x.rows.permute([0, *(place + 1 for place in order)]))
 
 
 @rewrite("transpose.int")
@@ -61,7 +61,7 @@ def _repeat_interleave(x: Tensor, count: Any, axis: int | None, **kwargs: Any) -
 
 
 def _tiled(x: Tensor, axis: int, new_axis: int, count: Any) -> Tensor:
-    sizes = [count if each == new_axis else -1 for each in range(x.dim() + 1)]
+    sizes = [count if place == new_axis else -1 for place in range(x.dim() + 1)]
     return x.unsqueeze(new_axis).expand(sizes).flatten(axis, axis + 1)
 
 
@@ -74,7 +74,7 @@ def _unsqueeze(x: Tensor, axis: int) -> Tensor:
 @rewrite("squeeze")
 def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
     axes = range(x.dim()) if axes is None else [axes] if isinstance(axes, int) else axes
-    chosen = {each % max(x.dim(), 1) for each in axes}
+    chosen = {place % max(x.dim(), 1) for place in axes}
     return x.view([size for axis, size in enumerate(x.shape) if axis not in chosen or size != 1])
 
 

@@ -105,16 +105,16 @@ def _unbind(x: Tensor, axis: int) -> list[Tensor]:
 
 @rewrite("stack")
 def _stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    return torch.cat([each.unsqueeze(axis) for each in tensors], axis)
+    return torch.cat([tensor.unsqueeze(axis) for tensor in tensors], axis)
 
 
 @rule("cat.default")
 def cat(b: Builder, pieces: Sequence[Value], axis: int) -> Value:
-    pieces = [cast(b, each, b.dtype) for each in pieces if each.shape != (0,)]
+    pieces = [cast(b, piece, b.dtype) for piece in pieces if piece.shape != (0,)]
     axis = pieces[0].axis(axis)
     shape = [
-        sum(sizes) if each == axis else functools.reduce(b.domain.same, sizes)
-        for each, sizes in enumerate(zip(*(piece.shape for piece in pieces), strict=True))
+        sum(sizes) if place == axis else functools.reduce(b.domain.same, sizes)
+        for place, sizes in enumerate(zip(*(piece.shape for piece in pieces), strict=True))
     ]
     joined = Value(shape, b.dtype, rows=b.call(torch.cat, [*map(b.all_rows, pieces)], axis + 1))
     if not any(piece.ragged([axis]) for piece in pieces[:-1]):

@@ -32,7 +32,7 @@ def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
 def _layout(
     rank: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Any, ceil: bool = False
 ) -> list[SlidingAxis]:
-    columns = (_per_axis(each, rank) for each in (kernel, stride or kernel, dilation, padding))
+    columns = (_per_axis(option, rank) for option in (kernel, stride or kernel, dilation, padding))
     return [
         sliding_axis(Window(k, s, d), (p, p), ceil_mode=ceil)
         for k, s, d, p in zip(*columns, strict=True)
@@ -105,7 +105,7 @@ def _pool(
 ) -> Node:
     """A native pool. Cells are added in place of `ceil_mode`, which ties a graph to a remainder."""
     if any(axis.overhang for axis in axes):
-        cells = [each for axis in reversed(axes) for each in (0, axis.overhang)]
+        cells = [cells for axis in reversed(axes) for cells in (0, axis.overhang)]
         batch = b.call(functional.pad, batch, cells, value=fill)
     if len(axes) == 1:  # The 1-D kernel makes a compiler fix the length.
         flat = SlidingAxis(Window(1, 1, 1), 0, 0)

@@ -21,11 +21,11 @@ def out_of_place(op: Any) -> Any:
     if torch.Tag.inplace_view in op.tags and name != "detach":
         return None
 
-    def signature(each: Any) -> list[str]:
-        return [str(argument.type) for argument in internals.schema(each).arguments]
+    def signature(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in internals.schema(overload).arguments]
 
-    overloads = [getattr(found[0], each) for each in found[0].overloads()]
-    return next((each for each in overloads if signature(each) == signature(op)), None)
+    overloads = [getattr(found[0], kind) for kind in found[0].overloads()]
+    return next((overload for overload in overloads if signature(overload) == signature(op)), None)
 
 
 def write_back(b: Builder, op: Any, parent: Value, view: Value, args: Any) -> Value:
@@ -34,8 +34,8 @@ def write_back(b: Builder, op: Any, parent: Value, view: Value, args: Any) -> Va
     if name in ("view", "reshape", "alias", "detach"):
         return shapes.reshape(b, view, parent.shape)
     if name == "permute":
-        order = [parent.axis(each) for each in args[0]]
-        return shapes.permute(b, view, [order.index(each) for each in range(parent.rank)])
+        order = [parent.axis(place) for place in args[0]]
+        return shapes.permute(b, view, [order.index(place) for place in range(parent.rank)])
     if name not in ("slice", "select"):
         raise CannotFollowError(f"it writes into a view that {op} made")
     axis = parent.axis(args[0])

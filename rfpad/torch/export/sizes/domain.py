@@ -33,7 +33,7 @@ class Samples:
                 points.append(np.tile(example, (len(line), 1)))
                 points[-1][:, column] = line
             random = np.random.default_rng(0)
-            points += [random.choice(each, (1000, count)) for each in (line, line[:64])]
+            points += [random.choice(points, (1000, count)) for points in (line, line[:64])]
         self.points: NDArray[np.int64] = np.concatenate(points)
         self.lengths = [length(column, count) for column in range(count)]
         self._values = Evaluator(list(self.points.T), ON_ARRAYS)
@@ -47,7 +47,7 @@ class Samples:
     def shrinks(self, term: Term) -> Flags:
         """Where the term gets smaller if an input grows by a cell."""
         with np.errstate(all="ignore"):
-            return np.any([each(term) < self(term) for each in self._next], axis=0)  # type: ignore[no-any-return]
+            return np.any([entry(term) < self(term) for entry in self._next], axis=0)  # type: ignore[no-any-return]
 
 
 class Domain:

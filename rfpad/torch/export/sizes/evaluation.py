@@ -56,7 +56,9 @@ def on_numbers(call: Callable[..., Any]) -> Operations:
     functions = {"not": torch.sym_not, "min": torch.sym_min, "max": torch.sym_max}
     functions |= {"float": torch.sym_float, "sqrt": torch.sym_sqrt, "round": round}
     functions |= {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
-    return _SHARED | {name: functools.partial(call, each) for name, each in functions.items()}
+    return _SHARED | {
+        name: functools.partial(call, function) for name, function in functions.items()
+    }
 
 
 class Evaluator:

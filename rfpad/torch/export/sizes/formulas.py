@@ -160,7 +160,7 @@ def _least(term: Term) -> float:
     if term.op in ("min", "max"):
         return (min if term.op == "min" else max)(map(_least, term.args))
     if term.op == "polynomial":
-        parts = [(factor, [_least(each) for each in atoms]) for atoms, factor in term.args]
+        parts = [(factor, [_least(atom) for atom in atoms]) for atoms, factor in term.args]
         if all(not least or (factor > 0 and min(least) >= 0) for factor, least in parts):
             return float(sum(factor * math.prod(least) for factor, least in parts))
     return -math.inf
@@ -223,7 +223,7 @@ def _formula(polynomial: Polynomial) -> Term:
     if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
         return terms[0][0][0]
     texts = [
-        " * ".join([str(k)] * (k != 1 or not atoms) + [_bracketed(each) for each in atoms])
+        " * ".join([str(k)] * (k != 1 or not atoms) + [_bracketed(atom) for atom in atoms])
         for atoms, k in terms
     ]
     return SizeExpression("polynomial", tuple(terms), int, " + ".join(texts).replace("+ -", "- "))

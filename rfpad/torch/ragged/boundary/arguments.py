@@ -34,7 +34,7 @@ def by_name(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> d
     """A call's arguments, in the order in which they are declared."""
     function = getattr(forward, "__func__", None)  # the cache must not keep a model alive
     names = _parameter_names(function)[1:] if function else _parameter_names.__wrapped__(forward)
-    named = {names[i] if i < len(names) else f"argument {i}": each for i, each in enumerate(args)}
+    named = {names[i] if i < len(names) else f"argument {i}": arg for i, arg in enumerate(args)}
     return named | {name: kwargs[name] for name in (*names, *kwargs) if name in kwargs}
 
 
@@ -60,10 +60,10 @@ class Arguments:
         for name, value in self.named.items():
             _refuse_cache(name, value)
             self._collect(name, name, value, ())
-        tensors = [each for each in self.leaves if isinstance(each.value, Tensor)]
+        tensors = [leaf for leaf in self.leaves if isinstance(leaf.value, Tensor)]
         if not tensors:
             raise LengthsError("the model was called with no tensor for n to belong to. Pass one.")
-        inputs = [each for each in tensors if not each.name.endswith(("mask", source or "mask"))]
+        inputs = [leaf for leaf in tensors if not leaf.name.endswith(("mask", source or "mask"))]
         inputs = [leaf for leaf in inputs if not self.is_shared(leaf)]
         self.input: Tensor = (inputs or tensors)[0].value
 
@@ -96,7 +96,7 @@ class Arguments:
 
     def _collect(self, argument: str, name: str, value: Any, parents: tuple[int, ...]) -> None:
         if isinstance(value, Tensor | np.ndarray) or self._has_item_for_each(value):
-            if not any(each.value is value for each in self.leaves):
+            if not any(leaf.value is value for leaf in self.leaves):
                 self.leaves.append(Leaf(name, value, argument))
         elif (parts := trees.branch(value)) is not None and id(value) not in parents:
             for key, child in zip(parts.keys, parts.children, strict=True):
@@ -107,7 +107,7 @@ class Arguments:
         if type(value) not in (list, tuple) or len(value) != self.count:
             return False
         tensors = trees.tensors_in(value)
-        return not tensors or not all(each.shape[:1] == (self.count,) for each in tensors)
+        return not tensors or not all(tensor.shape[:1] == (self.count,) for tensor in tensors)
 
     def replaced(self, values: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The arguments, with these values for the leaves."""
@@ -116,7 +116,7 @@ class Arguments:
         def change(value: Any) -> Any:
             return trees.map_leaves(lambda e: new.get(id(e), e), value, lambda e: id(e) in new)
 
-        return tuple(map(change, self.args)), {k: change(each) for k, each in self.kwargs.items()}
+        return tuple(map(change, self.args)), {k: change(value) for k, value in self.kwargs.items()}
 
 
 def _refuse_cache(name: str, value: Any) -> None:

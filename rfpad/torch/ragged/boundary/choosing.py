@@ -22,16 +22,18 @@ def choose_axes(
     options: list[Splitter], misreads: Callable[[Splitter], bool | None], sampler: Sampler
 ) -> Splitter:
     """`misreads` says whether the first layer would get a ragged axis as its features."""
-    if len(options) > 1 and any(each.has_padding for each in options):
+    if len(options) > 1 and any(option.has_padding for option in options):
         options = _with_bad_padding(options) or options
     if len(options) > 1:
-        verdicts = [misreads(each) for each in options]
-        options = [each for each, bad in zip(options, verdicts, strict=True) if not bad] or options
-        if len(options) > 1 and None in verdicts and any(each.has_padding for each in options):
-            options = [each for each in options if _runs(each, sampler)] or options
-    filled = [each for each in options if each.ragged.lengths.max(0).tolist() == each.sizes]
+        verdicts = [misreads(option) for option in options]
+        options = [
+            option for option, bad in zip(options, verdicts, strict=True) if not bad
+        ] or options
+        if len(options) > 1 and None in verdicts and any(option.has_padding for option in options):
+            options = [option for option in options if _runs(option, sampler)] or options
+    filled = [option for option in options if option.ragged.lengths.max(0).tolist() == option.sizes]
     shape = list(options[0].arguments.input.shape)
-    is_even = any(not each.has_padding for each in options)
+    is_even = any(not option.has_padding for option in options)
     if len(options) > 1 and len(filled) != 1 and len(shape) == 3 and not is_even:
         raise LengthsError(
             f"n may belong to axis 1 or axis 2 of the input, of shape {shape}. "

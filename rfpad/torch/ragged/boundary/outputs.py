@@ -78,23 +78,25 @@ def _layout_of(y: Tensor) -> Layout:
 def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone: bool) -> Any:
     """A model's result, with plain tensors and numbers."""
     if batch.escaped:
-        result = trees.map_leaves(lambda each: recovered(batch, each), result)
-    result = trees.map_leaves(_repacked, result, lambda each: type(each) is rnn.PackedSequence)
-    followed = {id(each): each for each in trees.tensors_in(result) if type(each) is Sequences}
+        result = trees.map_leaves(lambda leaf: recovered(batch, leaf), result)
+    result = trees.map_leaves(_repacked, result, lambda part: type(part) is rnn.PackedSequence)
+    followed = {
+        id(tensor): tensor for tensor in trees.tensors_in(result) if type(tensor) is Sequences
+    }
     has_read = batch.size_was_read and not ran_alone and batch.count > 1
-    if has_read and any(_may_use_batch_size(each) for _, each in trees.walk(result)):
+    if has_read and any(_may_use_batch_size(part) for _, part in trees.walk(result)):
         batch.diverge("its Python code uses the batch size, and its result may depend on that")
     is_mixed = batch.answers_for_batch and batch.before_layer is not None
     if is_mixed and any(
-        each.combine is None or each.extents not in ((), (1,)) for each in followed.values()
+        tensor.combine is None or tensor.extents not in ((), (1,)) for tensor in followed.values()
     ):
         batch.diverge("it returns more than its loss")
-    shapes = [each.extents for each in followed.values() if ragged_axes(each.extents)]
-    if fill is not None and shapes and not any(fits(fill, each) for each in shapes):
+    shapes = [tensor.extents for tensor in followed.values() if ragged_axes(tensor.extents)]
+    if fill is not None and shapes and not any(fits(fill, shape) for shape in shapes):
         raise LengthsError(
             f"fill has {np.shape(fill)[0]} numbers, but no ragged result has an axis of that size."
         )
-    tensors = {key: _tensor(each, fill) for key, each in followed.items()}
+    tensors = {key: _tensor(tensor, fill) for key, tensor in followed.items()}
 
     def plain(value: Any) -> Any:
         if type(value) is torch.Size:
@@ -115,7 +117,7 @@ def _repacked(value: Any) -> Any:
     if type(value) is not rnn.PackedSequence or type(value.data) is not Sequences:
         return value
     rows = list(value.data.rows())
-    sizes = [len(each) for each in rows]
+    sizes = [len(row) for row in rows]
     is_sorted = value.sorted_indices is None and sizes == sorted(sizes, reverse=True)
     return rnn.pack_sequence(rows, enforce_sorted=is_sorted)
 
@@ -140,7 +142,7 @@ def _tensor(value: Sequences, fill: Fill | None) -> Tensor:
         tensor = combining.for_whole_batch(value)
     except combining.CannotCombineError as error:
         raise _unjoinable(f"a tensor of shape {list(value.extents)}", str(error)) from error
-    is_selected = any(getattr(each, "is_selected", False) for each in value.extents)
+    is_selected = any(getattr(extent, "is_selected", False) for extent in value.extents)
     if is_selected and combining.has_whole(value) and value.combine is None:
         tensor = combining.combined(value)
         layout = Layout(value.extents, value.batch_axis, batch.count, batch.left, is_packed=True)
@@ -209,8 +211,10 @@ def settle_attributes(batch: SequenceBatch, longest: int) -> None:
         LAYOUTS[tensor] = layout
         return tensor
 
-    saved = [each.undo for each in batch.journal.changes if isinstance(each.undo, SavedItems)]
-    for target in {id(each.target): each.target for each in saved if each.has_changed()}.values():
+    saved = [change.undo for change in batch.journal.changes if isinstance(change.undo, SavedItems)]
+    for target in {
+        id(items.target): items.target for items in saved if items.has_changed()
+    }.values():
         items = SavedItems(target).items
         if (settled := trees.map_leaves(plain, items)) is not items:
             refill(target, settled)

@@ -148,7 +148,7 @@ class Splitter:
                 )
 
     def _holds_lengths(self, value: Any) -> bool:
-        rows = [each if isinstance(each, list | tuple) else [each] for each in value]
+        rows = [item if isinstance(item, list | tuple) else [item] for item in value]
         is_whole = all(isinstance(n, int | np.integer) for row in rows for n in row)
         return is_whole and list(map(list, rows)) == self.ragged.lengths.tolist()
 
@@ -159,7 +159,7 @@ class Splitter:
             if axis != batch_axis and self.has_padding
         ]
         for picks in itertools.islice(itertools.product(*each_axis), 81):
-            yield tuple(each for each in picks if each is not None)
+            yield tuple(pick for pick in picks if pick is not None)
 
     def shows_padding(self, leaf: Leaf, reading: Reading) -> bool:
         """Whether an argument holds one value on exactly the input's padding, as a mask does."""
@@ -185,7 +185,7 @@ class Splitter:
         ends = [torch.from_numpy(self.ragged.lengths[:, i]) for i in range(len(axes))]
         last = [size - n if self.left else n - 1 for size, n in zip(self.sizes, ends, strict=True)]
         rows = torch.stack(ends).all(0).nonzero()[:, 0]
-        return not is_padding[(rows, *(each[rows] for each in last))].any()
+        return not is_padding[(rows, *(cells[rows] for cells in last))].any()
 
     def _is_vector_of_floats(self, value: Any) -> bool:
         is_vector = isinstance(value, Tensor) and value.shape == (self.count,)
@@ -311,8 +311,8 @@ def _in_order(axes: Sequence[int]) -> Crops:
 
 def _as_sizes(batch: SequenceBatch, parts: list[Any]) -> Any:
     """A list with a number for each sequence is a list of one `Size`."""
-    if type(parts[0]) in (list, tuple) and {type(each[0]) for each in parts} in ({int}, {float}):
-        numbers = [each[0] for each in parts]
+    if type(parts[0]) in (list, tuple) and {type(part[0]) for part in parts} in ({int}, {float}):
+        numbers = [part[0] for part in parts]
         return type(parts[0])([make_size(batch, numbers, max(numbers))])
     return None
 

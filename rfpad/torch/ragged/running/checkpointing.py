@@ -87,7 +87,7 @@ def _followed_again(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[to
 
     def frozen(arguments: Any) -> Any:
         copies = {id(e): e.frozen() for e in trees.tensors_in(arguments) if type(e) is Sequences}
-        return trees.map_leaves(lambda each: copies.get(id(each), each), arguments)
+        return trees.map_leaves(lambda leaf: copies.get(id(leaf), leaf), arguments)
 
     kept = frozen((args, kwargs))
 
@@ -98,7 +98,7 @@ def _followed_again(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[to
                 function(*own[0], **own[1])
 
     given = trees.tensors_in(kept)
-    return repeat, [each.held.tensor if type(each) is Sequences else each for each in given]
+    return repeat, [tensor.held.tensor if type(tensor) is Sequences else tensor for tensor in given]
 
 
 @contextlib.contextmanager

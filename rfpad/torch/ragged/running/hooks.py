@@ -26,7 +26,7 @@ SCOPED_MODELS: list[nn.Module] = []
 def guard(module: nn.Module, args: Any) -> None:
     """A global pre-hook. It runs only where something goes around rfpad, as a compiler does."""
     if torch.compiler.is_compiling():
-        if any(each is module for each in SCOPED_MODELS):
+        if any(model is module for model in SCOPED_MODELS):
             refuse_to_compile()
     elif scope_of(module) is not None:
         refuse_to_compile()

@@ -52,8 +52,8 @@ def _followed(whole: WholeCall, find: FindLengths, arguments: Any) -> Any:
     batch = THREAD.batch
     assert batch is not None
     given = [e for e in trees.tensors_in(arguments) if type(e) is Sequences and e.batch_axis]
-    padded = {id(each): to_user(each)[0] for each in given}
-    plain = trees.map_leaves(lambda each: padded.get(id(each), each), arguments)
+    padded = {id(tensor): to_user(tensor)[0] for tensor in given}
+    plain = trees.map_leaves(lambda leaf: padded.get(id(leaf), leaf), arguments)
     if (n := find(*plain)) is None:
         return arguments
     splitter = whole.take_apart(n, *plain)

@@ -62,8 +62,8 @@ def _calling(original: Any) -> Any:
                 return interceptor(module, (args, kwargs), lambda: call(module, *args, **kwargs))
         if (scope := scope_of(module)) is not None:
             return scope.call(args, kwargs)
-        for each in SCOPES.get():
-            each.check_outside_call(module)
+        for outer in SCOPES.get():
+            outer.check_outside_call(module)
         return original(module, *args, **kwargs)
 
     return call

@@ -64,18 +64,20 @@ class _Recorder(OwnMode):
         tensors: list[Tensor] = []
         trees.collect_arguments((*args, *kwargs.values()), tensors, [])
         result = func(*args, **kwargs)
-        if not any(each in escaped for each in tensors):
+        if not any(tensor in escaped for tensor in tensors):
             return result
         if is_in_custom_function():
             # A backward hook passes its tensors through one. They keep their lengths.
             self.has_read |= func is not Tensor.view_as and func not in _SAME_ALONE
             return result
-        self.has_written |= any(each in escaped for each in writes.targets_of(func, args, kwargs))
+        self.has_written |= any(
+            target in escaped for target in writes.targets_of(func, args, kwargs)
+        )
         made = trees.tensors_in(result)
         self.has_read |= not made and func not in _SAME_ALONE
         is_sound = not self.has_read and not self.has_written
         call = trees.map_arguments(
-            lambda each: _Operand(escaped.get(each)) if each in escaped else each, (args, kwargs)
+            lambda arg: _Operand(escaped.get(arg)) if arg in escaped else arg, (args, kwargs)
         )
 
         @functools.cache
@@ -85,9 +87,9 @@ class _Recorder(OwnMode):
             own = trees.map_arguments(lambda e: e.make() if type(e) is _Operand else e, call)
             return trees.tensors_in(follow(func, *own[0], **own[1]))
 
-        for place, each in enumerate(made):
-            if each not in escaped:
-                escaped[each] = lambda place=place: replay()[place]  # type: ignore[misc]
+        for place, tensor in enumerate(made):
+            if tensor not in escaped:
+                escaped[tensor] = lambda place=place: replay()[place]  # type: ignore[misc]
         return result
 
 
@@ -107,10 +109,10 @@ def invoke(batch: SequenceBatch, hook: Callable[..., Any], given: tuple[Any, ...
     recorder = _Recorder(batch)
     with watched_by(None):
         padded = trees.map_leaves(show, given)
-    parts = [each for _, each in trees.walk(padded[-1])]
+    parts = [part for _, part in trees.walk(padded[-1])]
     with using(()), watched_by(recorder, call=None, batch=None):
         result = hook(*padded)
-    is_edited = list(map(id, parts)) != [id(each) for _, each in trees.walk(padded[-1])]
+    is_edited = list(map(id, parts)) != [id(part) for _, part in trees.walk(padded[-1])]
     returned = trees.tensors_in(result)
     is_new = not set(map(id, returned)) <= set(map(id, shown.values()))
     if shown and (recorder.has_written or is_edited or (recorder.has_read and is_new)):

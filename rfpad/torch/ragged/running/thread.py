@@ -17,9 +17,9 @@ def _swap_modes(new: OwnMode | None) -> OwnMode | None:
     depth = internals.count_function_modes()
     modes = [internals.pop_function_mode() for _ in range(depth)]
     old = next((m for m in modes if isinstance(m, OwnMode)), None)
-    for each in [*(m for m in reversed(modes) if m is not old), new]:
-        if each is not None:
-            internals.push_function_mode(each)
+    for mode in [*(m for m in reversed(modes) if m is not old), new]:
+        if mode is not None:
+            internals.push_function_mode(mode)
     return old
 
 
