@@ -120,6 +120,8 @@ def _with_plain_cells(value: CapturedTensor) -> CapturedTensor | None:
         return value
     if "float" in value.dtype:  # bfloat16 and its kin
         return value._replace(array=value.array.astype(np.float32))
+    if value.array.dtype.kind in "mM":  # A date or a duration as text has its unit.
+        value = value._replace(array=value.array.astype(str))
     cells = value.array.ravel().tolist()
     if not all(isinstance(cell, str | bytes | int) for cell in cells):
         return None

@@ -147,6 +147,7 @@ class Process:
             self._log = None
 
     def _expect(self, kind: str, identity: object) -> None:
+        self.send("launcher", os.getpid())
         self.send(kind, [identity, *line_of(first_outside(sys._getframe(), _LAUNCHERS))])
 
     def _on_start(self, original: FunctionType, worker: Any) -> None:
@@ -200,6 +201,7 @@ def join_runs() -> None:
             (folder / f"server-{os.getpid()}").touch()
         else:
             process.send("started", os.getpid())
+            process.send("born", [os.getpid(), os.getppid()])
 
 
 def _new_name() -> str:

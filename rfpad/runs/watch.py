@@ -94,7 +94,6 @@ class Watch:
         return list(dict.fromkeys(found))
 
     def _unseen(self) -> Iterator[str]:
-        started = [each.data for each in self.messages("started") if each.process != MAIN]
         working = {message.data for message in self.messages("working")}
         for pid, file, line in (message.data for message in self.messages("awaited")):
             if pid not in working:
@@ -106,12 +105,18 @@ class Watch:
         workers = working | {message.data for message in self.messages("worker")}
         ended = {message.process for message in self.messages("ended")}
         for name, _, pid in self.messages("started"):
-            is_open = (
-                name != MAIN and name not in ended and pid not in workers
-            )  # A pool kills its own.
+            # A pool kills its own workers.
+            is_open = name != MAIN and name not in ended and pid not in workers
             if is_open and not _is_running(self.folder / f"{name}.log"):
                 yield "A Python process of the program was killed. Let it run to its end."
-        if len(launched) > sum(pid not in workers for pid in started):
+        launchers = {message.data for message in self.messages("launcher")}
+        # All the Pythons that one shell starts answer for one launch.
+        answered = {
+            name if parent in launchers else parent
+            for name, _, (pid, parent) in self.messages("born")
+            if name != MAIN and pid not in workers
+        }
+        if len(launched) > len(answered):
             places = dict.fromkeys(f"{name} at {file}:{line}" for name, file, line in launched)
             yield (
                 f"The program started another process ({', '.join(list(places)[:3])}), which may "

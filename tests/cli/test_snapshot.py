@@ -35,7 +35,8 @@ def test_the_exit_status_is_the_verdict(snapshot):
     snapshot("new", 0.2)
     assert snapshot("empty", code="").status == 3
     others = ["old", "new", "run.py", "empty"]
-    assert [rfpad_cli("compare", "old", other).status for other in others] == [0, 1, 2, 3]
+    assert [rfpad_cli("compare", "old", other).status for other in others] == [0, 1, 2, 1]
+    assert rfpad_cli("compare", "empty", "empty").status == 3
     assert rfpad_cli("compare", "old", "new").out.splitlines() == [
         "changes: 1 (LeakyReLU) moves by 100.0%",
         "  The model's output moves by 100.0%.",

@@ -108,6 +108,8 @@ def test_a_python_subprocess_has_the_probes_and_a_tool_needs_none(run, code):
         "import multiprocessing as m; m.get_context('fork').Process(target=lambda: 1 / 0).start()",
         "import multiprocessing as m\nif __name__ == '__main__':\n"
         "    del os.environ['PYTHONPATH']; m.get_context('spawn').Process(target=int).start()",
+        "os.system(f'{sys.executable} -c 1; {sys.executable} -c 2; true');"
+        "os.system(f'{sys.executable} -I -c 3')",
     ],
 )
 def test_python_that_runs_unseen_or_crashes_is_a_doubt(run, code):

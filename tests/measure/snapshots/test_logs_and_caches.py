@@ -13,6 +13,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas
 import pytest
 import safetensors.numpy
 
@@ -265,6 +266,7 @@ def test_a_file_that_is_only_looked_for_to_replace_it_is_no_cache():
         ([None, None], [None]),
         ([KeyError("x")], [ValueError("x")]),
         (np.array([["a", "b"]]), np.array([["a"], ["b"]])),
+        (np.array([5], "m8[ns]"), np.array([5], "m8[ps]")),
     ],
 )
 def test_a_kept_container_that_differs_is_a_change(old, new):
@@ -273,8 +275,6 @@ def test_a_kept_container_that_differs_is_a_change(old, new):
 
 
 def test_the_order_and_the_repeated_labels_of_a_tables_rows_count():
-    pandas = pytest.importorskip("pandas")
-
     def run(case):
         return pandas.DataFrame({"score": case[0]}, index=case[1])
 
