@@ -14,7 +14,7 @@ def _spoilt(weight):
     wrong = {"scaled": weight * 1.1, "left out": weight * 0}
     if weight.ndim > 2 and weight.shape[-1] > 1:
         wrong["flipped"] = weight[..., ::-1]
-    if weight.ndim > 1 and weight.shape[0] == weight.shape[1]:
+    if weight.ndim > 1 and weight.shape[0] == weight.shape[1] > 1:
         wrong["transposed"] = weight.swapaxes(0, 1)
     return wrong
 

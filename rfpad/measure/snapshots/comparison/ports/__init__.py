@@ -71,7 +71,7 @@ class PortComparison(CallComparison):
             fault = self._first_fault(sides, search, model, fault)
             pairs += search.differing_pairs()
         # Another epsilon can move a result by less than rounding may. It is a change even so.
-        elif fault and not (fault.pair.options and model.outputs.error > _PLAIN_ROUNDING):
+        elif fault and not _shows_in_result(fault, model):
             self._note_harmless(fault)
             fault = None
         by_call = {pair.new: pair for pair in (*pairs, *([fault.pair] if fault else []))}
@@ -167,6 +167,12 @@ class PortComparison(CallComparison):
             if not self._found.is_ignored(path)
             if has_masks or not (path.endswith(".mask") and path[:-5] in call.outputs)
         }
+
+
+def _shows_in_result(fault: Fault, model: Pair) -> bool:
+    """A large error that leaves just rounding in the result was undone, as a crop undoes a pad."""
+    is_slight = fault.pair.outputs.error < 0.01
+    return bool(fault.pair.options) and is_slight and model.outputs.error > _PLAIN_ROUNDING
 
 
 def _paired(old: Tensors, new: Tensors) -> list[tuple[str, str]]:

@@ -14,6 +14,7 @@ import numpy as np
 from behavior_versions.distance import AMPLIFICATION, epsilon, tolerance
 from rfpad.measure.frameworks.base import Array
 from rfpad.measure.snapshots.axes import Shape
+from rfpad.measure.snapshots.comparison.ports.composites import recognize_norm
 from rfpad.measure.snapshots.comparison.ports.layers import ONNX, Layer, floats
 from rfpad.measure.snapshots.comparison.ports.layouts import (
     LayoutTolerance,
@@ -26,6 +27,7 @@ from rfpad.measure.snapshots.records import TensorRecord
 from rfpad.measure.snapshots.storage import ModelRun, RecordedCall
 
 _NEIGHBOURS = 6
+_MOST_MAKERS = 16
 _NEAR = 0.03
 _LARGEST = 1e4
 """Masked scores would drown the other cells."""
@@ -51,17 +53,23 @@ class Side:
         self.twins: dict[str, list[Twin]] = collections.defaultdict(list)
         """The tensors of the other run that agree with each of this one, the closest first."""
         self._latest: dict[tuple[str, tuple[int, ...]] | str, Layer] = {}
-        self._static: set[str] = set()
+        self._static: dict[str, list[Layer]] = {}
+        """The nodes behind each tensor that depends on no input."""
         for step in steps:
             for call in (*step.inner, step.call):
                 if not call.children and floats(call.outputs):
                     self._add(Layer(call, step.call.record.framework))
+        for layer in self.layers.values():
+            recognize_norm(layer)
 
     def _add(self, layer: Layer) -> None:
         given = [tensor for tensor in layer.call.inputs.values() if tensor]
+        makers = (m for t in given for m in self._static.get(t.whole.digest, ()))
+        layer.weight_makers = list(dict.fromkeys(makers))[-_MOST_MAKERS:]
         if layer.framework == ONNX and all(t.whole.digest in self._static for t in given):
-            self._static.update(tensor.whole.digest for tensor in layer.outputs)
-            return  # It computes a weight.
+            for tensor in layer.outputs:
+                self._static[tensor.whole.digest] = [*layer.weight_makers, layer]
+            return
         layer.inputs = [t for t in layer.inputs if t.whole.digest not in self._static]
         for tensor in layer.inputs:
             digest = tensor.whole.digest

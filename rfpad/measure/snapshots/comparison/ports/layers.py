@@ -44,6 +44,12 @@ class Layer:
     sources: "list[Layer]" = field(default_factory=list)
     """The layers that made its inputs."""
     users: "list[Layer]" = field(default_factory=list)
+    weight_makers: "list[Layer]" = field(default_factory=list)
+    """The nodes that compute its weights from stored ones."""
+    scale: "Layer | None" = None
+    """For a norm of several nodes, the one that holds its gain."""
+    implied: "dict[str, tuple[Layer, float]]" = field(default_factory=dict)
+    """The options of such a norm that are another node's constant."""
 
     @property
     def framework(self) -> str:
@@ -99,6 +105,8 @@ class Layer:
 
     def option(self, name: str, default: Any = None) -> Any:
         """The value of a recorded option. One that is concealed or cut short counts as missing."""
+        if name in self.implied:
+            return self.implied[name][1]
         try:
             return ast.literal_eval(self.call.record.options[name])
         except (KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -132,6 +140,8 @@ class Stage:
             stage.bias = stage.core.next("bias")
             stage.norm = stage.ends[-1].next("batch_norm")
             stage.activation = stage.ends[-1].next("activation")
+        elif layer.scale:
+            stage.bias = layer.scale.next("bias")
         return stage
 
     @classmethod
@@ -143,7 +153,8 @@ class Stage:
     @property
     def ends(self) -> list[Layer]:
         """The layers at whose output the other side's layer may end."""
-        return [layer for layer in (self.core, self.bias, self.norm, self.activation) if layer]
+        steps = self.core, self.core.scale, self.bias, self.norm, self.activation
+        return [layer for layer in steps if layer]
 
 
 def framework_of(package: str) -> str:

@@ -100,7 +100,8 @@ def _differences(old: Layer, new: Layer, olds: Options, news: Options) -> Iterat
         else:
             advice = f"{new.kind} has no such option, so write this layer yourself, or change it "
             advice += "on the old side."
-        yield Reason(old, new, [advice], {name: (shown[0], shown[1])})
+        holder = new.implied[name][0] if name in new.implied else new
+        yield Reason(old, holder, [advice], {name: (shown[0], shown[1])})
 
 
 def _written(layer: Layer, name: str, value: Any) -> str:

@@ -9,7 +9,7 @@ from behavior_versions.distance import AMPLIFICATION, epsilon
 from rfpad.measure.snapshots.axes import channels_first
 from rfpad.measure.snapshots.comparison.alignment import match
 from rfpad.measure.snapshots.comparison.calls import Pair
-from rfpad.measure.snapshots.comparison.ports import options, weights
+from rfpad.measure.snapshots.comparison.ports import composites, options, weights
 from rfpad.measure.snapshots.comparison.ports.flow import Side
 from rfpad.measure.snapshots.comparison.ports.folding import folding_reason
 from rfpad.measure.snapshots.comparison.ports.layers import (
@@ -90,7 +90,7 @@ class Search:
                 if error > AMPLIFICATION * max(largest, 4 * epsilon(new.outputs[0].dtype)):
                     unexplained = unexplained or Fault(pair, [])
             largest = max(largest, error)
-        return self._other_epsilon() or unexplained
+        return self._other_option() or unexplained
 
     def fault(self, model: Pair) -> Fault:
         """The first layer that differs although its inputs do not."""
@@ -124,28 +124,34 @@ class Search:
                             return self._fault(reason, stages)
         return None
 
-    def _other_epsilon(self) -> Fault | None:
-        """A norm with another option, even if its error has shrunk to rounding later on."""
+    def _other_option(self) -> Fault | None:
+        """Another epsilon or slope, even if its error has shrunk to rounding later on."""
         waiting = collections.defaultdict(list)
         for layer in self._old.layers.values():
-            if layer.inputs and (core := Stage.starting_at(layer).core).call.weights:
-                waiting[core.family, layer.inputs[0].whole.digest].append(layer)
+            if layer.inputs:
+                family = Stage.starting_at(layer).core.family
+                waiting[family, layer.inputs[0].whole.digest].append(layer)
         for layer in self._new.layers.values():
-            twins = self._new.twins.get(layer.inputs[0].whole.digest, ()) if layer.inputs else ()
             stage = Stage.starting_at(layer)
-            for twin in twins:
-                for partner in waiting.get((stage.core.family, twin.tensor.whole.digest), ()):
-                    stages = Stage.starting_at(partner), stage
-                    reason = None
-                    if layer.family in ("batch_norm", "norm"):
-                        reason = next(options.differing_options(partner, layer), None)
-                    elif weights.is_folded(*stages) and weights.have_one_kernel(*stages):
-                        reason = folding_reason(*stages)
-                    if reason and reason.options:
-                        fault = self._fault(reason, stages)
-                        if _has_grown(twin.gap, fault.pair.outputs, layer):
-                            return fault
+            for twin in (
+                self._new.twins.get(layer.inputs[0].whole.digest, ()) if layer.inputs else ()
+            ):
+                partners = waiting.get((stage.core.family, twin.tensor.whole.digest), ())
+                faults = [self._by_option(Stage.starting_at(p), stage) for p in partners]
+                # If the old side has several such layers, any of them may be the partner.
+                if faults and all(
+                    f and _has_grown(twin.gap, f.pair.outputs, layer) for f in faults
+                ):
+                    return faults[0]
         return None
+
+    def _by_option(self, old: Stage, new: Stage) -> Fault | None:
+        reason = None
+        if new.core.family in ("batch_norm", "norm", "activation"):
+            reason = next(options.differing_options(old.core, new.core), None)
+        elif weights.is_folded(old, new) and weights.have_one_kernel(old, new):
+            reason = folding_reason(old, new)
+        return self._fault(reason, (old, new)) if reason and reason.options else None
 
     def _first_partners(self) -> tuple[Layer, Layer] | None:
         """The first two layers, one on each side, that get a shared tensor and return none."""
@@ -206,6 +212,7 @@ class Search:
             yield from differing_windows(old, new)
         yield from options.differing_options(old.core, new.core)
         yield from weights.differing_weights(old, new)
+        yield from composites.computed_weights(old, new)
         if old.core.family not in ("activation", "recurrent"):
             yield from options.built_in_activations(old, new)
 
@@ -227,8 +234,19 @@ class Search:
             sentence = f"The old side has no such layer before {old.core.title}."
             return Fault(pair, [sentence], is_explained=True)
         sentences = [f"The old side gives the same input to {old.core.title}."]
-        if ONNX in (old.core.framework, new.core.framework):
-            sentences.append("If several nodes stand for one layer, any of them may be the cause.")
+        for stage, other in ((new, old), (old, new)):
+            if stage.core.framework == ONNX:
+                calls = (node.call for node in composites.nodes_after(stage.core))
+                order = slice(None, None, 1 if stage is old else -1)
+                gaps = {call: self._gap(*(call, other.core.call)[order]) for call in calls}
+                end = min(gaps, key=lambda call: gaps[call].error)
+                if end is not stage.core.call and gaps[end].error < 0.5:
+                    pair = pair._replace(outputs=gaps[end])
+                    sentences.append(
+                        f"The nodes from {stage.core.title} to "
+                        f"{title(end.record.name, end.record.kind)} seem to stand for one layer, "
+                        "and any of them may be the cause."
+                    )
         return Fault(pair, sentences)
 
     def _reordered_input(self, old: Stage, new: Stage) -> Fault | None:
@@ -360,7 +378,8 @@ class Search:
         before, after = Stage.starting_at(old), Stage.starting_at(new)
         ends = []
         for stage, other in ((before, after), (after, before)):
-            end = stage.norm if stage.norm and not other.norm else stage.bias or stage.core
+            end = stage.norm if stage.norm and not other.norm else None
+            end = end or stage.bias or stage.core.scale or stage.core
             is_built_in = other.core.has_activation
             ends.append((stage.activation if is_built_in and stage.activation else end).call)
         return Pair(before.core.call, after.core.call, Gap(), self._gap(*ends), {})

@@ -61,9 +61,10 @@ class Weight(NamedTuple):
 def weights_of(stage: Stage) -> dict[str, Weight]:
     """The weights whose part in the computation is known, by that part."""
     found = {}
-    for layer in filter(None, (stage.core, stage.bias)):
+    for layer in filter(None, (stage.core.scale or stage.core, stage.bias)):
         for path, tensor in layer.call.weights.items():
             role, name = _role(layer, path)
+            role = "weight" if layer is stage.core.scale else role
             if role and epsilon(tensor.dtype) and tensor.whole.sample.size:
                 found[role] = Weight(layer, name, tensor, _order(layer, len(tensor.shape)))
     return found
