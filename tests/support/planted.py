@@ -50,7 +50,7 @@ def _module_faults(model, name, module):
         if attribute in ("weight", "bias") and not f"{name}.{attribute}".endswith("k_proj.bias"):
             yield module, attribute, None
     if hasattr(module, "eps"):
-        yield module, "eps", 1e-3
+        yield module, "eps", 1e-3 if module.eps != 1e-3 else 1e-5
     if isinstance(module, nn.Conv2d) and module.padding != (0, 0):
         yield module, "padding_mode", "reflect"
     if type(module).__name__ in ("ReLU", "GELUActivation"):

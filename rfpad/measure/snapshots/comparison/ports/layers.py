@@ -101,7 +101,7 @@ class Layer:
     @property
     def has_activation(self) -> bool:
         """Whether it ends with an activation of its own, as a Keras conv may."""
-        return bool(self.option("activation", "linear") != "linear")
+        return self.family != "activation" and self.option("activation", "linear") != "linear"
 
     def option(self, name: str, default: Any = None) -> Any:
         """The value of a recorded option. One that is concealed or cut short counts as missing."""

@@ -59,7 +59,7 @@ class LayoutTolerance(Tolerance):
         """Allow any order of the axes, and a reshape. This only helps to locate a change."""
         if cells(old) != cells(new):
             return APART
-        return self._closest(_loose_views(old, new), inherited, is_result=False)
+        return self._closest(loose_views(old, new), inherited, is_result=False)
 
     def agrees(self, views: Views | None) -> bool:
         return bool(views and super().gap(*views).agreement <= Agreement.ROUNDING)
@@ -129,7 +129,7 @@ def _orders(old: Shape, new: Shape) -> tuple[Order, Order]:
     return tuple(before), tuple(after)
 
 
-def _loose_views(old: TensorRecord, new: TensorRecord) -> Iterator[Views]:
+def loose_views(old: TensorRecord, new: TensorRecord) -> Iterator[Views]:
     olds, news = list(stored_views(old)), list(stored_views(new))
     yield from ((a, b) for a in olds for b in news if a.shape == b.shape)
     if olds[0].shape != news[0].shape:

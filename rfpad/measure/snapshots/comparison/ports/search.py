@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from behavior_versions.distance import AMPLIFICATION, epsilon
+from behavior_versions.distance import AMPLIFICATION, epsilon, tolerance
 from rfpad.measure.snapshots.axes import channels_first
 from rfpad.measure.snapshots.comparison.alignment import match
 from rfpad.measure.snapshots.comparison.calls import Pair
 from rfpad.measure.snapshots.comparison.ports import composites, options, weights
+from rfpad.measure.snapshots.comparison.ports.activations import error_after_activation
 from rfpad.measure.snapshots.comparison.ports.flow import Side
 from rfpad.measure.snapshots.comparison.ports.folding import folding_reason
 from rfpad.measure.snapshots.comparison.ports.layers import (
@@ -189,22 +190,21 @@ class Search:
     def _after_layer(self, old: Stage, new: Stage) -> Fault | None:
         """One layer has its activation built in, and the other leaves that to its caller's code."""
         for side, stage, other in ((self._old, old, new), (self._new, new, old)):
-            if other.core.has_activation and not stage.core.users and stage.core.call.parent:
-                later = list(side.layers)[list(side.layers).index(stage.core.call) + 1 :]
-                holder = stage.core.call.parent
-                calls = (holder, other.core.call) if stage is old else (other.core.call, holder)
-                sentence = (
-                    f"Nothing was found to differ in {stage.core.title} and {other.core.title}. "
-                    f"The latter ends with the activation {other.core.option('activation')!r}. "
-                    f"Look at the code that follows {stage.core.title}"
-                )
-                sentence += f", up to {side.layers[later[0]].title}." if later else "."
-                gap = self._pair(old.core, new.core).outputs
-                model = self._gap(self._old.model, self._new.model)
-                return Fault(
-                    Pair(*calls, Gap(), model if math.isfinite(model.error) else gap, {}),
-                    [sentence],
-                )
+            core, holder = stage.core, stage.core.call.parent
+            if core.users or core.has_activation or not (other.core.has_activation and holder):
+                continue
+            error = error_after_activation(other.core, core)
+            if error is not None and error > tolerance(core.outputs[0].dtype):
+                return None
+            found = "Nothing was found to differ in" if error is None else "The outputs agree in"
+            later = list(side.layers.values())[list(side.layers).index(core.call) + 1 :]
+            sentence = (
+                f"{found} {core.title} and {other.core.title}, but for the latter's activation "
+                f"{other.core.option('activation')!r}. Look at the code that follows {core.title}"
+                + (f", up to {later[0].title}." if later else ".")
+            )
+            calls = (holder, other.core.call) if stage is old else (other.core.call, holder)
+            return Fault(Pair(*calls, Gap(), self._result_gap(), {}), [sentence])
         return None
 
     def _reasons(self, old: Stage, new: Stage) -> Iterator[Reason]:
@@ -381,8 +381,17 @@ class Search:
             end = stage.norm if stage.norm and not other.norm else None
             end = end or stage.bias or stage.core.scale or stage.core
             is_built_in = other.core.has_activation
-            ends.append((stage.activation if is_built_in and stage.activation else end).call)
-        return Pair(before.core.call, after.core.call, Gap(), self._gap(*ends), {})
+            ends.append(stage.activation if is_built_in and stage.activation else end)
+        gap = self._gap(*(end.call for end in ends))
+        for built_in, plain in (ends, ends[::-1]):
+            is_plain = not plain.has_activation and plain.family not in ("activation", "recurrent")
+            if built_in.has_activation and is_plain and math.isfinite(gap.error):
+                error = error_after_activation(built_in, plain)
+                gap = self._result_gap() if error is None else gap._replace(error=error)
+        return Pair(before.core.call, after.core.call, Gap(), gap, {})
+
+    def _result_gap(self) -> Gap:
+        return self._gap(self._old.model, self._new.model)
 
     def _gap(self, old: RecordedCall, new: RecordedCall) -> Gap:
         pairs = zip(floats(old.outputs)[:1], floats(new.outputs), strict=False)
