@@ -216,6 +216,16 @@ def test_a_fault_in_the_models_own_code_blames_no_layer(ported, is_relu_fused):
     assert re.search("code .* fc", str(report))
 
 
+def test_a_residual_that_the_code_leaves_out_blames_no_conv(ported):
+    x, given = cells(2, 4), keras.Input((4,))
+    a, b, c = layers.Dense(4, "relu"), layers.Dense(4), layers.Dense(2)
+    model = keras.Model(given, c(layers.ReLU()(layers.Add(name="add")([given, b(a(given))]))))
+    own = {n: loaded(nn.Linear(4, d.units), d) for n, d in zip("abc", (a, b, c), strict=True)}
+    port = Function(lambda self, x: self.c(self.b(self.a(x).relu()).relu()), **own)
+    report = ported((model, x), (port, x))
+    assert (report.module, report.old_module) == ("", "add")
+
+
 @pytest.mark.parametrize("step", ["missing", "extra", "training"])
 def test_a_layer_that_only_one_side_runs_is_named(ported, step):
     x = cells(4, 3)

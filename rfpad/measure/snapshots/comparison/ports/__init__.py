@@ -10,7 +10,8 @@ from rfpad.measure.snapshots.comparison.ports.flow import Side, find_twins, lear
 from rfpad.measure.snapshots.comparison.ports.layers import floats, framework_of
 from rfpad.measure.snapshots.comparison.ports.layouts import LayoutTolerance, cells, squeezed
 from rfpad.measure.snapshots.comparison.ports.masks import with_mask_of
-from rfpad.measure.snapshots.comparison.ports.search import Fault, Search
+from rfpad.measure.snapshots.comparison.ports.reason import Fault
+from rfpad.measure.snapshots.comparison.ports.search import Search
 from rfpad.measure.snapshots.comparison.tensors import Source, compare_tensors
 from rfpad.measure.snapshots.comparison.tolerance import Gap, RoundingErrors, changes_type, worst
 from rfpad.measure.snapshots.records import TensorRecord
@@ -19,6 +20,10 @@ from rfpad.measure.wording import title
 
 __all__ = ["LayoutTolerance", "PortComparison", "is_port", "keeps_what_was_written"]
 
+_SPLIT = (
+    "One side calls its model in more steps than the other, as `predict` does with many rows. To "
+    "learn the layer, call each model once on the same batch."
+)
 _PLAIN_ROUNDING = 16 * epsilon("float32")
 
 
@@ -99,6 +104,8 @@ class PortComparison(CallComparison):
         if small and small.is_explained:
             return small
         fault = search.fault(model)
+        if not fault.is_explained and sides[0].steps != sides[1].steps:
+            return Fault(model, [_SPLIT])
         # Only one side may hold the preprocessing, so an input counts if the layers tell nothing.
         has_start = any(
             map(sides[1].is_landmark, (t for t in sides[1].tensors() if epsilon(t.dtype)))

@@ -46,6 +46,7 @@ class Side:
     def __init__(self, run: ModelRun) -> None:
         self.model = run.call
         steps = run.steps or [run]
+        self.steps = len(steps)
         self.calls = [call for step in steps for call in (*step.inner, step.call)]
         self.layers: dict[RecordedCall, Layer] = {}
         self.maker: dict[str, Layer] = {}

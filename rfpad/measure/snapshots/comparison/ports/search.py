@@ -3,10 +3,8 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from behavior_versions.distance import AMPLIFICATION, epsilon, tolerance
-from rfpad.measure.snapshots.axes import channels_first
 from rfpad.measure.snapshots.comparison.alignment import match
 from rfpad.measure.snapshots.comparison.calls import Pair
 from rfpad.measure.snapshots.comparison.ports import composites, options, weights
@@ -14,38 +12,26 @@ from rfpad.measure.snapshots.comparison.ports.activations import error_after_act
 from rfpad.measure.snapshots.comparison.ports.flow import Side
 from rfpad.measure.snapshots.comparison.ports.folding import folding_reason
 from rfpad.measure.snapshots.comparison.ports.layers import (
-    KERAS,
     ONNX,
-    TORCH,
     WINDOWED,
     Layer,
     Stage,
     floats,
-    framework_of,
 )
 from rfpad.measure.snapshots.comparison.ports.layouts import (
     APART,
     LayoutTolerance,
     cells,
-    flattened_first,
     squeezed,
 )
-from rfpad.measure.snapshots.comparison.ports.reason import Reason
+from rfpad.measure.snapshots.comparison.ports.reason import Fault, Reason
+from rfpad.measure.snapshots.comparison.ports.reordering import Reordering
 from rfpad.measure.snapshots.comparison.ports.windows import differing_windows
 from rfpad.measure.snapshots.comparison.tolerance import Agreement, Gap, RoundingErrors
-from rfpad.measure.snapshots.records import TensorRecord
 from rfpad.measure.snapshots.storage import RecordedCall
 from rfpad.measure.wording import title
 
 _LOOK_AHEAD = 4
-
-
-class Fault(NamedTuple):
-    pair: Pair
-    sentences: list[str]
-    weights: tuple[str, ...] = ()
-    is_explained: bool = False
-    is_in_input: bool = False
 
 
 class Search:
@@ -53,6 +39,7 @@ class Search:
         self, old: Side, new: Side, judge: LayoutTolerance, rounding: RoundingErrors
     ) -> None:
         self._old, self._new, self._judge, self._rounding = old, new, judge, rounding
+        self._reordering = Reordering(old, new, judge, rounding)
 
     def agreeing_pairs(self) -> list[Pair]:
         """Each layer of the new side whose output the old side has too, with its partner."""
@@ -100,7 +87,7 @@ class Search:
             return fault
         if starts := self._first_partners():
             return self._explained(*starts)
-        if fault := self._reordered_result():
+        if fault := self._reordering.in_result():
             return fault
         if None in starts_at:
             return self._one_sided(*starts_at, model)
@@ -165,8 +152,15 @@ class Search:
         for layer, landmarks in _starts(new):
             twins = (twin.tensor.whole.digest for d in sorted(landmarks) for twin in new.twins[d])
             partners = [partner for digest in twins for partner in waiting.get(digest, ())]
-            if partners := [p for p in partners if p.call in likely or layer.call in likely]:
-                stage = Stage.starting_at(layer)
+            stage = Stage.starting_at(layer)
+            # A layer whose output vanishes into code is a suspect only beside one of its kind.
+            partners = [
+                p
+                for p in partners
+                if (count := (p.call in likely) + (layer.call in likely)) == 2
+                or (count and Stage.starting_at(p).core.family == stage.core.family)
+            ]
+            if partners:
                 return max(partners, key=lambda p: _likeness(Stage.starting_at(p), stage)), layer
         return None
 
@@ -177,7 +171,7 @@ class Search:
         stages = before, after = Stage.starting_at(old), Stage.starting_at(new)
         if before.core.family != after.core.family:
             return self._of_other_kinds(before, after)
-        if fault := self._reordered_input(before, after):
+        if fault := self._reordering.in_input(before, after):
             return fault
         if reason := next(self._reasons(before, after), None):
             return self._fault(reason, stages)
@@ -233,6 +227,8 @@ class Search:
         if _comes_later(old, new):
             sentence = f"The old side has no such layer before {old.core.title}."
             return Fault(pair, [sentence], is_explained=True)
+        if math.isinf(pair.outputs.error):  # The two outputs do not stand for the same thing.
+            pair = pair._replace(outputs=self._result_gap())
         sentences = [f"The old side gives the same input to {old.core.title}."]
         for stage, other in ((new, old), (old, new)):
             if stage.core.framework == ONNX:
@@ -248,80 +244,6 @@ class Search:
                         "and any of them may be the cause."
                     )
         return Fault(pair, sentences)
-
-    def _reordered_input(self, old: Stage, new: Stage) -> Fault | None:
-        """Both layers get the same values, but not in the same order."""
-        if old.pad or new.pad or not len(old.core.inputs) == len(new.core.inputs) == 1:
-            return None
-        before, after = old.core.inputs[0], new.core.inputs[0]
-        gap = self._judge.gap(before, after, self._rounding)
-        # Weights in another order could make up for it.
-        may_be_meant = weights.weights_of(new) and not weights.have_one_kernel(old, new)
-        if gap.error < 0.01 or math.isinf(gap.error) or may_be_meant:
-            return None
-        pair = Pair(old.core.call, new.core.call, gap, gap, {})
-        return self._reordered(pair, before, after, f"the input of {new.core.title}")
-
-    def _reordered_result(self) -> Fault | None:
-        old, new = self._old, self._new
-        for before, after in zip(
-            floats(old.model.outputs), floats(new.model.outputs), strict=False
-        ):
-            gap = self._judge.gap(before, after, self._rounding, is_result=True)
-            origins = {t.whole.digest for t in _viewed(old, before)}
-            twins = [
-                twin for t in _viewed(new, after) for twin in new.twins.get(t.whole.digest, ())
-            ]
-            is_shared = any(twin.tensor.whole.digest in origins for twin in twins)
-            if is_shared and gap.differs and gap.error > 0.01:
-                pair = Pair(old.model, new.model, Gap(), gap, {})
-                return self._reordered(pair, before, after, "the result")
-        return None
-
-    def _reordered(self, pair: Pair, before: TensorRecord, after: TensorRecord, what: str) -> Fault:
-        old, new = _reshaper(self._old, before), _reshaper(self._new, after)
-        sentences = [f"Both sides have the same values in {what}, in another order."]
-        if before.shape != after.shape:
-            sentences[0] += f" Its shape was {list(before.shape)}, and is {list(after.shape)}."
-        if advice := self._flattening(before, after):
-            sentences.append(advice)
-        is_input = not new and any(
-            after.whole.digest == t.whole.digest for t in floats(self._new.model.inputs)
-        )
-        if is_input:
-            sentences.append(
-                "Move the input's axes with a transpose, and keep height before width."
-            )
-        old_call = old.call if old else pair.old.parent or pair.old
-        new_call = new.call if new else pair.new.parent or pair.new
-        pair = pair._replace(old=old_call, new=new_call, inputs=Gap())
-        return Fault(pair, sentences, is_explained=True, is_in_input=is_input)
-
-    def _flattening(self, before: TensorRecord, after: TensorRecord) -> str | None:
-        """Advice for two flat tensors, if one has the channels of their source last."""
-        old, new = (
-            next((t for t in _viewed(side, flat) if len(t.shape) > max(len(flat.shape), 2)), None)
-            for side, flat in ((self._old, before), (self._new, after))
-        )
-        for source, flat, is_old_last in ((old, after, True), (new, before, False)):
-            if source is None:
-                continue
-            rank, other = len(source.shape), new if is_old_last else old
-            moved = tuple(source.shape[axis] for axis in channels_first(rank))
-            is_shown = other and other.shape == moved != source.shape
-            if is_shown or self._judge.agrees(flattened_first(source, flat)):
-                order = (0, *range(2, rank), 1) if is_old_last else channels_first(rank)
-                ends = ("last", "first") if is_old_last else ("first", "last")
-                step = {
-                    TORCH: f"x.permute{order}",
-                    KERAS: f"keras.layers.Permute({order[1:]})",
-                    ONNX: f"a Transpose with perm={list(order)}",
-                }.get(framework_of(self._new.model.record.framework), f"a transpose to {order}")
-                return (
-                    f"The old side flattens with the channels {ends[0]}, and the new side with "
-                    f"the channels {ends[1]}. Put {step} before the flattening."
-                )
-        return None
 
     def _first_unsettled(self, side: Side) -> RecordedCall | None:
         for call in side.unsettled(may_guess=True):
@@ -361,11 +283,8 @@ class Search:
                         f"On the {name} side, it starts at {layer.title} or in a node that follows."
                     )
         gaps = [self._gap(before, after), self._gap(*holders)]
-        gap = next((gap for gap in gaps[::-1] if math.isfinite(gap.error)), self._next_gap(after))
+        gap = next((gap for gap in gaps[::-1] if math.isfinite(gap.error)), self._result_gap())
         return Fault(Pair(holders[0], holders[1], Gap(), gap, {}), sentences)
-
-    def _next_gap(self, call: RecordedCall) -> Gap:
-        return next((pair.outputs for pair in self.differing_pairs()), APART)
 
     def _fault(self, reason: Reason, stages: tuple[Stage, Stage]) -> Fault:
         pair = self._pair(stages[0].core, stages[1].core)
@@ -385,7 +304,12 @@ class Search:
         gap = self._gap(*(end.call for end in ends))
         for built_in, plain in (ends, ends[::-1]):
             is_plain = not plain.has_activation and plain.family not in ("activation", "recurrent")
-            if built_in.has_activation and is_plain and math.isfinite(gap.error):
+            if (
+                built_in.has_activation
+                and is_plain
+                and not plain.users
+                and math.isfinite(gap.error)
+            ):
                 error = error_after_activation(built_in, plain)
                 gap = self._result_gap() if error is None else gap._replace(error=error)
         return Pair(before.core.call, after.core.call, Gap(), gap, {})
@@ -461,31 +385,3 @@ def _idle_before(side: Side, layer: Layer, other: Layer) -> Layer | None:
         if given & made and (source.family == family or source.kind == "Identity"):
             return source
     return None
-
-
-def _views_before(side: Side, tensor: TensorRecord) -> list[Layer]:
-    """The views through which a tensor came, the last one first."""
-    makers = [
-        layer
-        for layer in side.layers.values()
-        if any(
-            (t.whole.digest, t.shape) == (tensor.whole.digest, tensor.shape) for t in layer.outputs
-        )
-    ]
-    views, layer = [], makers[0] if makers else None
-    while layer and layer.family == "view" and layer.inputs:
-        views.append(layer)
-        layer = layer.sources[0] if layer.sources else None
-    return views
-
-
-def _reshaper(side: Side, tensor: TensorRecord) -> Layer | None:
-    return next(iter(_views_before(side, tensor)), None)
-
-
-def _viewed(side: Side, tensor: TensorRecord) -> list[TensorRecord]:
-    """A tensor and those that it is a view of, back to the first one of another shape."""
-    found = [tensor, *(view.inputs[0] for view in _views_before(side, tensor))]
-    if len(found) == 1 and (maker := side.maker.get(tensor.whole.digest)):
-        found += [t for t in maker.outputs if t.whole.digest == tensor.whole.digest]
-    return found

@@ -263,6 +263,8 @@ def _padding(pad: Layer, core: Layer) -> tuple[tuple[described.Padding, ...], st
         raise ValueError("the padding is neither zeros nor cells of the input")
     if pad.framework == ONNX:
         given, mode = pad.option("pads"), _MODES[pad.option("mode", "constant")]
+        if given is None and (computed := pad.call.inputs["1"]):  # as torch exports them
+            given = computed.whole.sample.astype(int).tolist()
         pairs = list(zip(given[2 : rank + 2], given[rank + 4 :], strict=True))
     elif pad.framework == TORCH:
         given, mode = pad.option("padding"), _MODES_OF_TORCH.get(pad.kind[:4], "zeros")
