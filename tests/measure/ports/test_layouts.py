@@ -90,6 +90,7 @@ def test_results_that_trade_places_are_a_change(ported):
     assert ported(*returning((a, b), (b, a))).verdict == "changes"
     assert ported(*returning({"a": a, "b": b}, {"b": b, "a": a})).verdict == "same"
     assert ported(*returning({"a": a, "b": b}, {"b": a, "a": b})).verdict == "changes"
+    assert ported(*returning((a, b[0]), (b[0], a))).verdict == "changes"
     assert ported(*returning((a, b), a)).verdict == "unknown"
 
 

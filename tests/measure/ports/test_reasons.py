@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import rfpad.keras
 import rfpad.torch
+from tests.support.ports import Step, TorchNet, onnx_session, random_net
 from tests.support.snapshots import Function
 
 layers = keras.layers
@@ -278,3 +279,15 @@ def test_cells_that_a_keras_mask_calls_padding_do_not_count(ported, fill, shift,
     table = torch.tensor(model.get_weights()[0]) + shift
     table[0] = fill
     assert ported((model, ids), (nn.Embedding.from_pretrained(table), ids)).verdict == verdict
+
+
+@pytest.mark.parametrize("is_export_new", [False, True])
+def test_a_folded_norm_that_hardly_changes_anything_is_no_fault(ported, is_export_new):
+    steps, x = random_net(0)
+    conv, norm = steps[:2]
+    ones = np.ones_like(norm.weight)
+    vars(norm).update(eps=1e-5, weight=ones, variance=ones, bias=0 * ones, mean=0 * ones)
+    old, new = ([conv, norm, Step(op="leaky", slope=slope)] for slope in (0.1, 0.2))
+    sides = (TorchNet(old), x), (onnx_session(new, x.shape), x)
+    report = ported(*(sides if is_export_new else sides[::-1]))
+    assert {report.old_module, report.module} == {"torch2", "onnx2"}

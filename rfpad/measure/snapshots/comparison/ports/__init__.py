@@ -183,13 +183,19 @@ def _shows_in_result(fault: Fault, model: Pair) -> bool:
 
 
 def _paired(old: Tensors, new: Tensors) -> list[tuple[str, str]]:
-    """By name, and else in order. Values are not asked, since two results may have been swapped."""
+    """By name, by shape or in order. Values are not asked, since two results may be swapped."""
+
+    def name(path: str) -> str | None:
+        return path.removeprefix(".") if path.strip("[]0123456789") else None
+
     is_even = len(old) == len(new)
+    if is_even and not any(map(name, (*old, *new))):
+        return list(zip(old, new, strict=True))
     pairs = match(
         list(old.items()),
         list(new.items()),
         [
-            lambda item: item[0] if item[0].strip("[]0123456789") else None,
+            lambda item: name(item[0]),
             lambda item: item[1] and tuple(sorted(squeezed(item[1]))),
             lambda _: is_even or None,
         ],

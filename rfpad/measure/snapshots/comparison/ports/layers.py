@@ -145,10 +145,9 @@ class Stage:
         return stage
 
     @classmethod
-    def ending_at(cls, layer: Layer) -> "Stage":
-        if layer.family == "bias" and len(layer.sources) == 1:
-            return cls(layer.sources[0], bias=layer)
-        return cls(layer)
+    def around(cls, layer: Layer) -> "Stage":
+        is_tail = layer.family == "bias" and len(layer.sources) == 1
+        return cls.starting_at(layer.sources[0] if is_tail else layer)
 
     @property
     def ends(self) -> list[Layer]:

@@ -68,16 +68,19 @@ class Search:
         unexplained, largest = None, 0.0
         for pair in agreeing:
             old, new = self._old.layers[pair.old], self._new.layers[pair.new]
-            error = pair.outputs.error
-            if _has_grown(pair.inputs, pair.outputs, new):
-                pair = pair._replace(outputs=pair.outputs._replace(agreement=Agreement.DIFFERENT))
-                stages = Stage.ending_at(old), Stage.ending_at(new)
-                is_related = stages[0].core.family == stages[1].core.family
-                if is_related and (reason := next(self._reasons(*stages), None)):
-                    return self._fault(reason, stages)
-                if error > AMPLIFICATION * max(largest, 4 * epsilon(new.outputs[0].dtype)):
-                    unexplained = unexplained or Fault(pair, [])
-            largest = max(largest, error)
+            before, after = (Stage.around(layer) for layer in (old, new))
+            is_related = before.core.family == after.core.family
+            gap = pair.outputs
+            if is_related and _has_grown(pair.inputs, gap, new):
+                # A norm that hardly changes anything lets a conv pass for one that holds the norm.
+                gap = self._pair(before.core, after.core).outputs
+            if _has_grown(pair.inputs, gap, new):
+                if is_related and (reason := next(self._reasons(before, after), None)):
+                    return self._fault(reason, (before, after))
+                if gap.error > AMPLIFICATION * max(largest, 4 * epsilon(new.outputs[0].dtype)):
+                    gap = gap._replace(agreement=Agreement.DIFFERENT)
+                    unexplained = unexplained or Fault(pair._replace(outputs=gap), [])
+            largest = max(largest, pair.outputs.error)
         return self._other_option() or unexplained
 
     def fault(self, model: Pair) -> Fault:

@@ -131,7 +131,8 @@ def _how(role: str, old: Weight, new: Weight, folded: bool) -> str:
             f"with its axes in the order {needed}." if is_moved else "as it is."
         )
         copy *= not folded
-    if samples := _samples(old, new):
+    samples = _samples(old, new)
+    if samples and not _is_close(*samples, _coarser(old, new), folded):
         before, after = samples
         for how, undo in _slips(before.ndim, new.order):
             # The factors of a folded norm may be on either side.
