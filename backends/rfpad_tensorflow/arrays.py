@@ -37,9 +37,9 @@ def to_list(x: Tensor) -> Any:
 
 def shape(x: Tensor) -> tuple[Any, ...]:
     """Return an integer for each size that is known, and a scalar tensor for each other one."""
-    if x.shape.rank is None:
+    if (static := x.shape).rank is None:
         raise ValueError("a tensor has an unknown number of axes. Use tf.ensure_shape to say it.")
-    known = tuple(x.shape.as_list())
+    known = tuple(static.as_list())
     if None not in known:
         return known
     running = tf.shape(x)
@@ -47,7 +47,12 @@ def shape(x: Tensor) -> tuple[Any, ...]:
 
 
 def dtype(x: Tensor) -> str:
-    return str(tf.as_dtype(x.dtype).name)
+    return _name(x.dtype)
+
+
+@functools.cache
+def _name(dtype: Any) -> str:
+    return str(tf.as_dtype(dtype).name)
 
 
 def lowest(x: Tensor) -> float:
@@ -62,8 +67,8 @@ def arange(n: Any, like: Tensor) -> Tensor:
     return tf.constant(np.arange(n, dtype=np.int32)) if isinstance(n, int) else tf.range(n)
 
 
-def cast(x: Tensor, dtype: str) -> Tensor:
-    return x if x.dtype == dtype else tf.cast(x, dtype)
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype is dtype or x.dtype == dtype else tf.cast(x, dtype)
 
 
 def clip(x: Tensor, low: Any, high: Any = None) -> Tensor:

@@ -9,8 +9,11 @@ from rfpad_tensorflow.modes import is_certain
 from rfpad_tensorflow.windows import (
     explicit_padding,
     native_padding,
+    padding_options,
     summing_dtype,
     with_nonempty_batch,
+    with_unit_axis,
+    without_unit_axis,
 )
 
 
@@ -28,7 +31,7 @@ def conv(
     x, weight = cast(x, wide), cast(weight, wide)
     if len(stride) == 1:
         flat = ([1, *stride], [1, *dilation], groups, [(0, 0), *pads])
-        y = tf.squeeze(_conv(tf.expand_dims(x, 1), tf.expand_dims(weight, 0), *flat), 1)
+        y = without_unit_axis(_conv(with_unit_axis(x, 1), with_unit_axis(weight, 0), *flat))
     else:
         y = _conv(x, weight, stride, dilation, groups, pads)
     return cast(y if bias is None else tf.nn.bias_add(y, cast(bias, wide)), dtype)
@@ -47,7 +50,7 @@ def conv_transpose(
 def _conv(
     x: Tensor, weight: Tensor, stride: Counts, dilation: Counts, groups: int, pads: Pads
 ) -> Tensor:
-    kernel = weight.shape[:-2]
+    *kernel, inputs, _ = weight.shape.as_list()
     if max(kernel) == 1 and max(stride) > 1:  # oneDNN's gradient of the weight is silently wrong
         x, stride, pads = _subsample(pad(x, pads, 0), stride), [1] * len(pads), [(0, 0)] * len(pads)
     dilation = [d if k > 1 else 1 for k, d in zip(kernel, dilation, strict=True)]
@@ -63,7 +66,7 @@ def _conv(
     if padding is None:
         x, padding = pad(x, pads, 0), "VALID"
 
-    is_depthwise = is_flat and groups > 1 and weight.shape[-2] == 1
+    is_depthwise = is_flat and groups > 1 and inputs == 1
     if is_dilated:  # with a stride as well, native kernels refuse, crawl, or are silently wrong
         y = _grouped(x, weight, [1] * len(stride), dilation, groups, padding, is_depthwise)
         return _subsample(y, stride) if max(stride) > 1 else y
@@ -94,8 +97,8 @@ def _grouped(
         return tf.concat([_grouped(*p, stride, dilation, 1, padding, False) for p in pairs], -1)
     if max(dilation) > 1:
         return tf.nn.convolution(x, weight, padding=padding, dilations=dilation)
-    kernel = tf.nn.conv2d if len(stride) == 2 else tf.nn.conv3d
-    return kernel(x, weight, [1, *stride, 1], padding)
+    kernel = tf.raw_ops.Conv2D if len(stride) == 2 else tf.raw_ops.Conv3D
+    return kernel(input=x, filter=weight, strides=[1, *stride, 1], **padding_options(padding))
 
 
 def _transposed(x: Tensor, weight: Tensor, stride: Counts, dilation: Counts) -> Tensor:

@@ -9,7 +9,14 @@ import tensorflow as tf
 
 from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, integers, lowest, pad, shape, where
 from rfpad_tensorflow.modes import has_gpu, is_on_host, is_tracing, may_differentiate
-from rfpad_tensorflow.windows import explicit_padding, native_padding, with_nonempty_batch
+from rfpad_tensorflow.windows import (
+    explicit_padding,
+    native_padding,
+    padding_options,
+    with_nonempty_batch,
+    with_unit_axis,
+    without_unit_axis,
+)
 
 _Kernel = Callable[[Tensor, Counts, Counts, str], Tensor]
 
@@ -45,7 +52,12 @@ def _native_max_pool(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> T
         padding = explicit_padding(x, pads)
     if padding is None:
         x, padding = pad(x, pads, lowest(x)), "VALID"
-    return _flat_pools(tf.nn.max_pool2d, x, kernel, stride, padding)
+    return _flat_pools(_max_pool2d, x, kernel, stride, padding)
+
+
+def _max_pool2d(x: Tensor, kernel: Counts, stride: Counts, padding: Any) -> Tensor:
+    options = padding_options(padding)
+    return tf.raw_ops.MaxPool(input=x, ksize=[1, *kernel, 1], strides=[1, *stride, 1], **options)
 
 
 def _corrected_if_needed(x: Tensor, y: Tensor, corrected: Callable[[], Tensor]) -> Tensor:
@@ -106,7 +118,7 @@ def _mean_pool(x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tenso
 
 def _reach_real_cells(x: Tensor, kernel: Counts, pads: Pads) -> bool:
     """Whether every window holds a cell of the input, in eager code."""
-    return 0 not in tuple(x.shape) and all(max(p) < k for k, p in zip(kernel, pads, strict=True))
+    return 0 not in x.shape.as_list() and all(max(p) < k for k, p in zip(kernel, pads, strict=True))
 
 
 def _has_finite_sum(x: Tensor) -> bool:
@@ -116,7 +128,7 @@ def _has_finite_sum(x: Tensor) -> bool:
 
 def _flat_pools(pool: _Kernel, x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tensor:
     if len(kernel) == 1:
-        return tf.squeeze(pool(tf.expand_dims(x, 1), [1, *kernel], [1, *stride], padding), 1)
+        return without_unit_axis(pool(with_unit_axis(x, 1), [1, *kernel], [1, *stride], padding))
     if len(kernel) == 2:
         return pool(x, kernel, stride, padding)
     # The last axes go first, so that a tie's first cell wins.

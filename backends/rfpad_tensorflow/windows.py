@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import tensorflow as tf
 
@@ -11,7 +11,9 @@ from rfpad_tensorflow.arrays import (
     Pads,
     Tensor,
     crop,
+    dtype,
     excess,
+    integers,
     is_unpadded,
     pad_all_axes,
     shape,
@@ -25,7 +27,9 @@ def native_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> str
     """Return the padding name that gives a 2-D kernel the same windows as `pads`, if any does."""
     if is_unpadded(pads):
         return "VALID"
-    for size, k, s, (before, after) in zip(x.shape[1:-1], kernel, stride, pads, strict=True):
+    for size, k, s, (before, after) in zip(
+        x.shape.as_list()[1:-1], kernel, stride, pads, strict=True
+    ):
         if size is None and s == 1:
             size = k  # at stride 1, every size has the same padding
         if not size or not is_certain(before == max(0, k - 1 - (size - 1) % s) // 2):
@@ -37,9 +41,25 @@ def native_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> str
 
 def explicit_padding(x: Tensor, pads: Pads) -> list[list[int]] | None:
     """Return `pads` as a 2-D kernel takes them, or `None` in a graph, since XLA refuses them."""
-    if is_tracing() or 0 in tuple(x.shape):
+    if is_tracing() or 0 in x.shape.as_list():
         return None
     return [[0, 0], *map(list, pads), [0, 0]]
+
+
+def padding_options(padding: Any) -> dict[str, Any]:
+    """Return a padding as the raw ops take it. They skip `tf.nn`'s slow checks in Python."""
+    if isinstance(padding, str):
+        return {"padding": padding}
+    return {"padding": "EXPLICIT", "explicit_paddings": [n for pair in padding for n in pair]}
+
+
+def with_unit_axis(x: Tensor, axis: int) -> Tensor:
+    """Add an axis of size 1, so that a 2-D kernel can run a 1-D op."""
+    return tf.raw_ops.ExpandDims(input=x, axis=axis if is_tracing() else integers(axis))
+
+
+def without_unit_axis(y: Tensor) -> Tensor:
+    return tf.raw_ops.Squeeze(input=y, axis=[1])
 
 
 def with_nonempty_batch(
@@ -60,4 +80,4 @@ def with_nonempty_batch(
 
 def summing_dtype(x: Tensor) -> Tensor:
     """Return the dtype to sum in. The CPU's kernels would sum half floats in half precision."""
-    return tf.float32 if x.dtype in (tf.float16, tf.bfloat16) and not has_gpu() else x.dtype
+    return tf.float32 if dtype(x) in ("float16", "bfloat16") and not has_gpu() else x.dtype
