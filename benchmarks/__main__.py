@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--frameworks", nargs="+", default=_FRAMEWORKS, choices=_FRAMEWORKS)
     add("--threads", nargs="+", default=sorted({1, os.cpu_count() or 1}), type=int, metavar="N")
     add("--rounds", default=4, type=int, help="the least number of rounds (default: 4)")
-    add("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    add("--cpu-time", action="store_true", help="measure CPU time, for one thread")
     add("--keep-memory", action="store_true", help="make glibc reuse memory: no page faults")
     add("--strategies", action="store_true", help="also time each strategy, forced")
     add("--save", type=Path, metavar="FILE.json")

@@ -95,7 +95,7 @@ def main() -> None:
     add("--jobs", nargs="+", default=jobs, choices=jobs)
     add("--threads", default=1, type=int)
     add("--rounds", default=5, type=int)
-    add("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    add("--cpu-time", action="store_true", help="measure CPU time, for one thread")
     given = parser.parse_args()
     tf.config.threading.set_intra_op_parallelism_threads(given.threads)
     tf.config.threading.set_inter_op_parallelism_threads(given.threads)
