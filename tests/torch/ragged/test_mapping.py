@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import logging
+import queue
 import random
 import threading
 import types
@@ -277,7 +278,19 @@ def seeded(x):
     return x + torch.randn_like(x)
 
 
+def with_its_own_generator(x):
+    return torch.bernoulli(x.sigmoid(), generator=torch.Generator().manual_seed(0))
+
+
+def filling(store, add, read):
+    return lambda x: (add(store), x)[1], lambda: read(store)
+
+
 STATEFUL = {
+    "new generator": lambda: (with_its_own_generator, list),
+    "large array": lambda: filling(np.zeros(1 << 20), lambda a: np.add(a, 1, a), np.ndarray.max),
+    "bytes": lambda: filling(bytearray(), lambda b: b.append(1), len),
+    "queue": lambda: filling(queue.SimpleQueue(), lambda q: q.put(1), queue.SimpleQueue.qsize),
     "global": counting_in_a_global,
     "only some inputs": counting_long_inputs,
     "hook": collecting_with_a_hook,
@@ -317,6 +330,35 @@ def test_a_function_with_effects_gives_the_loops_results_and_effects(make, monke
 
 def test_a_function_that_reads_the_world_does_so_for_each_input():
     assert len({name for name, _ in batch_map(lambda x: (uuid.uuid4().hex, x), clips())}) == len(N)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.default_rng().random(), lambda: random.Random().random()]
+)
+def test_a_generator_that_each_call_makes_gives_each_input_its_own_number(draw):
+    assert len({number for number, _ in batch_map(lambda x: (draw(), x), clips())}) == len(N)
+
+
+def test_a_plain_call_that_writes_into_a_tensor_counts_for_the_inputs_after_it():
+    total, inputs = torch.zeros(()), clips()
+    inputs[4] = inputs[4].float()  # it shares no batch
+    results = batch_map(lambda x: (x, total.add_(1) if x.itemsize == 4 else total + 0), inputs)
+    assert [float(count) for _, count in results] == [0, 0, 0, 0, 1, 1, 1, 1]
+
+
+def test_a_model_prints_for_each_input_from_any_method_that_its_call_uses(capsys):
+    class Model(nn.Module):
+        @torch.no_grad()
+        def forward(self, x):
+            return self.noted(x)
+
+        @staticmethod
+        def noted(x):
+            print("called")
+            return x
+
+    batch_map(Model(), clips())
+    assert capsys.readouterr().out.count("called") == len(N)
 
 
 def test_a_function_may_know_an_input_by_its_identity_or_an_attribute():

@@ -53,7 +53,9 @@ def is_plain(value: Any) -> TypeGuard[Tensor]:
 
 
 def mixes_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether rfpad would give this op the statistics of the whole batch."""
+    """Whether the rows would share this op's statistics, or a generator that it is given."""
+    if kwargs.get("generator") is not None:
+        return True
     return func in norms.BATCH_NORMS and norms.NormArguments.of(func, args, kwargs).training
 
 

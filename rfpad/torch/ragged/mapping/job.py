@@ -123,8 +123,7 @@ class _Job:
             return
         if any(id(tensor) in state.objects for tensor in trees.tensors_in(self._calls)):
             return  # The function could look an input up, or compare it with another by identity.
-        self._call_next()
-        if state.has_changed():
+        if self._next_call_changes(state):
             return
         credit = 0
         for places in planner.batches():
@@ -151,10 +150,16 @@ class _Job:
             if place in self._ahead:
                 self._results.append(self._ahead.pop(place))
                 continue
-            self._call_next()
-            if self._ahead and self._state is not None and self._state.has_changed():
+            if not self._ahead or self._state is None:
+                self._call_next()
+            elif self._next_call_changes(self._state):
                 self._ahead.clear()
         return self._results
+
+    def _next_call_changes(self, state: State) -> bool:
+        versions = state.versions()
+        self._call_next()
+        return state.has_changed() or state.versions() != versions
 
     def _call_next(self) -> None:
         place = len(self._results)

@@ -1,7 +1,9 @@
 """Finds what a function could carry from one call to the next, and notices when it changes."""
 
+import array
 import collections
 import contextlib
+import contextvars
 import dis
 import enum
 import functools
@@ -9,9 +11,11 @@ import itertools
 import logging
 import operator
 import os
+import queue
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,14 +30,18 @@ from rfpad.torch.ragged.running import type_tests
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 
 VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 """The types of what cannot change, and has no parts."""
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _SKIPPED = (enum.Enum, logging.Logger, types.ModuleType)
-_HIDDEN = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_STORES = (array.array, bytearray, queue.SimpleQueue, threading.local, contextvars.ContextVar)
+_HIDDEN = (Iterator, *_GENERATORS, *_STORES)
 """Their state is out of sight. An open file is an iterator too."""
+_NEW_GENERATORS = {"default_rng", "SystemRandom", *(kind.__name__ for kind in _GENERATORS)}
 _OUTSIDE = frozenset(
     """
     datetime http io logging os pathlib posix requests secrets shutil socket sqlite3 subprocess sys
@@ -42,7 +50,7 @@ _OUTSIDE = frozenset(
 )
 """The packages through which a function reaches the world outside the process."""
 _MOST_CONTAINERS = 100_000
-_LARGEST_ARRAY = 1 << 20
+_LARGEST_ARRAY = 4 << 20
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[3]}{os.sep}", "<frozen")
 _UNSET = object()
 
@@ -64,11 +72,13 @@ class State:
         self._variables: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
         self._known, self._classes = known, list[type]()
         self._search([root])
-        # Most methods of a class have no part in a call, so their code stops no batch.
-        functions = [part for part in self.objects.values() if type(part) is types.FunctionType]
-        self.is_visible &= not any(map(_needs_each_call, functions))
+        functions = self._functions()
         while self._classes and known is None:
             self._search(self._of_class(self._classes.pop()))
+        self.is_visible &= not any(map(_needs_each_call, _in_use(functions, self._functions())))
+
+    def _functions(self) -> list[types.FunctionType]:
+        return [part for part in self.objects.values() if type(part) is types.FunctionType]
 
     def _search(self, pending: list[Any]) -> None:
         while pending and self.is_visible:
@@ -105,8 +115,11 @@ class State:
             parts += value.start, value.stop, value.step
         elif kind is functools.partial:
             parts += value.func, value.args, value.keywords
-        elif kind is np.ndarray and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
-            self._watch(value.tobytes, functools.partial(_refill_array, value, value.copy()))
+        elif issubclass(kind, np.ndarray) and value.flags.writeable:
+            if value.nbytes > _LARGEST_ARRAY:
+                self.is_visible = False
+            else:
+                self._watch(value.tobytes, functools.partial(_refill_array, value, value.copy()))
         return parts
 
     def _items(self, container: Any) -> Iterable[Any]:
@@ -124,12 +137,12 @@ class State:
 
     def _of_class(self, kind: type) -> list[Any]:
         members = [*vars(kind).items()]
-        functions = [member for _, member in members if type(member) is types.FunctionType]
+        functions = [function for _, member in members if (function := _function_in(member))]
         home = sys.modules.get(kind.__module__)
         if kind.__module__ != "__main__" and home and _is_library(getattr(home, "__file__", None)):
             return []
         parts = [self._attribute(kind, name) for name, member in members if _is_data(name, member)]
-        return [*kind.__bases__, *parts, *(p for f in functions for p in self._of_function(f))]
+        return [*kind.__bases__, *parts, *functions]
 
     def _of_function(self, function: types.FunctionType) -> list[Any]:
         parts = [self._attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
@@ -172,6 +185,11 @@ class State:
     @functools.cached_property
     def weight_cells(self) -> int:
         return count_weights(self.tensors)
+
+    def versions(self) -> list[int]:
+        """They grow with each write into a tensor. Under `inference_mode`, one may have none."""
+        plain = [tensor for tensor in self.tensors if not nn.parameter.is_lazy(tensor)]
+        return [internals.version_of(tensor) for tensor in plain if not tensor.is_inference()]
 
     def has_changed(self) -> bool:
         return (
@@ -234,6 +252,33 @@ def _globals_named(code: types.CodeType) -> tuple[str, ...]:
     )
 
 
+def _function_in(member: Any) -> types.FunctionType | None:
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    elif isinstance(member, property):
+        member = member.fget
+    return member if type(member) is types.FunctionType else None
+
+
+def _in_use(
+    called: list[types.FunctionType], others: list[types.FunctionType]
+) -> set[types.FunctionType]:
+    """Add the methods that a call can get to. Most methods of a class have no part in it."""
+    by_name = collections.defaultdict(list)
+    for function in others:
+        by_name[function.__name__].append(function)
+    found, pending = set(), [*called, *by_name.pop("forward", ()), *by_name.pop("__call__", ())]
+    while pending:
+        found.add(function := pending.pop())
+        pending += [named for name in _names(function.__code__) for named in by_name.pop(name, ())]
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*map(_names, _inner(code)))
+
+
 def _needs_each_call(function: types.FunctionType) -> bool:
     """Whether a function of the user's does something that one call for a batch cannot do."""
     if _is_library(function.__code__.co_filename):
@@ -249,7 +294,7 @@ def _needs_each_call(function: types.FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_hidden_steps(code: types.CodeType) -> bool:
-    """Whether code writes text, tells tensors by identity, or could catch one input's error."""
+    """Whether code writes text, makes a generator, uses `id`, or could catch one input's error."""
     steps = [step.opname for step in dis.get_instructions(code)]
     imports = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
     catches = "CHECK_EXC_MATCH" in steps or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(
@@ -260,7 +305,7 @@ def _has_hidden_steps(code: types.CodeType) -> bool:
         or not {"print", "open", "id"}.isdisjoint(_globals_named(code))
         or not _OUTSIDE.isdisjoint(imports)
         or type_tests.is_in(code)
-        or "suppress" in code.co_names
+        or not {"suppress", *_NEW_GENERATORS}.isdisjoint(code.co_names)
         or any(map(_has_hidden_steps, _inner(code)))
     )
 
@@ -279,5 +324,5 @@ def _set_item(names: dict[str, Any], name: str, value: Any) -> None:
     names.pop(name) if value is _UNSET else names.update({name: value})
 
 
-def _refill_array(array: Any, values: Any, _: bytes) -> None:
-    array[...] = values
+def _refill_array(target: Any, values: Any, _: bytes) -> None:
+    target[...] = values
