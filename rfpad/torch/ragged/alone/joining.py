@@ -190,7 +190,14 @@ class Joiner:
         except Divergence as divergence:
             self._batch.divergence = None
             raise combining.CannotCombineError(divergence.reason) from None
-        return combining.combined(result) if type(result) is Sequences else result
+        whole = combining.combined(result) if type(result) is Sequences else result
+        own, two = rows[self._tried], doubled()
+        if isinstance(two, Tensor) and own.shape == two.shape != getattr(whole, "shape", own.shape):
+            # An op has taken an axis of size 1 for the batch, though the result does not grow.
+            if not all(map(two.equal, rows.values())):
+                raise combining.CannotCombineError("its rows have no axis of their own")
+            return own
+        return whole
 
     def _join_state(self) -> None:
         """Give the modules the attributes and buffers that the runs have left."""

@@ -90,7 +90,7 @@ def apply(outcome: tuple[Any, Edits], args: Any, kwargs: dict[str, Any]) -> Any:
     for path, edit in outcome[1].items():
         target = given.get(path)
         if type(edit) is np.ndarray:
-            fits = np.shape(target) == edit.shape
+            fits = getattr(target, "shape", None) == edit.shape
         else:
             fits = str(len(_container(target) or ())) == edit["size"]
         if not fits:

@@ -90,7 +90,7 @@ def from_numbers(op: Op) -> Any:
         if held.tensor is data.held.tensor:
             return data
         return Sequences.make(op.batch, held, data.extents, data.batch_axis)
-    if len(op.tensors) > is_method:
+    if len(op.tensors) > is_method and not isinstance(data, Tensor):
         decline()
     if not op.sizes:
         return op.func(*first, data, *rest, **op.kwargs)
