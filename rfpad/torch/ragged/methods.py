@@ -7,6 +7,8 @@ it reaches a layer, what it has done so far is undone, and it starts again with 
 import contextlib
 import functools
 import inspect
+import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rfpad.core.patches import Wrap, wrapped
+from rfpad.core.stack import frames_from
 from rfpad.torch.ragged import generating, trees
 from rfpad.torch.ragged.alone.fallback import mutable_parts
 from rfpad.torch.ragged.boundary.arguments import by_name
@@ -39,7 +42,7 @@ Method = Callable[..., Any]
 
 _LAYER_FUNCTIONS = (
     *("conv", "linear", "matmul", "__matmul__", "einsum", "embedding", "lstm", "gru", "rnn_"),
-    *("batch_norm", "group_norm", "instance_norm", "layer_norm"),
+    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "stft", "mm", "bmm", "addmm"),
 )
 """How the names of the functions start that count as a layer if they get a weight of the model."""
 
@@ -163,6 +166,12 @@ class MethodCall:
     def error(self, text: str) -> LengthsError:
         return LengthsError(f"{type(self.scope.model).__name__}.{self.name} {text}")
 
+    @functools.cached_property
+    def weights(self) -> dict[int, Tensor]:
+        """By their ids, the model's tensors and those that the method has computed from them."""
+        model = self.scope.model
+        return {id(weight): weight for weight in (*model.parameters(), *model.buffers())}
+
     def needs_lengths(self) -> bool:
         given = by_name(self.method, self.args, self.kwargs).get(self.scope.argument)
         return self.scope.required or given is not None
@@ -253,14 +262,35 @@ class _Watcher(OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _STATE.waiting:
-            if getattr(func, "__name__", "").startswith(_LAYER_FUNCTIONS):
-                given = set(map(id, trees.tensors_in((args, kwargs))))
-                _reach(lambda model: not given.isdisjoint(map(id, model.parameters())))
-            for tensor in writes.targets_of(func, args, kwargs):
-                for call in _STATE.waiting:
-                    call.before_write(tensor)
-        return func(*args, **kwargs)
+        if not _STATE.waiting:
+            return func(*args, **kwargs)
+        given = trees.tensors_in((args, kwargs))
+        weighted = [call for call in _STATE.waiting if any(id(x) in call.weights for x in given)]
+        if getattr(func, "__name__", "").startswith(_LAYER_FUNCTIONS):
+            _reach(lambda model: any(call.scope.model is model for call in weighted))
+        data = [x for x in given if not isinstance(x, nn.Parameter)]
+        if any(x.dim() > 1 and x.is_floating_point() for x in data):
+            for part in _running_modules():
+                _reach(functools.partial(_has_submodule, part))
+        for tensor in writes.targets_of(func, args, kwargs):
+            for call in _STATE.waiting:
+                call.before_write(tensor)
+        result = func(*args, **kwargs)
+        for call in weighted:
+            call.weights.update((id(y), y) for y in trees.tensors_in(result))
+        return result
+
+
+def _running_modules() -> list[nn.Module]:
+    """The modules whose methods are running inside the innermost method that is watched."""
+    frames = frames_from(sys._getframe())
+    inside = itertools.takewhile(lambda frame: frame.f_code is not MethodCall.run.__code__, frames)
+    owners = [f.f_locals.get("self") for f in inside if f.f_code.co_varnames[:1] == ("self",)]
+    return [owner for owner in owners if isinstance(owner, nn.Module)]
+
+
+def _has_submodule(part: nn.Module, model: nn.Module) -> bool:
+    return part is not model and part in model.modules()
 
 
 _IS_IN_METHOD = ContextVar("rfpad.torch.ragged.methods", default=False)

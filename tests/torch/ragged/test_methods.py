@@ -25,6 +25,8 @@ class Codec(nn.Module):
         torch.manual_seed(0)
         self.encoder = nn.Sequential(nn.Conv1d(2, 3, 2), nn.GroupNorm(1, 3)).double()
         self.head = nn.Linear(3, 1).double()
+        self.pool = nn.AdaptiveAvgPool1d(1)
+        self.register_buffer("window", torch.hann_window(4).double())
         self.calls = 0
 
     def forward(self, x, n=None):
@@ -51,6 +53,15 @@ class Codec(nn.Module):
 
     def by_forward(self, x, n=None):
         return self.encoder[0].forward(x).mean(2)
+
+    def by_scaled_weight(self, x, n=None):
+        return F.conv1d(x, F.normalize(self.encoder[0].weight)).mean(2)
+
+    def by_buffer(self, x, n=None):
+        return torch.stft(x[:, 0], 4, window=self.window, return_complex=True).abs().mean(2)
+
+    def by_part_without_weights(self, x, n=None):
+        return self.pool.forward(x)
 
     def by_product(self, x, n=None):
         return self.head.weight @ x.mean(2)[:, [0, 1, 0], None]
@@ -99,7 +110,7 @@ def scope(request):
 
 @pytest.mark.parametrize(
     "name",
-    ["embed", "predict", "by_weight", "by_forward", "by_product", "by_own_forward", "forgiving"],
+    ["embed", "predict", "forgiving", *(name for name in vars(Codec) if name.startswith("by_"))],
 )
 def test_a_method_gives_each_sequence_its_result_alone(scope, name):
     model = Codec()
