@@ -9,7 +9,11 @@ from rfpad.measure.snapshots.comparison.ports.layers import KERAS, ONNX, TORCH, 
 from rfpad.measure.snapshots.comparison.ports.reason import Reason
 
 _FUNCTIONS = {"swish": "silu", "hardsilu": "hardswish", "relu6": "clip", "hardtanh": "clip"}
-_KERAS_DEFAULTS = {"leakyrelu": {"slope": 0.2}, "gelu": {"approximate": False}, "elu": {"alpha": 1}}
+_KERAS_DEFAULTS: dict[str, dict[str, object]] = {
+    "leakyrelu": {"slope": 0.2},
+    "gelu": {"approximate": False},
+    "elu": {"alpha": 1},
+}
 
 
 class Option(NamedTuple):

@@ -56,11 +56,11 @@ class Search:
 
     def differing_pairs(self) -> list[Pair]:
         """A guess at the partners of the other layers, to show how the error grows."""
-        sides = [
+        olds, news = [
             [side.layers[call] for call in side.unsettled(may_guess=True) if call in side.layers]
             for side in (self._old, self._new)
         ]
-        partners = match(*sides, [lambda layer: (layer.family, cells(layer.outputs[0]))])
+        partners = match(olds, news, [lambda layer: (layer.family, cells(layer.outputs[0]))])
         return [self._pair(old, new) for old, new in partners if new.family != "view"]
 
     def small_fault(self, agreeing: list[Pair]) -> Fault | None:
@@ -93,7 +93,7 @@ class Search:
         if fault := self._reordering.in_result():
             return fault
         if None in starts_at:
-            return self._one_sided(*starts_at, model)
+            return self._one_sided(starts_at[0], starts_at[1], model)
         before, after = (call for call in starts_at if call)
         old, new = self._old.layers.get(before), self._new.layers.get(after)
         if old and new:
@@ -235,9 +235,13 @@ class Search:
         sentences = [f"The old side gives the same input to {old.core.title}."]
         for stage, other in ((new, old), (old, new)):
             if stage.core.framework == ONNX:
-                calls = (node.call for node in composites.nodes_after(stage.core))
-                order = slice(None, None, 1 if stage is old else -1)
-                gaps = {call: self._gap(*(call, other.core.call)[order]) for call in calls}
+                own, theirs = composites.nodes_after(stage.core), other.core.call
+                gaps = {
+                    node.call: self._gap(node.call, theirs)
+                    if stage is old
+                    else self._gap(theirs, node.call)
+                    for node in own
+                }
                 end = min(gaps, key=lambda call: gaps[call].error)
                 if end is not stage.core.call and gaps[end].error < 0.5:
                     pair = pair._replace(outputs=gaps[end])
