@@ -300,8 +300,8 @@ def prelu(op: Op) -> Any:
     if weight.numel() > 1:
         features(op, x, 1)
     slope = weight.reshape(-1, *[1] * (len(x.extents) - 2)) if weight.numel() > 1 else weight[0]
-    x = x.to(torch.prelu(x.held.tensor.new_zeros(1), weight.flatten()[:1]).dtype)  # for autocast
-    return torch.where(x > 0, x, x * slope.to(x.dtype))
+    y = x.to(torch.prelu(x.held.tensor.new_zeros(1), weight.flatten()[:1]).dtype)  # for autocast
+    return torch.where(y > 0, y, y * slope.to(y.dtype))
 
 
 def _copy(op: Op) -> Any:

@@ -140,7 +140,7 @@ def with_split_state(
         return args, kwargs
     x, is_cell = args[0], isinstance(module, nn.RNNCellBase)
     if isinstance(x, rnn.PackedSequence):
-        rows = x.batch_sizes[0]
+        rows: Any = x.batch_sizes[0]
     elif isinstance(x, Tensor) and x.dim() == 3 - is_cell:
         rows = x.shape[0 if is_cell or module.batch_first else 1]
     else:

@@ -77,7 +77,7 @@ def permute(op: Op) -> Any:
 
 def _order(rank: int, func: Any, *arguments: Any) -> list[int]:
     """Let torch say where the axes go, with a stand-in whose sizes name them."""
-    stand_in = torch.empty([*range(1, rank + 1)], device="meta")
+    stand_in = torch.empty((), device="cpu").expand([*range(1, rank + 1)])
     return [size - 1 for size in func(stand_in, *arguments).shape]
 
 

@@ -171,7 +171,7 @@ def torch_op(op: Op) -> Any:
     x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
     given = op.parse(**_ARGUMENTS[kind])
     op.require_constant(given)
-    weight, bias, *given = given if kind.startswith("conv") else (None, None, *given)
+    weight, bias, *given = given if kind.startswith("conv") else [None, None, *given]
     is_float = x.dtype.is_floating_point
     if not (is_float or kind == "max_pool") or len(x.extents) not in (rank + 1, rank + 2):
         decline()
@@ -179,6 +179,7 @@ def torch_op(op: Op) -> Any:
     layer = _described(kind, rank, None if weight is None else weight.shape[2:], options)
     spatial = range(len(x.extents) - rank, len(x.extents))
     if op.name == "conv1d" and _is_linear(layer) and strategy.rows_are_short(op.batch, x, spatial):
+        assert weight is not None
         features(op, x, spatial[0] - 1)
         y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)
         return y.movedim(-1, spatial[0] - 1).clone()

@@ -31,7 +31,7 @@ class Helper(NamedTuple):
 def behind(error: BaseException | None, module: nn.Module) -> Helper | None:
     """The helper that `forward` was waiting for when this was raised, if there is one."""
     caller = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    frames = [frame for frame, _ in traceback.walk_tb(error and error.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))]
     pair = next((pair for pair in itertools.pairwise(frames) if pair[0].f_code is caller), None)
     if pair is None or package_of(pair[1]) in ("rfpad", "torch", "numpy"):
         return None

@@ -164,7 +164,7 @@ def take(padded: Tensor, axis: int, positions: NDArray[np.int64]) -> Tensor:
 
 def _as_index(positions: NDArray[np.int64], last: int, device: torch.device) -> Tensor:
     """Evenly spaced positions, as those of a slice or a flip are, need no upload."""
-    if device.type != "cpu" and (count := positions.shape[1]):
+    if count := positions.shape[1]:
         step = int(positions[0, 1] - positions[0, 0]) if count > 1 else 1
         if step and (np.diff(positions) == step).all():
             cells = torch.arange(0, count * step, step, device=device)
