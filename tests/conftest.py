@@ -85,8 +85,9 @@ def _toolkits_stay_in_their_file():
         is_lasting = module.startswith(("rfpad", "tests.")) and made is declared
         if "<locals>" in declared.__qualname__ or not is_lasting:
             (registry._registries if made is declared else setting._settings).pop(made, None)
-            if not module.startswith(("rfpad", "behavior_versions", "tests.", "__main__")):
-                sys.modules.pop(module, None)
+            is_its_module = getattr(sys.modules.get(module), declared.__name__, None) is declared
+            if is_its_module and not module.startswith(("rfpad", "tests.", "__main__")):
+                del sys.modules[module]  # The next file that imports it declares it anew.
 
 
 @pytest.fixture(autouse=True)
