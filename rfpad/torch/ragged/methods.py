@@ -268,7 +268,7 @@ class _Watcher(OwnMode):
         weighted = [call for call in _STATE.waiting if any(id(x) in call.weights for x in given)]
         if getattr(func, "__name__", "").startswith(_LAYER_FUNCTIONS):
             _reach(lambda model: any(call.scope.model is model for call in weighted))
-        data = [x for x in given if not isinstance(x, nn.Parameter)]
+        data = [x for x in given if type(x) is Tensor]
         if any(x.dim() > 1 and x.is_floating_point() for x in data):
             for part in _running_modules():
                 _reach(functools.partial(_has_submodule, part))
