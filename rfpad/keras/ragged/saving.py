@@ -125,7 +125,7 @@ def _converted_class(original: Any, behavior: str) -> type:
         ConvertedModel.restore(model, behavior)
 
     # Keras tells from this signature how to rebuild the model.
-    vars(initialize)["__signature__"] = inspect.signature(original.__init__)
+    vars(initialize)["__signature__"] = inspect.signature(original.__init__, follow_wrapped=False)
     body = {
         "_original": original,
         "_rfpad_behavior": behavior,

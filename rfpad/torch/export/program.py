@@ -149,6 +149,8 @@ class _Trace:
             raise
         except (CannotFollowError, Exception) as error:
             place = self.tracer.places(reversed([*traceback.walk_tb(error.__traceback__)]))
+            # An interrupted checkpoint of torch 2.6 keeps its hooks on until its frame is gone.
+            traceback.clear_frames(error.__traceback__)
             if isinstance(error, CannotFollowError):
                 raise refused(place, *error.args) from None
             raise _ModelError(place) from error

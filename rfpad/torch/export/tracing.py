@@ -136,7 +136,9 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             if args[0].known is None:
                 raise CannotFollowError(_FROM_DATA)
             return args[0].known
-        if internals.is_in_custom_function():
+        # In torch 2.6, a checkpoint saves its inputs with a function that makes no cells.
+        is_placeholder = op is aten.empty.memory_format and str(args[0]) == "[0]"
+        if internals.is_in_custom_function() and not is_placeholder:
             self.note_own_gradient()
         if internals.schema(op).is_mutable:
             return self._write(op, args, kwargs)

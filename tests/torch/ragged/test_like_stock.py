@@ -411,6 +411,9 @@ for shards_layers in True, False:
 """
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on a CPU"
+)
 def test_a_part_with_sharded_layers_is_refused_and_runs_if_it_is_sharded_as_a_whole(tmp_path):
     command = [sys.executable, "-c", SHARDED, tmp_path / "store"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

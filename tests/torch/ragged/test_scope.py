@@ -16,6 +16,9 @@ from tests.support.batches import Function, assert_same_as_alone, padded, sequen
 
 N = [5, 8, 3]
 X = padded((3, 2, 8), N)
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has none"
+)
 
 
 def conv(channels=2, behavior=5):
@@ -236,6 +239,7 @@ def test_a_call_around_the_model_is_refused():
         model.forward(X)
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_a_traced_model_is_refused():
     model = torch.jit.trace(nn.ReLU(), X)
@@ -283,7 +287,7 @@ def test_a_submodule_that_is_called_in_place_of_the_model_is_refused():
         lambda model: torch.compile(model, backend="eager")(X),
         lambda model: torch.compile(lambda x: model(x) + 1, backend="eager", fullgraph=True)(X),
         lambda model: torch.export.export(model, (X,)),
-        lambda model: torch.jit.trace(model, X),
+        pytest.param(lambda model: torch.jit.trace(model, X), marks=NEEDS_TORCHSCRIPT),
     ],
 )
 def test_compiling_or_exporting_inside_a_scope_points_to_with_lengths(ship):
@@ -293,7 +297,13 @@ def test_compiling_or_exporting_inside_a_scope_points_to_with_lengths(ship):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(lambda part: torch.jit.script(part), marks=NEEDS_TORCHSCRIPT),
+        lambda part: torch.compile(part, backend="eager"),
+    ],
+)
 def test_a_compiled_or_scripted_part_gives_its_result_alone(wrap):
     part = nn.Sequential(nn.Conv1d(2, 2, 3), nn.GroupNorm(1, 2)).double()
     assert_same_as_alone(nn.Sequential(conv(), wrap(part)), X, N)
