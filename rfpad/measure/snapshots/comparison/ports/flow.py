@@ -190,6 +190,8 @@ def find_twins(old: Side, new: Side, judge: LayoutTolerance) -> RoundingErrors:
             gap = judge.loose_gap(candidate, tensor, rounding)
             # In a tensor of very uneven cells, rounding can move the small ones by a large share.
             limit = min(tolerance(tensor.dtype), AMPLIFICATION * largest)
+            # In a deep model, it can also creep past the tolerance from layer to layer.
+            limit = max(limit, min(2 * largest, tolerance(tensor.dtype, largest)))
             if gap.agreement > Agreement.ROUNDING and epsilon(tensor.dtype) and gap.error < limit:
                 gap = gap._replace(agreement=Agreement.ROUNDING)
             if gap.agreement <= Agreement.ROUNDING:
