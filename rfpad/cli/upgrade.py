@@ -9,6 +9,7 @@ from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
 from rfpad.cli.terminal import show_error, show_report
 from rfpad.measure.upgrades.installers import InstallError
+from rfpad.measure.upgrades.requirements import requirement_files
 from rfpad.measure.upgrades.search import RunError, Upgrade
 from rfpad.runs import check_script
 from rfpad.runs.script import interrupted_by_signals
@@ -20,6 +21,8 @@ def run(args: argparse.Namespace) -> int:
     command = args.script[args.script[0] == "--" :]
     check_script(command[0])  # What can be refused is refused before the first install.
     path = None if args.output is None else output.writable(args.output, *command)
+    if path and path.exists() and any(map(path.samefile, requirement_files(args.old + args.new))):
+        raise output.unwritable(args.output, "a requirement names that file")
     with interrupted_by_signals(), tempfile.TemporaryDirectory(prefix="rfpad-") as folder:
         try:
             report = Upgrade(

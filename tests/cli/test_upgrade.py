@@ -96,16 +96,95 @@ def test_a_script_that_fails_only_on_the_new_side_changes(upgrade):
     assert "stay on toy==1.0" in outcome.out
 
 
-def test_a_module_that_the_new_release_dropped_is_not_found_in_the_environment(
-    wheels, tmp_path, monkeypatch
-):
+@pytest.fixture
+def install(upgrade, tmp_path, monkeypatch):
+    """Put a release into the environment."""
     (site := tmp_path / "site").mkdir()
-    with zipfile.ZipFile(build_wheel(tmp_path, "toy", "0.9", files={"toyextra.py": ""})) as wheel:
-        wheel.extractall(site)
-    use_index(monkeypatch, wheels, wheels.parent)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.syspath_prepend(site)
-    monkeypatch.chdir(tmp_path)
+
+    def run(name, version, files):
+        with zipfile.ZipFile(build_wheel(tmp_path, name, version, files=files)) as wheel:
+            wheel.extractall(site)
+
+    return run
+
+
+def test_a_package_may_become_a_namespace_package(install, wheels):
+    install("space", "1.0", {"space/a.py": "x = 1"})
+    Path("site/space/other.py").write_text("x = 2")
+    build_wheel(wheels, "space", "2.0", files={"space/__init__.py": None, "space/a.py": "x = 1"})
+    Path("run.py").write_text("from space import a, other\nprint(a.x, other.x)")
+    assert rfpad_cli("upgrade", "--to", "space==2.0", "run.py").status == 0
+
+
+@pytest.mark.parametrize(
+    ("copy", "script"),
+    [
+        ("toy.py", "import toy\nprint(toy.scale(1.5))"),
+        (
+            "vendor/toy.py",
+            "import subprocess, sys\n"
+            "code = 'import toy; print(toy.scale(1.5))'\n"
+            "subprocess.run([sys.executable, '-c', code], cwd='vendor')",
+        ),
+    ],
+)
+def test_a_copy_that_hides_the_release_is_never_same(upgrade, copy, script):
+    Path(copy).parent.mkdir(exist_ok=True)
+    Path(copy).write_text(SCALE.format(2.0))
+    outcome = upgrade(script, "toy==1.0", "toy==2.0")
+    assert outcome.status == 3
+    assert f"imports toy from {copy}, and not from toy 2.0" in outcome.out
+
+
+EDITABLE = """
+import importlib.util, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "toy.extra":
+            return importlib.util.spec_from_file_location(name, {!r})
+sys.meta_path.append(Finder)
+"""
+
+
+def test_a_module_that_only_an_editable_install_still_has_is_never_same(install, tmp_path):
+    (tmp_path / "extra.py").write_text("x = 1")
+    install("toy", "0.9", {})
+    Path("site/sitecustomize.py").write_text(EDITABLE.format(str(tmp_path / "extra.py")))
+    Path("run.py").write_text("import toy.extra\nprint(toy.extra.x)")
+    outcome = rfpad_cli("upgrade", "--to", "toy==1.0", "run.py")
+    assert outcome.status == 3
+    assert "imports toy.extra from extra.py" in outcome.out
+
+
+def test_the_users_own_utils_may_hide_those_of_a_wheel(upgrade, wheels):
+    for version in ("1.0", "2.0"):
+        build_wheel(wheels, "untidy", version, files={"utils/__init__.py": ""})
+    Path("utils.py").write_text("x = 1")
+    assert upgrade("import untidy, utils\nprint(utils.x)", "untidy==1.0", "untidy==2.0").status == 0
+
+
+@pytest.mark.parametrize(
+    ("rest", "advice"),
+    [
+        ("\t# why", "  +print(toy.scale(1.5, by=2.0))\t# why\n"),
+        (" # a\u200cb", "  Add by=2.0 to the call at run.py:2.\n"),
+    ],
+)
+def test_a_pinned_line_is_never_shown_with_escapes(upgrade, rest, advice):
+    outcome = upgrade(f"import toy\nprint(toy.scale(1.5)){rest}", "toy==1.0", "toy==2.0")
+    assert outcome.out.endswith(advice)
+
+
+def test_the_report_does_not_replace_the_requirements(upgrade):
+    Path("new.txt").write_text("toy==2.0")
+    outcome = upgrade("print(1)", "toy==1.0", "-r new.txt", "--output", "new.txt")
+    assert (outcome.status, Path("new.txt").read_text()) == (2, "toy==2.0")
+
+
+def test_a_module_that_the_new_release_dropped_is_not_found_in_the_environment(install):
+    install("toy", "0.9", {"toyextra.py": ""})
     Path("run.py").write_text("import toyextra\nprint('done')")
     outcome = rfpad_cli("upgrade", "--to", "toy==1.0", "run.py")
     assert outcome.status == 1

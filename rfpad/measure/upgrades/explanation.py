@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from rfpad.measure.upgrades.trials import Trials
 
 _MOST_CHANGES = 10
-_MOST_TRIES = 8
-"""How many sets of pins are tried for one change. Each takes a run."""
 
 
 class Change(NamedTuple):
@@ -65,7 +63,7 @@ class Explanation:
         self._earlier = [again]
         while len(self.changes) < _MOST_CHANGES and (location := self._locate(old, new)):
             self.changes.append(Change(location))
-            for pins in candidates(location, self._held)[:_MOST_TRIES]:
+            for pins in candidates(location, self._held):
                 label = f"trying {', '.join(dict.fromkeys(map(str, pins)))}"
                 run, tried = self._trials.trace(self._new, label, [*self._held, *pins])
                 if (

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from behavior_versions.bisection import minimal
-from rfpad.measure.upgrades.installers import InstallError, name_of, requirement_lines
+from rfpad.measure.upgrades.installers import InstallError
+from rfpad.measure.upgrades.requirements import index_options, name_of, requirement_lines
 from rfpad.measure.upgrades.sides import Side, Store
 
 Outcome = Literal["same", "changes", "unknown", "fails"]
@@ -77,7 +78,8 @@ class FirstSearch:
         between: list[str] = []
         with contextlib.suppress(InvalidVersion):
             low, high = sorted([Version(start), Version(end)])
-            between = [str(v) for v in self._store.installer.versions(name, low, high)]
+            asked = [*self._old_lines, *self._new_lines]
+            between = [str(v) for v in self._store.installer.versions(name, low, high, asked)]
             between = between if low == Version(start) else between[::-1]
         skipped: dict[str, str] = {}
         outcomes: dict[str, Outcome] = {}
@@ -125,7 +127,9 @@ class FirstSearch:
         pins = [f"{name}=={version}", *(f"{n}=={self._new.version(n)}" for n in partners)]
         lines = [line for line in self._old_lines if name_of(line) not in (name, *partners)]
         options = [
-            line for line in {*self._old_lines, *self._new_lines} if line[:2] in ("-i", "-f", "--")
+            line
+            for line in dict.fromkeys([*self._old_lines, *self._new_lines])
+            if index_options([line]) or line.startswith(("--pre", "--no-binary", "--only-binary"))
         ]
         try:
             return self._store.side([*lines, *options, *pins])

@@ -8,7 +8,6 @@ import importlib.util
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,23 +16,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from behavior_versions import ConfigError
+from rfpad.measure.upgrades.requirements import (
+    arguments,
+    index_options,
+    name_of,
+    requirement_lines,
+    with_credentials,
+    without_credentials,
+)
 
 _UV_ADDITION = re.compile(r"(?m)^ \+ (?P<name>[\w.-]+)(?:==(?P<version>\S+)| @ (?P<url>\S+))")
 _UV_DIRECT = re.compile(r"(?m)^ \+ ([\w.-]+)==\S+ \(from (\S+)\)")
-_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--no-index")
 
 
 class InstallError(ConfigError):
     """A requirement cannot be met. `reason` holds the installer's lines."""
 
     def __init__(self, message: str, reason: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.reason = list(reason)
+        super().__init__(without_credentials(message))
+        self.reason = [*map(without_credentials, reason)]
 
 
 class Release(NamedTuple):
@@ -59,7 +64,9 @@ class Installer(Protocol):
     def install(self, releases: Sequence[Release], folder: Path, asked: Sequence[str]) -> None:
         """Install just these releases. `asked` are the requirements that led to them."""
 
-    def versions(self, name: str, low: Version, high: Version) -> list[Version]:
+    def versions(
+        self, name: str, low: Version, high: Version, asked: Sequence[str] = ()
+    ) -> list[Version]:
         """The index's final releases between the two, without them, from the oldest."""
 
 
@@ -90,16 +97,19 @@ class Pip:
         with tempfile.TemporaryDirectory(prefix="rfpad-") as folder:
             report = Path(folder, "report.json")
             options = ["--dry-run", "--report", str(report), *["--upgrade"] * newest]
-            _call([*self._command, "install", *options, *_arguments(requirements)], requirements)
+            _call([*self._command, "install", *options, *arguments(requirements)], requirements)
             return [_from_report(item) for item in json.loads(report.read_bytes())["install"]]
 
     def install(self, releases: Sequence[Release], folder: Path, asked: Sequence[str]) -> None:
         options = ["--no-deps", "--no-compile", "--no-user", "--target", str(folder)]
-        wanted = [release.requirement for release in releases]
-        _call([*self._command, "install", "--quiet", *options, *wanted], asked)
+        _call([*self._command, "install", "--quiet", *options, *_wanted(releases, asked)], asked)
 
-    def versions(self, name: str, low: Version, high: Version) -> list[Version]:
-        listing = _call([*self._command, "index", "versions", name], [name]).stdout
+    def versions(
+        self, name: str, low: Version, high: Version, asked: Sequence[str] = ()
+    ) -> list[Version]:
+        listing = _call(
+            [*self._command, "index", "versions", name, *index_options(asked)], [name]
+        ).stdout
         found = set()
         for word in listing.partition("Available versions:")[2].partition("\n")[0].split(","):
             with contextlib.suppress(InvalidVersion):
@@ -119,26 +129,32 @@ class Uv:
         names = filter(None, map(name_of, requirement_lines(requirements) if newest else ()))
         options = ["--dry-run", "--break-system-packages"]  # a dry run breaks nothing
         options += [f"--upgrade-package={name}" for name in names]
-        command = [*self._command("install"), *options, *_arguments(requirements)]
+        command = [*self._command("install"), *options, *arguments(requirements)]
         plan = _call(command, requirements).stderr
         urls = dict(_UV_DIRECT.findall(plan))
         releases = []
         for name, version, url in _UV_ADDITION.findall(plan):
             url = url or urls.get(name, "")
             releases.append(Release(canonicalize_name(name), version, url, is_direct=bool(url)))
+        if not releases and "Would make no changes" not in plan:
+            raise InstallError(
+                f"uv did not say what it would install for {', '.join(requirements)}.",
+                plan.splitlines(),
+            )
         return releases
 
     def install(self, releases: Sequence[Release], folder: Path, asked: Sequence[str]) -> None:
-        # uv does not say where a release comes from, so a file's own index has to be named again.
-        indexes = [
-            line for line in requirement_lines(asked) if re.split("[ =]", line)[0] in _INDEX_OPTIONS
-        ]
-        options = ["--no-deps", "--target", str(folder), *_arguments(indexes)]
-        _call([*self._command("install"), *options, *(r.requirement for r in releases)], asked)
+        # Otherwise uv's own cache supplies the old content of a wheel or folder that has changed.
+        options = [f"--reinstall-package={release.name}" for release in releases]
+        options += ["--no-deps", "--target", str(folder)]
+        _call([*self._command("install"), *options, *_wanted(releases, asked)], asked)
 
-    def versions(self, name: str, low: Version, high: Version) -> list[Version]:
+    def versions(
+        self, name: str, low: Version, high: Version, asked: Sequence[str] = ()
+    ) -> list[Version]:
         """uv lists no releases, so ask again and again for the newest below the last one."""
         command = [*self._command("compile"), "--no-deps", "--no-header", "--no-annotate", "-"]
+        command += index_options(asked)
         found: list[Version] = []
         while True:
             others = "".join(f",!={version}" for version in (low, high, *found))
@@ -156,37 +172,9 @@ class Uv:
             found.append(Version(version))
 
 
-def name_of(requirement: str) -> str | None:
-    """The package that a requirement names. A path, a URL or an option names none."""
-    if requirement.endswith((".whl", ".zip", ".tar.gz")) and "@" not in requirement:
-        return None
-    try:
-        return canonicalize_name(Requirement(requirement).name)
-    except InvalidRequirement:
-        return None
-
-
-def _arguments(requirements: Sequence[str]) -> list[str]:
-    """A requirement such as `-r requirements.txt` is two arguments."""
-    return [
-        word
-        for requirement in requirements
-        for word in (shlex.split(requirement) if requirement[:1] == "-" else [requirement])
-    ]
-
-
-def requirement_lines(requirements: Sequence[str]) -> list[str]:
-    """The requirements, with each `-r FILE` replaced by that file's lines."""
-    lines: list[str] = []
-    for requirement in requirements:
-        option, *files = _arguments([requirement])
-        if option in ("-r", "--requirement") and files and os.path.isfile(files[0]):
-            text = Path(files[0]).read_text("utf-8-sig", errors="replace")
-            cut = (re.split(r"(?:^|\s)(?:#|--hash|\\$)", line)[0] for line in text.splitlines())
-            lines += filter(None, map(str.strip, cut))
-        else:
-            lines.append(requirement)
-    return lines
+def _wanted(releases: Sequence[Release], asked: Sequence[str]) -> list[str]:
+    """An installer's plan has neither the index that a file names, nor the passwords."""
+    return [*index_options(asked), *(with_credentials(r.requirement, asked) for r in releases)]
 
 
 def _from_report(item: dict[str, Any]) -> Release:

@@ -17,6 +17,8 @@ from rfpad.measure.upgrades.tracing.rewriting import Site
 from rfpad.measure.upgrades.walk import Location
 
 _DTYPE_KEYWORDS = ("dtype", "torch_dtype")
+_MOST_TRIES = 8
+"""How many sets of pins are tried for one change. Each takes a run."""
 _SWITCH = ("True", "False")
 _HARMFUL = re.compile(
     "delet|remov|overwrit|force|trust|push|upload|download|unsafe|clean|clear|purge|save|write|dry"
@@ -56,13 +58,16 @@ def candidates(location: Location, held: Sequence[Pin]) -> list[tuple[Pin, ...]]
 
     ends = location.origin.call, location.user_call.call
     near = [call for call in dict.fromkeys(ends) if call.site.is_call]
-    tries = [
-        *_old_values(location, near),
-        # Such a call may have set a global, or made a closure.
-        *((call, list(_options(call.defaults))) for call in by_site.values()),
-        *((call, [option]) for call in near for option in _guesses(call)),
-    ]
-    return list(dict.fromkeys(filter(None, itertools.starmap(pins_for, tries))))
+    with_defaults = [(call, list(_options(call.defaults))) for call in by_site.values()]
+    old_values = [*itertools.starmap(pins_for, _old_values(location, near))]
+    # Another call may have set a global, or made a closure.
+    others = [*itertools.starmap(pins_for, with_defaults)]
+    # Two changes may meet in one call, as a default of its own and one of its object's do.
+    together = tuple(dict.fromkeys(itertools.chain(*others)))
+    guesses = [pins_for(call, [option]) for call in near for option in _guesses(call)]
+    found = list(dict.fromkeys(filter(None, [*old_values, *others, together, *guesses])))
+    is_cut = together in found[_MOST_TRIES:]
+    return [*found[: _MOST_TRIES - 1], together] if is_cut else found[:_MOST_TRIES]
 
 
 def _old_values(

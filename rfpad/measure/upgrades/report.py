@@ -73,7 +73,7 @@ class UpgradeReport:
             list(self._advice()),
             [*self._other_packages(), *self.notes],
         ]
-        return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs if lines)
+        return "\n\n".join("\n".join(map(_printable, lines)) for lines in paragraphs if lines)
 
     def _headline(self) -> str:
         moves = [_move(name, *self.releases[name]) for name in self.main[:_MOST_IN_HEADLINE]]
@@ -109,10 +109,13 @@ class UpgradeReport:
             return
         yield "To keep today's results (checked by a last run):"
         lines = list(changed_lines(self.pins))
-        for file, number, old, new in lines:
-            if len(lines) > 1:
-                yield f"  {shown_path(file)}:{number}"
-            yield from (f"  -{old.strip()}", f"  +{new.strip()}")
+        if all(_printable(new) == new for *_, new in lines):
+            for file, number, old, new in lines:
+                if len(lines) > 1:
+                    yield f"  {shown_path(file)}:{number}"
+                yield from (f"  -{old.strip()}", f"  +{new.strip()}")
+        else:  # a line with escapes in it could not be pasted
+            yield from (f"  Add {pin} to the call at {_place(pin)}." for pin in self.pins)
         if self.pins_need:
             yield f"Keep {', '.join(self.pins_need)} installed: the upgrade no longer brings it."
 
@@ -129,6 +132,10 @@ class UpgradeReport:
         ]
         rest = f", and {len(others) - _MOST_LISTED} more" * (len(others) > _MOST_LISTED)
         return [f"Also moved: {', '.join(others[:_MOST_LISTED])}{rest}."] if others else []
+
+
+def _printable(line: str) -> str:
+    return "\t".join(map(printable, line.split("\t")))
 
 
 def _move(name: str, old: str | None, new: str | None) -> str:
@@ -164,6 +171,9 @@ def _first(first: FirstRelease) -> Iterator[str]:
         yield f"  So the change may have come in {' or '.join(first.untried)} already."
 
 
+def _place(pin: Pin) -> str:
+    return f"{shown_path(pin.site.file)}:{pin.site.line}"
+
+
 def _pin_to_json(pin: Pin) -> dict[str, str]:
-    place = f"{shown_path(pin.site.file)}:{pin.site.line}"
-    return {"place": place, "keyword": pin.keyword, "value": pin.value}
+    return {"place": _place(pin), "keyword": pin.keyword, "value": pin.value}

@@ -15,14 +15,10 @@ from rfpad.measure.snapshots.storage import Snapshot
 from rfpad.measure.upgrades.explanation import Explanation
 from rfpad.measure.upgrades.findings import describe
 from rfpad.measure.upgrades.first import FirstSearch, Outcome
-from rfpad.measure.upgrades.installers import (
-    InstallError,
-    find_installer,
-    name_of,
-    requirement_lines,
-)
+from rfpad.measure.upgrades.installers import InstallError, find_installer
 from rfpad.measure.upgrades.pins import Pin
 from rfpad.measure.upgrades.report import UpgradeReport
+from rfpad.measure.upgrades.requirements import name_of, requirement_lines
 from rfpad.measure.upgrades.sides import Side, Store
 from rfpad.measure.upgrades.trials import Trials, conflicts, imported_modules
 from rfpad.runs import ScriptRun
@@ -51,12 +47,13 @@ class Upgrade:
     ) -> None:
         self._comparer = Comparer(Rules(ignore, padding))
         self._script, self._requirements = command[0], requirements
-        self._store, self._progress = Store(find_installer(), folder, progress), progress
+        self._store, self._progress = Store(find_installer(), progress), progress
         self._trials = Trials(command, folder, progress, ignore=ignore)
         self._set_sides(
             self._store.side(requirements[0]), self._store.side(requirements[1], newest=True)
         )
         self._notes: list[str] = []
+        self._old_doubts: list[str] = []
         self._pinned: dict[tuple[Pin, ...], tuple[ScriptRun, CompareReport]] = {}
 
     def run(self, *, finds_first: bool) -> UpgradeReport:
@@ -115,6 +112,8 @@ class Upgrade:
                 self._make_room(broken)
                 first = self._trials.record(self._old, "the old side")
         old = self._whole(first)
+        if self._requirements[0]:  # otherwise the old side is whatever the script imports today
+            self._old_doubts = self._trials.doubts(first.run, self._old)
         again = self._whole(self._trials.record(self._old, "the old side, to learn its noise"))
         self._comparer.learn(old, again)
         return old
@@ -146,7 +145,12 @@ class Upgrade:
     def _compare(self, new: RecordedScript, side: Side) -> CompareReport:
         if not new.run.failure:
             versions = self._trials.versions(side)
-            return self._comparer.compare(self._baseline, new.snapshot(), versions)
+            report = self._comparer.compare(self._baseline, new.snapshot(), versions)
+            if doubts := [*self._old_doubts, *self._trials.doubts(new.run, side)]:
+                report = dataclasses.replace(report, doubts=(*doubts, *report.doubts))
+                if report.verdict == "same":
+                    report = dataclasses.replace(report, verdict="unknown")
+            return report
         nothing = self._comparer.compare(self._baseline, self._baseline, {})
         return dataclasses.replace(
             nothing,

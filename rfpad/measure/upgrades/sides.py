@@ -3,26 +3,30 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import platformdirs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from rfpad.measure.upgrades.installers import Installer, InstallError, Release
+from rfpad.measure.upgrades.requirements import without_credentials
 
 _DRAFT = "draft-"
+_MODULE_SUFFIXES = (".py", ".so", ".pyd")
+_COMMON = ("benchmarks", "docs", "examples", "scripts", "test", "tests", "tools", "utils")
 _ABANDONED_AFTER_SECONDS = 24 * 3600
+_FIXED_URL = re.compile(r"[#&]sha256=[0-9a-f]{64}|@[0-9a-f]{40}(?:#|$)")
+"""A URL with a hash or a commit names its content. A name and a version do not."""
 
 
 class Side(NamedTuple):
@@ -60,6 +64,30 @@ class Side(NamedTuple):
             found.add(name.replace("-", "_"))  # an editable install lists none of its modules
         return {name for name in found if name.isidentifier()}
 
+    def strays(self, name: str, imported: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Those of the imported modules, with their files, that stood in for a package's own."""
+        if (distribution := self.distribution(name)) is None:
+            return []
+        modules = {
+            ".".join([*file.parts[:-1], file.name.partition(".")[0]])
+            for file in distribution.files or ()
+            if file.suffix in _MODULE_SUFFIXES
+        }
+        root = os.path.realpath(str(distribution.locate_file("")))
+        found, is_used = [], False
+        for module, file in sorted(imported):
+            is_own = not modules.isdisjoint([module, f"{module}.__init__"])
+            # An editable install still supplies the modules that this release does not have.
+            is_left_over = f"{module.rpartition('.')[0]}.__init__" in modules and not (
+                {"site-packages", "dist-packages"} & set(Path(file).parts)
+            )
+            if is_own or is_left_over:
+                is_inside = Path(file).parent.resolve().is_relative_to(root)
+                is_used |= is_inside
+                found += [] if is_inside else [(module, file)]
+        # Many a wheel has a folder such as `tests` by mistake, which the user's own may hide.
+        return [pair for pair in found if not (is_used and pair[0].partition(".")[0] in _COMMON)]
+
     def unmet(self) -> dict[str, str]:
         """The environment's packages that cannot use what is aside, each with what it requires."""
         found = {}
@@ -78,7 +106,7 @@ class Side(NamedTuple):
         hidden = []
         for name in self.aside.keys() & self.environment.keys():
             for file in self.environment[name].files or ():
-                is_module = file.suffix in (".py", ".so", ".pyd")
+                is_module = file.suffix in _MODULE_SUFFIXES
                 if is_module and not self._has_package(file.parts[0]):
                     hidden.append(os.path.abspath(str(file.locate())))
         return hidden
@@ -94,10 +122,8 @@ class Store:
     whatever interrupts the command, and two commands need no lock.
     """
 
-    def __init__(
-        self, installer: Installer, scratch: Path, progress: Callable[[str], object]
-    ) -> None:
-        self.installer, self._scratch, self._progress = installer, scratch, progress
+    def __init__(self, installer: Installer, progress: Callable[[str], object]) -> None:
+        self.installer, self._progress = installer, progress
         self._cache = platformdirs.user_cache_path("rfpad", appauthor=False) / "sides"
         self._environment = _by_name(metadata.distributions())
 
@@ -108,7 +134,7 @@ class Store:
         """
         releases = []
         if requirements:
-            self._progress(f"resolving {', '.join(requirements)}")
+            self._progress(f"resolving {without_credentials(', '.join(requirements))}")
             releases = self.installer.resolve(requirements, newest=newest)
         return self.side_with(releases, requirements)
 
@@ -117,20 +143,15 @@ class Store:
         releases = sorted(release for release in releases if not self._is_installed(release))
         if not releases:
             return Side((), (), {}, self._environment)
-        sources = [_source(release) for release in releases]
-        parent = self._cache if all(sources) else self._scratch
-        # A side's programs name the interpreter that installed them.
-        platform = sys.executable, sys.implementation.cache_tag, sysconfig.get_platform()
-        key = hashlib.sha256(repr((platform, releases, sources)).encode()).hexdigest()[:20]
-        folder = parent / key
-        if not folder.is_dir():
+        folder = self._folder(releases)
+        if not (all(_FIXED_URL.search(release.url) for release in releases) and folder.is_dir()):
             self._progress(f"installing aside: {_listed(releases)}")
             try:
-                self._install(releases, folder, asked)
+                folder = self._install(releases, asked)
             except OSError as error:
                 raise InstallError(
-                    f"{parent}: nothing can be installed there: {error.strerror}. Make room, or "
-                    "set XDG_CACHE_HOME to another folder."
+                    f"{self._cache}: nothing can be installed there: {error.strerror}. Make room, "
+                    "or set XDG_CACHE_HOME to another folder."
                 ) from None
         aside = _by_name(metadata.distributions(path=[str(folder)]))
         return Side(tuple(releases), (folder,), aside, self._environment)
@@ -139,34 +160,47 @@ class Store:
         installed = self._environment.get(release.name)
         return not release.is_direct and bool(installed and installed.version == release.version)
 
-    def _install(self, releases: Sequence[Release], folder: Path, asked: Sequence[str]) -> None:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        for draft in folder.parent.glob(f"{_DRAFT}*"):  # left by a command that was killed
+    def _folder(self, *identity: object) -> Path:
+        # A side's programs name the interpreter that installed them.
+        platform = sys.executable, sys.implementation.cache_tag, sysconfig.get_platform()
+        return self._cache / hashlib.sha256(repr((platform, identity)).encode()).hexdigest()[:20]
+
+    def _install(self, releases: Sequence[Release], asked: Sequence[str]) -> Path:
+        """Where no URL names the content, it is known only once it is installed."""
+        self._cache.mkdir(parents=True, exist_ok=True)
+        for draft in self._cache.glob(f"{_DRAFT}*"):  # left by a command that was killed
             with contextlib.suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     shutil.rmtree(draft)
-        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder.parent) as holder:
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=self._cache) as holder:
             draft = Path(holder, "side")
             self.installer.install(releases, draft, asked)
+            for file in draft.glob("*.dist-info/direct_url.json"):  # its URL may hold a token
+                file.unlink()
+            is_fixed = all(_FIXED_URL.search(release.url) for release in releases)
+            folder = self._folder(releases, *([] if is_fixed else _contents(draft)))
             try:
                 draft.rename(folder)
             except OSError:
-                if not folder.is_dir():  # otherwise another command was faster
+                if not folder.is_dir():  # otherwise an earlier command has made the same
                     raise
+        return folder
 
 
-def _source(release: Release) -> object:
-    """What identifies a release's content besides its name and URL, or None if nothing does."""
-    url = urlsplit(release.url)
-    if not release.url:
-        settings = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX", "UV_FIND_LINKS")
-        return "index", sorted(item for item in os.environ.items() if item[0].startswith(settings))
-    if url.scheme == "file":
-        path = Path(url2pathname(url.path))
-        return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
-    revision = url.path.rpartition("@")[2]
-    is_fixed = not release.is_direct or "sha256=" in url.fragment or len(revision) == 40
-    return "url" if is_fixed else None
+def _contents(folder: Path) -> list[tuple[str, str]]:
+    """Each installed file with its hash, except the installer's notes, which hold times."""
+    return sorted(
+        (str(file), file.hash.value if file.hash else _hash(folder / file))
+        for distribution in metadata.distributions(path=[str(folder)])
+        for file in distribution.files or ()
+        if file.name == "METADATA" or not file.parts[0].endswith(".dist-info")
+        if file.suffix != ".pyc" and (folder / file).is_file()
+    )
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _by_name(found: Iterable[metadata.Distribution]) -> dict[str, metadata.Distribution]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rfpad.measure.snapshots.scripts import RecordedScript, record_script
 from rfpad.measure.upgrades.differences import merged
+from rfpad.measure.upgrades.findings import shown_path
 from rfpad.measure.upgrades.pins import Pin, pinned_sources
 from rfpad.measure.upgrades.sides import Side
 from rfpad.measure.upgrades.tracing import probes
@@ -89,11 +90,23 @@ class Trials:
         spare = [name for name in self._old.aside if has_spare and not side.version(name)]
         settings = {
             "folders": [str(folder) for folder in side.folders],
+            "packages": sorted(self.packages | side.modules(side.aside)),
             "removed": side.replaced_files(),
             "spare": [str(folder) for folder in self._old.folders if spare],
             "spare_modules": sorted(self._old.modules(spare)),
         }
         return list(self._command), {f"{probes.__name__}:install_side": settings}
+
+    def doubts(self, run: ScriptRun, side: Side) -> list[str]:
+        """Sentences on the packages that a run took from another place than its side."""
+        origins = {(n, file) for m in run.watch.messages("origins") for n, file in m.data.items()}
+        return [
+            f"The script imports {module} from {shown_path(file)}, and not from {name} "
+            f"{side.version(name)}. Run it where that copy is not on Python's path, and is not "
+            "installed as editable."
+            for name in sorted({*self._old.differing(self._new), *side.aside})
+            for module, file in side.strays(name, origins)[:1]
+        ]
 
     def versions(self, side: Side) -> dict[str, tuple[str, str]]:
         pairs = {

@@ -372,3 +372,16 @@ def test_the_weights_of_a_torch_model_lead_to_the_call_that_made_them(upgrade):
     """
     script = "import lib, torch\nnet = lib.Net()\nprint(net(-torch.ones(1)).item())"
     assert "Its act.weight differs." in upgrade(lib, "0.25", "0.5", script).text
+
+
+def test_a_methods_default_and_its_objects_are_pinned_together(tmp_path):
+    lib = """
+        class Tokenizer:
+            def __init__(self, lower={}):
+                self.lower = lower
+            def encode(self, text, sep={!r}):
+                return sep.join(text.lower() if self.lower else text)
+    """
+    script = "import lib\ntokenizer = lib.Tokenizer()\nprint(tokenizer.encode('Ab'))"
+    found = explain(tmp_path, lib.format(True, "-"), lib.format(False, "_"), script)
+    assert sorted(found.pins) == [(2, "lower", "True"), (3, "sep", "'-'")]

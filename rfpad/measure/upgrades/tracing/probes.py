@@ -2,11 +2,12 @@
 
 import ast
 import builtins
+import contextlib
 import os
 import runpy
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -24,7 +25,8 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
     """Hide the `removed` files, and look in the `spare` folders for what is nowhere else.
 
     A real upgrade deletes the old release. So a module that only the old release has must not be
-    found behind the side's folder. At its end, the process reports what it has imported.
+    found behind the side's folder. At its end, the process reports what it has imported, and
+    where the modules of the upgraded `packages` came from.
     """
     removed, spare = set(settings["removed"]), settings["spare"]
 
@@ -35,7 +37,7 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
         ) -> ModuleSpec | None:
             spec = PathFinder.find_spec(name, path, target)
             if spec is not None and spec.origin in removed:
-                return None
+                return _find_aside(name, spec, settings["folders"])
             if spec is None and name in settings["spare_modules"]:
                 process.send("spare", name)
                 return PathFinder.find_spec(name, spare)
@@ -43,6 +45,7 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
 
     def send_imports() -> None:  # A package whose import has failed leaves its submodules there.
         process.send("imported", sorted({name.partition(".")[0] for name in sys.modules} | tried))
+        process.send("origins", dict(_origins(settings["packages"])))
 
     tried: set[str] = set()
     process.undo.enter_context(listening({"import": lambda name, *_: tried.add(name)}))
@@ -51,6 +54,25 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
         _keep_bytecode(tuple(settings["folders"]))
     if removed or spare:
         sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+
+
+def _find_aside(name: str, removed: ModuleSpec, folders: Sequence[str]) -> ModuleSpec | None:
+    """In a namespace package, the environment's module can come before the side's."""
+    parents = name.split(".")[:-1]
+    spec = PathFinder.find_spec(name, [os.path.join(folder, *parents) for folder in folders])
+    if spec is not None and spec.loader is None:  # Other packages may have modules there too.
+        portions = spec.submodule_search_locations, removed.submodule_search_locations
+        spec.submodule_search_locations = [path for paths in portions for path in paths or ()]
+    return spec
+
+
+def _origins(packages: Collection[str]) -> Iterator[tuple[str, str]]:
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] in packages:
+            with contextlib.suppress(AttributeError):  # `getattr` would load a lazy module
+                spec = object.__getattribute__(module, "__spec__")
+                if spec.name == name and spec.has_location:
+                    yield name, os.path.abspath(spec.origin)
 
 
 def _keep_bytecode(folders: tuple[str, ...]) -> None:
