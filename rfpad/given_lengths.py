@@ -186,6 +186,11 @@ def _choices_for_mask(
             f"the mask n has the shape {whole}, which does not fit the model's first input, of "
             f"shape {shape}. Give a mask with the input's own sizes, or name its axes with axes=."
         )
+    if mask.size and not mask.any():
+        raise LengthsError(
+            "the mask n marks no cell as real. If True marks the padding, pass ~n, or give attach "
+            "a function that returns it."
+        )
     every = range(1, mask.ndim)
     columns = [np.sum(mask.any(tuple(a for a in every if a != axis)), 1) for axis in every]
     found = [RaggedAxes(option, np.stack(columns, 1)) for option in fitting]

@@ -93,9 +93,10 @@ def ambiguity(first: Sequence[Argument], second: Sequence[Argument]) -> ValueErr
     if one.is_per_row != other.is_per_row:
         advice = f"Say which, with per_row={names} or shared={names}."
     elif one.is_cropped != other.is_cropped:
+        split = "per_row" if one.is_per_row else "shared"
         advice = (
-            f"If it is padded like the input, pass ragged={names}. If its size matches by chance, "
-            "give an example that is padded to another size."
+            f"If it is padded like the input, pass ragged={names}, {split}={names}. If its size "
+            "matches by chance, give an example that is padded to another size."
         )
     else:
         advice = "Give an example whose padded sizes differ from each other and from other sizes."

@@ -214,3 +214,39 @@ def test_a_stored_attached_model_still_loads_attached():
     model = torch.load(path, weights_only=False)
     y = model(torch.tensor([[[1.0, 2.0, 3.0]], [[9.0, 4.0, 6.0]]]))
     assert y.tolist() == [[[2, 3]], [[-1, 6]]]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x, table: x.sum(2) + 0 * (x.sum(2) @ table.T).softmax(1) @ table,
+        lambda x, table: x.masked_fill(torch.isin(x, table), 0),
+        lambda x, table: x.clamp(max=float(table.max()) + 100),
+    ],
+)
+def test_two_readings_that_agree_by_chance_do_not_decide_for_later_calls(run):
+    model, table = Function(run), NOISE[:, :, 0]
+    with lengths(model, N, axes=2), pytest.raises(ValueError, match="pass shared="):
+        model(X, table)
+
+
+def test_three_prototypes_are_not_split_among_three_rows_that_each_pick_another():
+    model = Function(lambda x, prototypes: (x.sum(2) @ prototypes.T).argmax(1))
+    x, prototypes = torch.eye(3)[..., None] * MASK[:, None], torch.eye(3)
+    with lengths(model, N), pytest.raises(ValueError, match="pass shared="):
+        model(x, prototypes)
+    with lengths(model, N, shared="argument 1"):
+        assert model(x, prototypes).tolist() == [0, 1, 2]
+
+
+def test_an_argument_that_only_lends_its_type_needs_no_name():
+    model = Function(lambda x, other: x.to(other).sum(2) + other.new_zeros(()))
+    with lengths(model, N, axes=2):
+        torch.testing.assert_close(model(X, NOISE[:, :, 0]), (X * MASK[:, None]).nansum(2))
+
+
+def test_a_mask_with_no_real_cell_is_taken_for_an_inverted_one():
+    model = Encoder()
+    attach(model, "attention_mask")
+    with pytest.raises(ValueError, match="If True marks the padding"):
+        model(NOISE, torch.zeros_like(MASK))

@@ -180,6 +180,43 @@ def test_a_buffer_gets_a_statistic_of_the_real_cells_of_the_whole_batch():
     assert model.highest == real.amax()
 
 
+def with_center(update):
+    model = Function(lambda x: (update(model, x[..., 0]), x)[1])
+    model.register_buffer("center", torch.zeros(4, dtype=X.dtype))
+    return model
+
+
+def test_a_sum_that_goes_into_a_buffer_is_never_divided_by_one_row():
+    model = with_center(lambda model, x: model.center.add_(x.sum(0) / len(x)))
+    with lengths(model, N), pytest.raises(ValueError, match=r"into center.* Use x.size\(0\)"):
+        model(X)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda model, x: model.center.add_(x.sum(0) / x.size(0)),
+        lambda model, x: setattr(model, "center", model.center + x.sum(0) / len(x)),
+        lambda model, x: setattr(model, "center", model.center + x.mean(0) * (int is int)),
+        lambda model, x: setattr(model.center, "data", model.center + (int is int)),
+    ],
+)
+def test_a_buffer_has_the_stock_models_value_after_each_call(update):
+    model, stock = with_center(update), with_center(update)
+    for _ in range(3):
+        with lengths(model, N):
+            model(X)
+        stock(X)
+        torch.testing.assert_close(model.center, stock.center)
+
+
+def test_sequences_that_give_a_buffer_other_data_raise_and_leave_it_alone():
+    model = with_center(lambda model, x: setattr(model.center, "data", model.center + x.mean(0)))
+    with lengths(model, N), pytest.raises(ValueError, match="other values into one of its buffers"):
+        model(X)
+    assert not model.center.any()
+
+
 def test_scores_that_compare_the_sequences_come_from_real_cells():
     model = Function(lambda x: x.mean(2) @ x.amax(2).T)
     with lengths(model, N):

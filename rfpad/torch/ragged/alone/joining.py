@@ -172,6 +172,8 @@ class Joiner:
         elif grown is None and given and value.extents and KEPT not in path:
             value.batch_axis = BatchAxis(ones[0]) if ones else STACKED
         if is_dense and (is_small or len(grown or ()) > 1 or value.batch_axis is None):
+            if KEPT in path:
+                _ = self._trials.doubled  # later, the trial would start from the joined state
             value.combine = functools.cache(
                 lambda: self._combine(rows, lambda: self._trials.doubled[1].get(path))
             )
@@ -227,7 +229,10 @@ class Joiner:
             return
         self._batch.journal.save_tensor(target)
         if all(torch.equal(each, values[0]) for each in values):
-            target.data.copy_(values[0])
+            if (target.shape, target.dtype) == (values[0].shape, values[0].dtype):
+                target.data.copy_(values[0])
+            else:
+                target.data = values[0]
             return
         stacked = torch.stack(values)
         if not _is_statistic_of_instance_norm(self._module, target):

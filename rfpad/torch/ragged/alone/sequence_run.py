@@ -165,7 +165,10 @@ class SequenceRun(OwnMode):
         given = [id(own) for _, own in self.inputs.values() if loop.memory_of(own) == memory]
         self.written.update(given)
         if not given and memory not in self.before:
-            self.before[memory] = SavedValues(internals.base_of(tensor))
+            base = internals.base_of(tensor)
+            # After `buffer.data = ...`, a tensor that is saved has other memory.
+            if not any(saved.target is base for saved in self.before.values()):
+                self.before[memory] = SavedValues(base)
 
     def suspend(self) -> None:
         """Put the model back as this sequence found it."""
@@ -186,8 +189,9 @@ class SequenceRun(OwnMode):
         if self.observe is not None:
             self.observe(func, args, trees.tensors_in((args, kwargs)))
         if func in QUERIES and args and type(args[0]) is Tensor and args[0] not in escaped:
-            if func is Tensor.numpy:
-                self._before_write(args[0])  # NumPy may write into the same memory
+            # NumPy may write into the same memory, and `x.data = y` is a write.
+            if func is Tensor.numpy or writes.targets_of(func, args, kwargs):
+                self._before_write(args[0])
             answer = func(*args, **kwargs)
             if type(answer) is float:
                 self.numbers[id(answer)] = answer, args[0]

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.habits import Habits, habits_of
@@ -11,6 +11,7 @@ from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary.choosing import telling_sequence
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
+from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following import draws, loop
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
@@ -34,6 +35,8 @@ def checked(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, outcome:
     is_stacked = any(getattr(y, "batch_axis", None) == STACKED for y in tensors.values())
     if batch.count == 1 or not (batch.size_was_read or batch.has_guessed_layout or is_stacked):
         return outcome
+    if batch.size_was_read:
+        _check_buffers(batch, sampler.model)
     habits, row = habits_of(sampler.model, batch.purpose), _short_row(splitter)
 
     def new_trial(copies: int) -> Any:
@@ -60,6 +63,20 @@ def _check_draws(batch: SequenceBatch, habits: Habits) -> None:
             batch.diverge(draws.UNSURE)
     if habits.has_hidden_draws:
         batch.diverge("it uses the batch size, and a random generator of its own")
+
+
+def _check_buffers(batch: SequenceBatch, model: nn.Module) -> None:
+    """`x.sum(0) / len(x)` would be the sum of the whole batch, divided by 1."""
+    for name, buffer in model.named_buffers():
+        if type(buffer) is Sequences:
+            if buffer.combine is not None:
+                batch.diverge("it uses the batch size, and keeps a statistic of the batch")
+        elif batch.shadows and loop.memory_of(buffer) in batch.shadows:
+            raise LengthsError(
+                f"the model writes a statistic of the batch into {name}, and makes a plain number "
+                "of the batch size, as len(x) does. That number is 1 here. Use x.size(0) in its "
+                "place, or update the buffer outside the model."
+            )
 
 
 def _placed(batch: SequenceBatch, tensor: Tensor, one: Any, two: Any) -> Tensor:

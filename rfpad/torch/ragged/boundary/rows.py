@@ -4,6 +4,7 @@ Its shape cannot tell: a mean for three channels looks like a gain for three row
 tried on a batch of another size, in which a wrong reading fails or gives other results.
 """
 
+import functools
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.trials import findings_about, is_close
+from rfpad.torch.ragged.boundary.flow import reaches_result
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Reading, Splitter
 from rfpad.torch.ragged.errors import LengthsError
@@ -108,9 +110,7 @@ class _Search:
         assert split is not None
         row = _other_row(value, split, self._longest)
         self.is_conclusive &= row is not None
-        if agrees(outcome, other) and (
-            row is None or agrees(*(self._try(a, [row] * self._copies) for a in (axes, rivals)))
-        ):
+        if agrees(outcome, other) and (row is None or self._is_idle(leaf, axes, rivals, row)):
             return rival is None and not isinstance(value, Tensor)  # that saves a loop
         if None not in (own, rival):
             is_own, is_rival = (self._goes_by_row(leaf, a, row) for a in (axes, rivals))
@@ -132,6 +132,18 @@ class _Search:
         if split == 0 and type(value) is not tuple:
             raise _doubt(name, value)
         return rival is None
+
+    def _is_idle(self, leaf: int, axes: list[Axis], rivals: list[Axis], row: int) -> bool:
+        """Whether a leaf has no effect. Behind a gate that is still zero, it only seems so."""
+        rows = [row] * self._copies
+        if not agrees(self._try(axes, rows), self._try(rivals, rows)):
+            return False
+        values = self._splitter.values_of(rows, list(map(Reading, axes)), is_finite=True)
+        if not isinstance(values[leaf], Tensor):
+            return True
+        call = self._sampler.bound(self._splitter.arguments.replaced(values))
+        trace = functools.partial(reaches_result, values[leaf], call)
+        return not self._sampler.outcome_of(trace, is_stock=True)
 
     def _has_own_axis(self, axes: Sequence[Axis], by_row: Any, shared: Any) -> bool:
         """Whether a result has one axis for the rows and another for the argument's items."""
@@ -155,7 +167,13 @@ class _Search:
         outcome, reverse = self._try(axes, rows), self._try(axes, rows[::-1])
         if outcome is None or not agrees(outcome, reverse, in_any_order=True):
             return False
-        return not agrees(outcome, self._try(axes, rows, swapped=leaf))
+        swapped = self._try(axes, rows, swapped=leaf)
+        if swapped is None or not agrees(_floats(outcome), _floats(swapped)):
+            return True
+        # The index of the nearest item moves with the items too, but is not that of a row alone.
+        apart = [self._try(axes, [row, row]) for row in rows]
+        is_own = agrees(_integers([outcome, outcome]), _integers(apart), in_any_order=True)
+        return is_own and not agrees(outcome, swapped)
 
 
 class _Uses:
@@ -238,6 +256,14 @@ def _shapes(outcome: Any) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in trees.tensors_in(outcome)]
 
 
+def _floats(outcome: Any) -> list[Tensor]:
+    return [tensor for tensor in trees.tensors_in(outcome) if tensor.is_floating_point()]
+
+
+def _integers(outcome: Any) -> list[Tensor]:
+    return [y for y in trees.tensors_in(outcome) if not (y.is_floating_point() or y.is_complex())]
+
+
 def agrees(one: Any, other: Any, *, in_any_order: bool = False) -> bool:
     """Whether two outcomes of trials are the same, up to rounding."""
 
@@ -272,7 +298,7 @@ def _in_order(leaves: list[Any]) -> list[Any]:
 def _doubt(name: str, value: Any) -> LengthsError:
     what = f"has the shape {list(value.shape)}" if hasattr(value, "shape") else "is a list"
     return LengthsError(
-        f"{name} {what}, with as many items as there are sequences, and the model's result depends "
-        f'on how rfpad reads it. If all sequences share it, pass shared=("{name}",) to rfpad. If '
-        f'it has an item for each, pass per_row=("{name}",).'
+        f"{name} {what}, with as many items as there are sequences, and the model's result may "
+        f'depend on how rfpad reads it. If all sequences share it, pass shared=("{name}",) to '
+        f'rfpad. If it has an item for each, pass per_row=("{name}",).'
     )

@@ -1,6 +1,7 @@
 """Records what a module changes, so that it can run again from the same state."""
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -84,8 +85,13 @@ class SavedValues:
 
     def __init__(self, target: Tensor) -> None:
         self.target, self.values = target, target.detach().clone()
+        self._memory = target.data
 
     def __call__(self) -> None:
+        with contextlib.suppress(NotImplementedError, RuntimeError):  # it has no plain storage
+            is_plain = type(self.target) in (Tensor, nn.Parameter)
+            if is_plain and internals.storage_id(self.target) != internals.storage_id(self._memory):
+                self.target.data = self._memory  # as after `buffer.data = ...`
         if self.target.shape == self.values.shape:
             self.target.data.copy_(self.values)
         else:
