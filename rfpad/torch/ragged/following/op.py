@@ -122,7 +122,16 @@ class Op:
             if type(each.held) is not Apart:
                 rows[id(each)] = [row.contiguous() for row in rows[id(each)]]
 
+        places = [place for place, arg in enumerate(self.args) if type(arg) is Sequences]
+        is_flat = not self.sizes and len(places) == len(self.followed)
+
         def run(row: int) -> Any:
+            if is_flat:  # as most calls are, so no containers need searching
+                given = list(self.args)
+                for place in places:
+                    given[place] = rows[id(given[place])][row]
+                return self.func(*given, **self.kwargs)
+
             def own(value: Any) -> Any:
                 if type(value) is Sequences:
                     return rows[id(value)][row]
