@@ -210,6 +210,17 @@ def test_a_buffer_has_the_stock_models_value_after_each_call(update):
         torch.testing.assert_close(model.center, stock.center)
 
 
+@pytest.mark.parametrize(("count", "total"), [(len, 6), (lambda x: x.size(0), 6), (lambda x: 1, 2)])
+def test_a_buffer_that_counts_rows_counts_those_of_the_batch(count, total):
+    model = Function(lambda x: (model.seen.add_(count(x)), x if x.shape[2] % 2 else -x)[1])
+    plain = Function(lambda x: (plain.seen.add_(count(x)), x)[1])
+    for counting in model, plain:
+        counting.register_buffer("seen", torch.tensor(0))
+        with lengths(counting, N):
+            counting(X), counting(X)
+        assert counting.seen == total
+
+
 def test_sequences_that_give_a_buffer_other_data_raise_and_leave_it_alone():
     model = with_center(lambda model, x: setattr(model.center, "data", model.center + x.mean(0)))
     with lengths(model, N), pytest.raises(ValueError, match="other values into one of its buffers"):

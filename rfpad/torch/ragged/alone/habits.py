@@ -14,6 +14,7 @@ from rfpad.torch.ragged.alone.trials import TrialError, findings_about, is_close
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.following import draws, loop
 from rfpad.torch.ragged.places import Site
+from rfpad.torch.ragged.values.journal import SavedValues
 from rfpad.torch.ragged.values.shapes import has_values
 
 NewTrial = Callable[[int], tuple[SequenceRun, tuple[Any, ...]]]
@@ -26,6 +27,8 @@ class _Outcome(NamedTuple):
     sites: dict[Site, str]
     """Where the model has called torch, in order, with the line of its own code."""
     has_failed_op: bool
+    counters: list[Tensor]
+    """The new values of the tensors with one cell that it has written into."""
 
 
 class Habits:
@@ -39,6 +42,8 @@ class Habits:
         """Whether it draws from a generator that rfpad does not see."""
         self.shapes: dict[trees.Path, tuple[torch.Size, torch.Size] | None] = {}
         """The shapes of each result for one and for two copies."""
+        self.counts_rows = False
+        """Whether a counter of the model depends on the number of rows."""
         self.fork: str | None = None
         """The line where two copies take another path than one, if that changes their result."""
 
@@ -55,6 +60,7 @@ class Habits:
                 if path in two.tensors
             ]
             self.shapes |= {path: (single.shape, double.shape) for path, single, double in both}
+            self.counts_rows |= not all(map(is_close, one.counters, two.counters))
             self.has_hidden_draws |= not all(
                 is_close(y, again.tensors.get(path)) for path, y in one.tensors.items()
             )
@@ -96,9 +102,10 @@ def _outcome(new_trial: NewTrial, copies: int, tape: Tape) -> _Outcome:
     run.observe = observe
     # The generators of NumPy and Python move on, which shows draws that rfpad does not see.
     parts = trees.walk(trial(run, *call, generators=[draws.TORCH]))
-    return _Outcome(
-        {path: y for path, y in parts if isinstance(y, Tensor)}, run.draws, sites, run.has_failed_op
-    )
+    tensors = {path: y for path, y in parts if isinstance(y, Tensor)}
+    written = [saved.values for saved in run.after.values() if isinstance(saved, SavedValues)]
+    counters = [values for values in written if values.numel() == 1]
+    return _Outcome(tensors, run.draws, sites, run.has_failed_op, counters)
 
 
 def _begins_with(double: Tensor, single: Tensor) -> bool:

@@ -205,6 +205,7 @@ class Joiner:
         """Give the modules the attributes and buffers that the runs have left."""
         runs = self._runs.values()
         updates: list[tuple[Any, Any]] = []
+        totals = self._totals()
         for key, saved in {k: each for run in runs for k, each in run.before.items()}.items():
             now = type(saved)(saved.target)
             own: list[Any] = [run.after.get(key, now) for run in runs]
@@ -215,6 +216,22 @@ class Joiner:
         for target, joined in updates:
             self._batch.journal.add(SavedItems(target))
             refill(target, joined)
+        for buffer, total in totals:
+            buffer.data.copy_(total)
+
+    def _totals(self) -> list[tuple[Tensor, Tensor]]:
+        """The buffers that count the rows, as by `seen += len(x)`, with their new values."""
+        run, totals = self._runs[self._tried], []
+        written = {key: own for key, own in run.after.items() if isinstance(own, SavedValues)}
+        for name, buffer in self._module.named_buffers() if written else ():
+            if type(buffer) is not Tensor or buffer.numel() != 1 or buffer.dtype is torch.bool:
+                continue
+            own = written.get(loop.memory_of(buffer))
+            if own is None or own.values.shape != buffer.shape or own.values.equal(buffer):
+                continue
+            if self._trials.adds_for_each(name, buffer, own.values):
+                totals.append((buffer, buffer + (own.values - buffer) * self._batch.count))
+        return totals
 
     def _join_items(self, key: int, items: list[Any]) -> Any:
         try:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.following import draws, loop
-from rfpad.torch.ragged.values.journal import SavedItems
+from rfpad.torch.ragged.values.journal import SavedItems, SavedValues
 from rfpad.torch.ragged.values.shapes import (
     cell_counts,
     has_values,
@@ -153,6 +153,15 @@ class Trials:
         return own != 0 and self._remembered(
             ("doubles", path), lambda: self.doubled[1].get(path) == 2 * own
         )
+
+    def adds_for_each(self, name: str, buffer: Tensor, own: Tensor) -> bool:
+        """Whether a buffer, which one sequence turns into `own`, grows twice as much for two."""
+
+        def find() -> bool:
+            saved = self.doubled[0].after.get(loop.memory_of(buffer))
+            return isinstance(saved, SavedValues) and is_close(2 * own - buffer, saved.values)
+
+        return self._remembered(("adds", name), find)
 
     def has_item_for_each(self, path: trees.Path, own: Any) -> bool:
         """Whether a list, tuple or array holds one item for each sequence of a batch."""

@@ -48,6 +48,8 @@ def checked(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, outcome:
         habits.shapes = dict.fromkeys(tensors) | habits.shapes
     if batch.size_was_read:
         _check_draws(batch, habits)
+        if habits.counts_rows:
+            batch.diverge("it uses the batch size, and a count that it keeps depends on that")
     moved: dict[int, Tensor] = {}
     for path, tensor in tensors.items():
         if (shapes := habits.shapes[path]) is not None and len(shapes[0]) == tensor.dim():
