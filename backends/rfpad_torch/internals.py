@@ -226,6 +226,17 @@ def hooks_before(module: nn.Module) -> list[Hook]:
     return [Hook(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks]
 
 
+def arguments_before_hooks(module: nn.Module) -> tuple[Any, dict[str, Any]] | None:
+    """Return what the running call of a module was given. Its `forward` cannot see that."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "_wrapped_call_impl":
+            own = frame.f_locals
+            return (own["args"], own["kwargs"]) if own["self"] is module else None
+        frame = frame.f_back
+    return None
+
+
 def hooks_after(module: nn.Module) -> list[Hook]:
     """Return the forward hooks that a call of the module runs, in torch's order."""
     hooks = (*torch_module._global_forward_hooks.items(), *module._forward_hooks.items())

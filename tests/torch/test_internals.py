@@ -412,3 +412,10 @@ def test_feigned_compiling_gives_an_answer_that_works_as_a_bool():
     with internals.as_if_compiling():
         answer = torch.compiler.is_compiling()
         assert [answer | False, False | answer, answer & True, answer == 1] == [True] * 4
+
+
+def test_the_arguments_of_a_call_can_be_seen_as_they_were_before_its_hooks():
+    module = nn.Module()
+    module.forward = lambda number, **_: (number, internals.arguments_before_hooks(module))
+    module.register_forward_pre_hook(lambda _, args: args[0] + 1)
+    assert module(1, mode="a") == (2, ((1,), {"mode": "a"}))

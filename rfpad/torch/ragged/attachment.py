@@ -16,7 +16,7 @@ from rfpad.torch.ragged import generating, methods
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.running import nesting
+from rfpad.torch.ragged.running import hooks, nesting
 from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.scope import checked_inside, checked_model
 from rfpad.torch.ragged.values.batch import THREAD
@@ -136,8 +136,11 @@ class Attachment:
             self._check_unpadded("forward", forward, args, kwargs)
             self.one_by_one.clear()
             return forward(*args, **kwargs)
+        has_hook = hooks.has_users_pre_hook(self.model)
+        before = internals.arguments_before_hooks(self.model) if has_hook else None
+        forward, call = hooks.with_changing_hooks(self.model, forward, before, (args, kwargs))
         whole = WholeCall([self], forward, self.options, self.argument)
-        result, self.one_by_one = whole.run(n, args, kwargs)
+        result, self.one_by_one = whole.run(n, *call)
         return result
 
     def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

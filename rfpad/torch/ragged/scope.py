@@ -49,8 +49,9 @@ class LengthsScope:
     def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the model. Its own hooks see the user's arguments, and the padded results."""
         self._start()
-        model = self.model
-        return hooks.call_with_hooks(model, args, kwargs, self._forward, _outside, Journal())
+        before = (args, dict(kwargs)) if hooks.has_users_pre_hook(self.model) else None
+        forward = functools.partial(self._forward, before)
+        return hooks.call_with_hooks(self.model, args, kwargs, forward, _outside, Journal())
 
     def covering_methods(self) -> contextlib.AbstractContextManager[None]:
         # Only the call of a submodule shows that `forward` was called around the model's own call.
@@ -68,9 +69,9 @@ class LengthsScope:
                 "the scope is gone. For activation checkpointing, use torch.utils.checkpoint."
             )
 
-    def _forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = WholeCall([self], model.forward, self.options)
-        result, self.one_by_one = call.run(self.n, args, kwargs)
+    def _forward(self, before: Any, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        forward, call = hooks.with_changing_hooks(model, model.forward, before, (args, kwargs))
+        result, self.one_by_one = WholeCall([self], forward, self.options).run(self.n, *call)
         return result
 
     def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
-from rfpad.torch import lengths
+from rfpad.torch import attach, lengths
 from tests.support.batches import Function, assert_same_as_alone, gradients, padded, sequences
 
 N = [5, 8, 3]
@@ -89,3 +91,13 @@ def test_weight_norm_trains_inside_a_part(norm):
         found = gradients(model(X).sin().sum(), model)
     wanted = gradients(sum(model(each).sin().sum() for each in sequences(X, N)), model)
     torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_a_pre_hook_that_changes_the_models_own_input_works_on_each_sequence(is_attached):
+    model, x = nn.AdaptiveMaxPool1d(1), torch.tensor([[[1.0, 2.0, 3.0]], [[4.0, 6.0, 0.0]]])
+    model.register_forward_pre_hook(lambda _, args: args[0] - args[0].mean(2, True))
+    if is_attached:
+        attach(model, lambda args, kwargs: [3, 2])
+    with contextlib.nullcontext() if is_attached else lengths(model, [3, 2]):
+        assert model(x).flatten().tolist() == [1, 1]

@@ -257,5 +257,4 @@ def is_observed(module: nn.Module) -> bool:
     if not hooks.has_hooks(module):
         return False
     found = (*internals.hooks_before(module), *internals.hooks_after(module))
-    packages = {str(getattr(hook.function, "__module__", "")).partition(".")[0] for hook in found}
-    return bool(packages - {"torch", "transformers", "rfpad"})
+    return any(map(hooks.is_users, found))

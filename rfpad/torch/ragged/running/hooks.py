@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import BackwardHook
 
+from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.values.journal import Journal, SavedItems
 from rfpad.torch.scopes import scope_of
@@ -72,6 +73,49 @@ def call_with_hooks(
                     run(hook, result)
         raise
     return invoke(backward.setup_output_hook, (result,)) if backward else result
+
+
+Call = tuple[Any, dict[str, Any]]
+
+
+def with_changing_hooks(
+    model: nn.Module, forward: Callable[..., Any], before: Call | None, after: Call
+) -> tuple[Callable[..., Any], Call]:
+    """What to run for each sequence, and on what, given the arguments before and after pre-hooks.
+
+    A pre-hook that has changed the input may have read the padding, so it joins the model.
+    """
+    if before is None or _hold_same_values(trees.tensors_in(before), trees.tensors_in(after)):
+        return forward, after
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        for hook, takes_keywords, _ in filter(is_users, internals.hooks_before(model)):
+            if takes_keywords:
+                args, kwargs = hook(model, args, kwargs) or (args, kwargs)
+            elif (changed := hook(model, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        return forward(*args, **kwargs)
+
+    vars(hooked)["__wrapped__"] = forward  # for its signature
+    return hooked, before
+
+
+def is_users(hook: internals.Hook) -> bool:
+    """Whether a hook is not a library's own part of the model."""
+    package = str(getattr(hook.function, "__module__", "")).partition(".")[0]
+    return package not in ("torch", "transformers", "rfpad")
+
+
+def has_users_pre_hook(model: nn.Module) -> bool:
+    return any(map(is_users, internals.hooks_before(model)))
+
+
+def _hold_same_values(old: list[torch.Tensor], new: list[torch.Tensor]) -> bool:
+    """A move or a cast reads no padding. A tensor that a hook adds is an argument of its own."""
+    return len(old) <= len(new) and all(
+        a is b or (a.shape == b.shape and (b.is_meta or a.to(b).isclose(b, 0, 0, True).all()))
+        for a, b in zip(old, new, strict=False)
+    )
 
 
 def _run_pre_hooks(
