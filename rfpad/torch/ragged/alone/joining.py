@@ -193,12 +193,12 @@ class Joiner:
             self._batch.divergence = None
             raise combining.CannotCombineError(divergence.reason) from None
         whole = combining.combined(result) if type(result) is Sequences else result
-        own, two = rows[self._tried], doubled()
-        if isinstance(two, Tensor) and own.shape == two.shape != getattr(whole, "shape", own.shape):
+        one, two = rows[self._tried], doubled()
+        if isinstance(two, Tensor) and one.shape == two.shape != getattr(whole, "shape", one.shape):
             # An op has taken an axis of size 1 for the batch, though the result does not grow.
             if not all(map(two.equal, rows.values())):
                 raise combining.CannotCombineError("its rows have no axis of their own")
-            return own
+            return one
         return whole
 
     def _join_state(self) -> None:
