@@ -130,3 +130,12 @@ def test_a_port_may_read_its_weights_but_not_its_results(tmp_path, monkeypatch, 
         snapshot.keep("boxes", stored if is_cache else boxes)
 
     assert scripted(tmp_path, old, new).verdict == verdict
+
+
+@pytest.mark.parametrize("frames", [3, 200])
+def test_a_complex_spectrum_may_have_its_axes_in_another_order(tmp_path, frames):
+    y = cells(2, frames, 8).view(np.complex64)
+    for other, verdict in ((y, "same"), (y.conj(), "changes")):
+        turned = other.swapaxes(1, 2)
+        report = scripted(tmp_path, lambda s: s.keep("y", y), lambda s, t=turned: s.keep("y", t))
+        assert report.verdict == verdict

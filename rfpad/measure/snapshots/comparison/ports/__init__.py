@@ -25,6 +25,7 @@ _SPLIT = (
     "learn the layer, call each model once on the same batch."
 )
 _PLAIN_ROUNDING = 16 * epsilon("float32")
+_NUMBERS = frozenset({"eps", "epsilon", "negative_slope", "alpha"})
 
 
 def is_port(old: Snapshot, new: Snapshot) -> bool:
@@ -177,9 +178,12 @@ class PortComparison(CallComparison):
 
 
 def _shows_in_result(fault: Fault, model: Pair) -> bool:
-    """A large error that leaves just rounding in the result was undone, as a crop undoes a pad."""
-    is_slight = fault.pair.outputs.error < 0.01
-    return bool(fault.pair.options) and is_slight and model.outputs.error > _PLAIN_ROUNDING
+    """A large error that leaves just rounding in the result was undone, as a crop undoes a pad.
+
+    Nothing undoes another epsilon or slope. Later layers only damp it.
+    """
+    is_lasting = fault.pair.outputs.error < 0.01 or not _NUMBERS.isdisjoint(fault.pair.options)
+    return bool(fault.pair.options) and is_lasting and model.outputs.error > _PLAIN_ROUNDING
 
 
 def _paired(old: Tensors, new: Tensors) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
 
 _FAMILIES = {
     "conv": r"(Parametrized|Depthwise)?Conv(\d[dD])?|Convolution\dD",
+    "separable": r"SeparableConv\dD",
     "conv_transpose": r"(Parametrized)?Conv(Transpose(\dd)?|\dDTranspose)",
     "max_pool": r"MaxPool(\dd|ing\dD)?",
     "avg_pool": r"AvgPool\dd|AveragePool(ing\dD)?",
@@ -101,7 +102,8 @@ class Layer:
     @property
     def has_activation(self) -> bool:
         """Whether it ends with an activation of its own, as a Keras conv may."""
-        return self.family != "activation" and self.option("activation", "linear") != "linear"
+        is_at_end = self.family not in ("activation", "recurrent")
+        return is_at_end and self.option("activation", "linear") != "linear"
 
     def option(self, name: str, default: Any = None) -> Any:
         """The value of a recorded option. One that is concealed or cut short counts as missing."""
@@ -134,7 +136,8 @@ class Stage:
 
     @classmethod
     def starting_at(cls, layer: Layer) -> "Stage":
-        core = layer.next("conv", "max_pool", "avg_pool") if layer.family == "pad" else None
+        padded = "conv", "separable", "max_pool", "avg_pool"
+        core = layer.next(*padded) if layer.family == "pad" else None
         stage = cls(core, layer) if core else cls(layer)
         if stage.core.family in ("conv", "conv_transpose", "linear"):
             stage.bias = stage.core.next("bias")

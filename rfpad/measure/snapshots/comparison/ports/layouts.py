@@ -150,9 +150,11 @@ def _view(tensor: TensorRecord, order: Order) -> TensorRecord | None:
         return next(stored_views(tensor))
     if summary := dict(tensor.turned).get(order):
         return _bare(tensor, order, summary)
-    if not is_whole(tensor):
+    sample = tensor.whole.sample
+    is_complex = tensor.dtype.startswith("complex")  # Each cell is stored as two numbers.
+    if not (sample.size == 2 * cells(tensor) if is_complex else is_whole(tensor)):
         return None
-    array = turned(tensor.whole.sample.reshape(tensor.shape), order)
+    array = turned(sample.reshape(*tensor.shape, 1 + is_complex), order)
     array = array if epsilon(tensor.dtype) else array.astype(int)
     return _bare(tensor, order, summarize(array, ACTIVATION_BUCKETS))
 

@@ -1,12 +1,12 @@
 """The options that mean the same in each framework, however it spells them."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rfpad.measure.snapshots.comparison.ports.layers import KERAS, ONNX, TORCH, Layer, Stage
 from rfpad.measure.snapshots.comparison.ports.reason import Reason
+from rfpad.measure.snapshots.comparison.ports.resizing import resizing_like, resizing_of
 
 _FUNCTIONS = {"swish": "silu", "hardsilu": "hardswish", "relu6": "clip", "hardtanh": "clip"}
 _KERAS_DEFAULTS: dict[str, dict[str, object]] = {
@@ -97,10 +97,13 @@ def _differences(old: Layer, new: Layer, olds: Options, news: Options) -> Iterat
             for layer, option in ((old, before), (new, after))
         ]
         name = after.name or before.name or meaning
-        if after.name:
+        if after.name and (wanted := _written(old, new, after.name, before.value)):
             spelling = f" The old side calls it {before.name}." if before.name else ""
-            wanted = _written(new, after.name, before.value)
-            advice = f"Write {name}={wanted}." + spelling * (before.name != name)
+            advice = f"Write {wanted}." + spelling * (before.name != name)
+        elif after.name:
+            advice = f"No {name} gives what the old side computes, so write this layer yourself."
+        elif meaning == "slope" and new.option("activation") == "leaky_relu":
+            advice = f"Put keras.layers.LeakyReLU({before.value}) in place of that activation."
         else:
             advice = f"{new.kind} has no such option, so write this layer yourself, or change it "
             advice += "on the old side."
@@ -108,18 +111,33 @@ def _differences(old: Layer, new: Layer, olds: Options, news: Options) -> Iterat
         yield Reason(old, holder, [advice], {name: (shown[0], shown[1])})
 
 
-def _written(layer: Layer, name: str, value: Any) -> str:
-    if name == "approximate" and layer.framework != KERAS:
+def _written(old: Layer, new: Layer, name: str, value: Any) -> str | None:
+    """The arguments that give `new` this value, or None if there are none."""
+    if new.family == "resize":
+        arguments = resizing_like(old, new).items()
+        return ", ".join(f"{key}={given!r}" for key, given in arguments) or None
+    if name == "approximate" and new.framework != KERAS:
         value = "tanh" if value else "none"
-    elif name == "coordinate_transformation_mode":
-        value = "align_corners" if value else "half_pixel"
-    elif name in ("mode", "interpolation") and layer.framework != ONNX and value != "nearest":
-        value = {4: "bi", 5: "tri"}.get(len(layer.outputs[0].shape), "") + str(value)
-    elif name == "linear_before_reset":
-        value = int(value)
+    elif name in ("linear_before_reset", "reset_after"):
+        value = int(value) if new.framework == ONNX else bool(value)
+    elif name == "nonlinearity" and value not in ("tanh", "relu"):
+        return None
     elif name in ("dim", "axis"):
-        value = layer.outputs[0].shape.index(value) if value in layer.outputs[0].shape else "?"
-    return repr(value)
+        value = _axis_like(old, new)
+    return None if value is None else f"{name}={value!r}"
+
+
+def _axis_like(old: Layer, new: Layer) -> int | None:
+    """The axis of `new` that stands for the one along which `old` works."""
+    before, after = old.outputs[0].shape, new.outputs[0].shape
+    axis = _first(old, "dim", "axis").value % len(before)
+    if before == after:
+        return int(axis)
+    # Of several axes of one size, the batch stays in front and the channels change ends.
+    alike = [place for place, size in enumerate(after) if size == before[axis]]
+    if axis and len(alike) > 1:
+        alike = [place for place in alike if place]
+    return alike[-1 if axis == 1 else 0] if alike else None
 
 
 def _is_equal(old: Any, new: Any) -> bool:
@@ -148,7 +166,7 @@ def _options(layer: Layer) -> Options:
         is_torch = layer.framework == TORCH
         is_gru = "GRU" in layer.kind
         return {
-            "activation": _first(layer, "activation", "nonlinearity", otherwise="tanh"),
+            "activation": _recurrent_activation(layer),
             "gates": _first(layer, "recurrent_activation", otherwise="sigmoid"),
             "reset": _first(
                 layer,
@@ -161,16 +179,22 @@ def _options(layer: Layer) -> Options:
     return {}
 
 
+def _recurrent_activation(layer: Layer) -> Option:
+    if layer.framework != TORCH:
+        return _first(layer, "activation")
+    # `nonlinearity` itself is concealed.
+    function = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}.get(str(layer.option("mode")))
+    return Option(function, "nonlinearity") if function else Option("tanh")
+
+
 def _resizing(layer: Layer) -> Options:
-    mode = _first(layer, "interpolation", "mode", onnx="nearest")
-    mode = mode._replace(value=mode.value and re.sub("^(bi|tri)", "", str(mode.value)))
-    if mode.value not in ("linear", "cubic"):
+    own = resizing_of(layer)
+    mode = Option(own.mode, "interpolation" if layer.framework == KERAS else "mode")
+    if own.mode not in ("linear", "cubic"):
         return {"mode": mode}
-    if layer.framework == ONNX:
-        name = "coordinate_transformation_mode"
-        return {"mode": mode, "corners": Option(layer.option(name) == "align_corners", name)}
-    own = "align_corners" if layer.framework == TORCH else None
-    return {"mode": mode, "corners": Option(layer.option("align_corners", False), own)}
+    name = {TORCH: "align_corners", ONNX: "coordinate_transformation_mode"}.get(layer.framework)
+    corners = {"align_corners": True, "half_pixel": False}.get(own.grid, own.grid)
+    return {"mode": mode, "corners": Option(corners, name)}
 
 
 def _activation(layer: Layer) -> tuple[str | None, Options]:

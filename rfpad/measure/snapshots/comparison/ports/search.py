@@ -1,13 +1,20 @@
 """Finding the layer at which a port parts from the original, and the reason."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 
 from behavior_versions.distance import AMPLIFICATION, epsilon, tolerance
 from rfpad.measure.snapshots.comparison.alignment import match
 from rfpad.measure.snapshots.comparison.calls import Pair
-from rfpad.measure.snapshots.comparison.ports import composites, options, weights
+from rfpad.measure.snapshots.comparison.ports import (
+    composites,
+    options,
+    recurrences,
+    separable,
+    weights,
+)
 from rfpad.measure.snapshots.comparison.ports.activations import error_after_activation
 from rfpad.measure.snapshots.comparison.ports.flow import Side
 from rfpad.measure.snapshots.comparison.ports.folding import folding_reason
@@ -163,6 +170,8 @@ class Search:
                 if (count := (p.call in likely) + (layer.call in likely)) == 2
                 or (count and Stage.starting_at(p).core.family == stage.core.family)
             ]
+            is_backwards = recurrences.is_backwards(layer)
+            partners.sort(key=lambda p: recurrences.is_backwards(p) != is_backwards)
             if partners:
                 return max(partners, key=lambda p: _likeness(Stage.starting_at(p), stage)), layer
         return None
@@ -174,15 +183,27 @@ class Search:
         stages = before, after = Stage.starting_at(old), Stage.starting_at(new)
         if before.core.family != after.core.family:
             return self._of_other_kinds(before, after)
+        if before.core.family == "recurrent" and self._have_one_input(old, new):
+            for course in recurrences.differing_course(old, new):
+                return self._fault(course, stages)
         if fault := self._reordering.in_input(before, after):
             return fault
         if reason := next(self._reasons(before, after), None):
             return self._fault(reason, stages)
+        if before.core.family == "recurrent":
+            reason = next(recurrences.lone_mask(old, new), None)
+            return self._fault(reason, stages) if reason else Fault(self._pair(old, new), [])
         if weights.is_folded(before, after):
             return self._folded(before, after)
         if weights.have_one_kernel(before, after) and (fault := self._after_layer(before, after)):
             return fault
         return Fault(self._pair(old, new), [])
+
+    def _have_one_input(self, old: Layer, new: Layer) -> bool:
+        """Whether the first inputs agree cell by cell, with no axes moved."""
+        return bool(old.inputs and new.inputs) and self._judge.agrees(
+            (old.inputs[0], new.inputs[0])
+        )
 
     def _after_layer(self, old: Stage, new: Stage) -> Fault | None:
         """One layer has its activation built in, and the other leaves that to its caller's code."""
@@ -210,7 +231,9 @@ class Search:
         yield from options.differing_options(old.core, new.core)
         yield from weights.differing_weights(old, new)
         yield from composites.computed_weights(old, new)
-        if old.core.family not in ("activation", "recurrent"):
+        if old.core.family == "recurrent":
+            yield from recurrences.differing_biases(old.core, new.core)
+        elif old.core.family != "activation":
             yield from options.built_in_activations(old, new)
 
     def _folded(self, old: Stage, new: Stage) -> Fault:
@@ -224,6 +247,12 @@ class Search:
         pair = self._pair(old.core, new.core)
         if reason := next(options.lone_training(old.core, new.core), None):
             return self._fault(reason, (old, new))
+        if reason := next(separable.differing_halves(old, new), None):
+            return self._fault(reason, (old, new))
+        for stage, other in ((old, new), (new, old)):
+            if second := separable.pointwise_after(stage, other):
+                both = f"{stage.core.title} and {second.title}"
+                return Fault(pair, [f"{both} together stand for {other.core.title}."])
         if _comes_later(new, old):
             sentence = f"The old side runs {old.core.title} before it, and the new side does not."
             return Fault(pair, [sentence], is_explained=True)
@@ -304,11 +333,22 @@ class Search:
         before, after = Stage.starting_at(old), Stage.starting_at(new)
         ends = []
         for stage, other in ((before, after), (after, before)):
+            if second := separable.pointwise_after(stage, other):
+                ends.append(
+                    second.next("activation") or second if other.core.has_activation else second
+                )
+                continue
             end = stage.norm if stage.norm and not other.norm else None
             end = end or stage.bias or stage.core.scale or stage.core
             is_built_in = other.core.has_activation
             ends.append(stage.activation if is_built_in and stage.activation else end)
         gap = self._gap(*(end.call for end in ends))
+        if math.isinf(gap.error) and before.core.family == after.core.family == "recurrent":
+            # One side may return all steps and the states, and the other just the last step.
+            both = itertools.product(before.core.outputs, after.core.outputs)
+            gaps = [self._judge.loose_gap(a, b, self._rounding) for a, b in both]
+            gap = min(gaps, key=lambda gap: gap.error)
+            gap = self._result_gap() if math.isinf(gap.error) else gap
         for built_in, plain in (ends, ends[::-1]):
             is_plain = not plain.has_activation and plain.family not in ("activation", "recurrent")
             if (
@@ -340,6 +380,10 @@ def _starts(side: Side) -> Iterator[tuple[Layer, set[str]]]:
         if layer := side.layers.get(call):
             is_tainted = not tainted.isdisjoint(layer.sources)
             landmarks = set() if is_tainted else side.landmarks_before(layer)
+            # An exporter makes a recurrent layer's first state in a node of its own.
+            is_blank = not any(t.whole.sample.any() for t in (*layer.inputs, *layer.outputs))
+            if is_blank and layer.framework == ONNX and not landmarks and not is_tainted:
+                continue
             if layer.family != "view" or not landmarks:
                 tainted.add(layer)
                 if landmarks:

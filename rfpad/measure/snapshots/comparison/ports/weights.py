@@ -36,7 +36,17 @@ class Weight(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple(size for axis in self.order if (size := self.tensor.shape[axis]) != 1)
+        sizes = [self.tensor.shape[axis] for axis in self.order]
+        if self.is_multiplied:
+            sizes[:2] = [sizes[0] * sizes[1]]
+        return tuple(size for size in sizes if size != 1)
+
+    @property
+    def is_multiplied(self) -> bool:
+        """Whether it is a depthwise kernel of Keras, with its outputs spread over two axes."""
+        rank = len(self.order)
+        is_depthwise = self.layer.framework == KERAS and self.order[:2] == (rank - 2, rank - 1)
+        return is_depthwise and rank > 2 and self.tensor.shape[-1] > 1
 
     @property
     def is_turned(self) -> bool:
@@ -49,8 +59,11 @@ class Weight(NamedTuple):
         tensor = self.tensor
         if tensor.whole.sample.size == cells(tensor):
             array = tensor.whole.sample.reshape(tensor.shape)
+            if self.is_multiplied:
+                array = array.transpose(self.order).reshape(-1, 1, *tensor.shape[:-2])
+                return array if is_whole else grid_of(array)
             return (array if is_whole else grid_of(array)).transpose(self.order)
-        if tensor.grid is None:
+        if tensor.grid is None or self.is_multiplied:
             return None
         return tensor.grid.reshape(grid_shape(tensor.shape)).transpose(self.order)
 
@@ -62,9 +75,8 @@ def weights_of(stage: Stage) -> dict[str, Weight]:
     """The weights whose part in the computation is known, by that part."""
     found = {}
     for layer in filter(None, (stage.core.scale or stage.core, stage.bias)):
-        for path, tensor in layer.call.weights.items():
-            role, name = _role(layer, path)
-            role = "weight" if layer is stage.core.scale else role
+        for own, name, tensor in named_weights(layer):
+            role = "weight" if layer is stage.core.scale else _role(layer, own)
             if role and epsilon(tensor.dtype) and tensor.whole.sample.size:
                 found[role] = Weight(layer, name, tensor, _order(layer, len(tensor.shape)))
     return found
@@ -84,18 +96,23 @@ def differing_weights(old: Stage, new: Stage) -> Iterator[Reason]:
     olds, news, folded = weights_of(old), weights_of(new), is_folded(old, new)
     for role in ["weight"] if folded else _ROLES:
         before, after = olds.get(role), news.get(role)
-        if before and after:
-            is_equal = _agree(before, after, is_folded=folded)
-            if "GRU" in (old.core.kind, new.core.kind):
-                if is_equal:
-                    yield _reason(before, after, _GATES)
-            elif is_equal is False:
-                yield _reason(before, after, _how(role, before, after, folded))
+        if before and after and "GRU" in (old.core.kind, new.core.kind):
+            if after.holds_only(0) and not before.holds_only(0):
+                yield _reason(before, after, "was left out: it holds only 0.")
+            elif _agree(before, after, is_folded=False) and not after.holds_only(0):
+                yield _reason(before, after, GATES)
+        elif before and after:
+            yield from differing_weight(role, before, after, is_folded=folded)
         elif role == "bias" and "weight" in olds.keys() & news.keys():
             yield from _lone_bias(old, new, before, after)
 
 
-_GATES = (
+def differing_weight(role: str, old: Weight, new: Weight, *, is_folded: bool) -> Iterator[Reason]:
+    if _agree(old, new, is_folded=is_folded) is False:
+        yield _reason(old, new, _how(role, old, new, is_folded))
+
+
+GATES = (
     "has its gates in the old side's order. Keras has update, reset, new, and torch has reset, "
     "update, new: swap the first two thirds of each weight and bias."
 )
@@ -127,10 +144,12 @@ def _how(role: str, old: Weight, new: Weight, folded: bool) -> str:
     if len(old.order) == len(new.order):
         needed = tuple(old.order[axis] for axis in np.argsort(new.order))
         is_moved = needed != tuple(sorted(needed))
-        copy = f"Copy {old.name} " + (
-            f"with its axes in the order {needed}." if is_moved else "as it is."
-        )
-        copy *= not folded
+        how = f"with its axes in the order {needed}" if is_moved else "as it is"
+        if old.is_multiplied:
+            how += f", reshaped to {list(new.tensor.shape)}"
+        elif new.is_multiplied:
+            how = f"reshaped to {[new.tensor.shape[axis] for axis in new.order]}, then {how}"
+        copy = f"Copy {old.name} {how}." * (not folded)
     samples = _samples(old, new)
     if samples and not _is_close(*samples, _coarser(old, new), folded):
         before, after = samples
@@ -142,7 +161,8 @@ def _how(role: str, old: Weight, new: Weight, folded: bool) -> str:
     if (old.is_turned or new.is_turned) and _has_equal_cells(old, new):
         return f"was reshaped, where it has to be transposed. {copy}".strip()
     scaled = ", even allowing for the batch norm that is folded into one of them" * folded
-    return f"holds other values than {old.name} of the old side{scaled}."
+    hint = f" {copy}" if copy and (old.is_multiplied or new.is_multiplied) else ""
+    return f"holds other values than {old.name} of the old side{scaled}.{hint}"
 
 
 def _slips(rank: int, order: Order) -> Iterator[tuple[str, Callable[[Array], Array]]]:
@@ -203,25 +223,37 @@ def _coarser(old: Weight, new: Weight) -> str:
     return max(old.tensor.dtype, new.tensor.dtype, "float32", key=epsilon)
 
 
-def _role(layer: Layer, path: str) -> tuple[str | None, str]:
-    """A weight's part in the layer, and the name by which users know it."""
-    own = path.removeprefix(f"{layer.call.record.name}.")
+def named_weights(layer: Layer) -> Iterator[tuple[str, str, TensorRecord]]:
+    """Each weight with its name within the layer, and the name by which users know it."""
+    for path, tensor in layer.call.weights.items():
+        own, name = path.removeprefix(f"{layer.call.record.name}."), path
+        if layer.framework == ONNX:
+            own, _, name = own.partition(":")
+        elif layer.framework == KERAS:
+            own = own.partition(":")[2]
+            name = f"{layer.call.record.name}/{own}".lstrip("/")
+        yield own, name, tensor
+
+
+def is_stacked(layer: Layer) -> bool:
+    """Whether a recurrent layer holds the weights of several layers or directions."""
+    is_two_way = layer.kind == "Bidirectional" or layer.option("bidirectional")
+    is_two_way = is_two_way or layer.option("direction") == "bidirectional"
+    return bool(is_two_way or layer.option("num_layers", 1) > 1)
+
+
+def _role(layer: Layer, own: str) -> str | None:
+    """A weight's part in the layer."""
     if layer.framework == ONNX:
-        formal, _, name = own.partition(":")
-        if layer.family == "recurrent":  # Its gates are in another order.
-            return None, name
-        if layer.family == "linear" and formal == "B":
-            return "weight", name
-        if layer.family == layer.kind:  # such as a `Mul`, whose `B` is no bias
-            return None, name
-        return "bias" if layer.family == "bias" else _ROLE_OF.get(formal), name
-    if layer.framework == KERAS:
-        own = own.partition(":")[2]
-        path = f"{layer.call.record.name}/{own}".lstrip("/")
-    is_stacked = layer.kind == "Bidirectional" or layer.option("num_layers", 1) > 1
-    if layer.family == "recurrent" and (own == "bias" or is_stacked):  # torch has two biases.
-        return None, path
-    return _ROLE_OF.get(own), path
+        # The gates of a recurrent node are in another order, and the `B` of a `Mul` is no bias.
+        if layer.family in ("recurrent", layer.kind):
+            return None
+        if layer.family == "linear" and own == "B":
+            return "weight"
+        return "bias" if layer.family == "bias" else _ROLE_OF.get(own)
+    if layer.family == "recurrent" and (own == "bias" or is_stacked(layer)):  # torch has two.
+        return None
+    return _ROLE_OF.get(own)
 
 
 def _order(layer: Layer, rank: int) -> Order:
@@ -231,7 +263,7 @@ def _order(layer: Layer, rank: int) -> Order:
         return (1, 0) if is_turned else axes
     if layer.framework != KERAS or rank < 2:
         return axes
-    if layer.kind.startswith("Depthwise"):
+    if layer.kind.startswith(("Depthwise", "Separable")):
         return (*axes[-2:], *axes[:-2])
     is_kernel = layer.family in ("conv", "conv_transpose", "linear", "recurrent")
     return (axes[-1], axes[-2], *axes[:-2]) if is_kernel else axes

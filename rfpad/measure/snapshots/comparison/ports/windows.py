@@ -170,6 +170,10 @@ def _advice(old: Windows, new: Windows) -> str:
             name = f"Depthwise{name}"
             given |= {"depth_multiplier": channels[1] // channels[0]}
             given.pop("groups", None)
+        elif core.family == "separable":
+            name, first = f"Separable{name}", [channels[1], *first]
+            given |= {"depth_multiplier": core.option("depth_multiplier", 1)}
+            given.pop("groups", None)
         else:
             first = [*(channels if is_torch else channels[1:]), *first]
         if not any(path.endswith("bias") for path in core.call.weights):
@@ -202,6 +206,9 @@ def _attributes(old: Windows) -> str:
     given["pads"] = [pad[end] for end in (0, 1) for pad in pads]
     if layer.op.endswith("pool"):
         given["ceil_mode"] = int(layer.ceil_mode)
+    if layer.op == "conv_transpose":  # A node cannot crop less than nothing.
+        given["pads"] = [max(pad[end], 0) for end in (0, 1) for pad in pads]
+        given["output_padding"] = [max(-after, 0) for _, after in pads]
     if layer.op == "avg_pool":
         given["count_include_pad"] = int(old.plan.zero_padding)
     text = ", ".join(f"{key}={value}" for key, value in given.items())
@@ -217,12 +224,13 @@ def _windows(stage: Stage) -> Windows | None:
     with contextlib.suppress(ConfigError, ValueError, TypeError, LookupError):
         sizes = _spatial(core, (stage.pad or core).inputs[0].shape)
         arguments = _arguments(core, len(sizes))
-        layer = described.describe(core.family, len(sizes), **arguments)
+        op = "conv" if core.family == "separable" else core.family
+        layer = described.describe(op, len(sizes), **arguments)
         if stage.pad:
             if set(layer.padding) != {(0, 0)} or stage.pad not in core.sources:
                 return None
             pads, mode = _padding(stage.pad, core)
-            if mode != "zeros" and core.family != "conv":
+            if mode != "zeros" and op != "conv":
                 return None
             counts = True if core.family == "avg_pool" else None
             layer = layer._replace(padding=pads, padding_mode=mode, count_include_pad=counts)
@@ -246,8 +254,13 @@ def _arguments(core: Layer, rank: int) -> dict[str, Any]:
             given["padding"] = list(zip(pads[:rank], pads[rank:], strict=True))
         if "kernel" not in given:
             given["kernel"] = next(iter(core.call.weights.values())).shape[2:]
-    if core.kind.startswith("Depthwise"):
+    if core.kind.startswith(("Depthwise", "Separable")):
         given["groups"] = _channels(core, core.inputs[0].shape)
+    is_plain = core.framework == KERAS and not core.call.record.behavior
+    if is_plain and core.family == "conv_transpose" and given["padding"] == "valid":
+        # Keras gives each cell a whole stride, even if the kernel is shorter.
+        windows = described.describe(core.family, rank, **given).windows
+        given.setdefault("output_padding", [max(w.stride - w.span, 0) for w in windows])
     if given["padding"] == "same" and not core.call.record.behavior:
         given["padding"] = "same_upper"
     if core.family == "avg_pool" and not core.call.record.behavior:
