@@ -138,6 +138,22 @@ def test_a_copy_that_hides_the_release_is_never_same(upgrade, copy, script):
     assert f"imports toy from {copy}, and not from toy 2.0" in outcome.out
 
 
+@pytest.mark.parametrize(("table", "status"), [("1", 0), ("2", 3)])
+def test_a_copy_counts_as_the_release_if_all_its_files_are_equal(upgrade, tmp_path, table, status):
+    with zipfile.ZipFile(build_wheel(tmp_path, "own", "1.0", files={"own/table": "1"})) as wheel:
+        wheel.extractall(members=["own/__init__.py", "own/table"])
+    wheel = build_wheel(tmp_path, "own", "1.0", files={"own/table": table})
+    assert upgrade("import own\nprint(1)", "toy==1.0", str(wheel)).status == status
+
+
+def test_a_release_may_reach_the_path_through_a_pth_file(upgrade, wheels):
+    for version in ("1.0", "2.0"):
+        files = {"deep.pth": "deep_source", "deep_source/inner.py": f"x = {version[0] * 3}"}
+        build_wheel(wheels, "deep", version, files=files)
+    outcome = upgrade("import inner\nprint(inner.x)", "deep==1.0", "deep==2.0")
+    assert 'was "111", and is "222"' in outcome.out
+
+
 EDITABLE = """
 import importlib.util, sys
 class Finder:

@@ -112,8 +112,7 @@ class Upgrade:
                 self._make_room(broken)
                 first = self._trials.record(self._old, "the old side")
         old = self._whole(first)
-        if self._requirements[0]:  # otherwise the old side is whatever the script imports today
-            self._old_doubts = self._trials.doubts(first.run, self._old)
+        self._old_doubts = self._trials.doubts(first.run, self._old)
         again = self._whole(self._trials.record(self._old, "the old side, to learn its noise"))
         self._comparer.learn(old, again)
         return old

@@ -1,6 +1,8 @@
 """A side of an upgrade: the environment, with some releases in a folder that comes first."""
 
 import contextlib
+import filecmp
+import functools
 import hashlib
 import os
 import re
@@ -74,6 +76,7 @@ class Side(NamedTuple):
             if file.suffix in _MODULE_SUFFIXES
         }
         root = os.path.realpath(str(distribution.locate_file("")))
+        is_copy = functools.cache(functools.partial(_is_copy, distribution))
         found, is_used = [], False
         for module, file in sorted(imported):
             is_own = not modules.isdisjoint([module, f"{module}.__init__"])
@@ -82,9 +85,12 @@ class Side(NamedTuple):
                 {"site-packages", "dist-packages"} & set(Path(file).parts)
             )
             if is_own or is_left_over:
-                is_inside = Path(file).parent.resolve().is_relative_to(root)
-                is_used |= is_inside
-                found += [] if is_inside else [(module, file)]
+                is_right = Path(file).parent.resolve().is_relative_to(root)
+                if is_own and not is_right:  # it may be the folder that `-e .` has installed
+                    depth = module.count(".") + Path(file).name.startswith("__init__.")
+                    is_right = is_copy(Path(file).parents[depth], module.partition(".")[0])
+                is_used |= is_right
+                found += [] if is_right else [(module, file)]
         # Many a wheel has a folder such as `tests` by mistake, which the user's own may hide.
         return [pair for pair in found if not (is_used and pair[0].partition(".")[0] in _COMMON)]
 
@@ -185,6 +191,17 @@ class Store:
                 if not folder.is_dir():  # otherwise an earlier command has made the same
                     raise
         return folder
+
+
+def _is_copy(distribution: metadata.Distribution, folder: Path, package: str) -> bool:
+    """Whether a folder has all files of a top-level package, with the same content."""
+    names = [
+        str(file)
+        for file in distribution.files or ()
+        if file.parts[0].partition(".")[0] == package and file.suffix != ".pyc"
+    ]
+    equal, _, _ = filecmp.cmpfiles(str(distribution.locate_file("")), folder, names, shallow=False)
+    return len(equal) == len(names)
 
 
 def _contents(folder: Path) -> list[tuple[str, str]]:

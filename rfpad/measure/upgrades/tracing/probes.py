@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import os
 import runpy
+import site
 import sys
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -54,6 +55,15 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
         _keep_bytecode(tuple(settings["folders"]))
     if removed or spare:
         sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+    for folder in settings["folders"]:
+        _read_path_files(folder)
+
+
+def _read_path_files(folder: str) -> None:
+    """Python reads `.pth` files only in its own folders. What these add goes first too."""
+    before = set(sys.path)
+    site.addsitedir(folder)
+    sys.path.sort(key=lambda entry: entry in before)
 
 
 def _find_aside(name: str, removed: ModuleSpec, folders: Sequence[str]) -> ModuleSpec | None:
