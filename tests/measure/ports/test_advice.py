@@ -11,8 +11,10 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from tests.measure.ports.test_reasons import advised, cells, first, loaded, original, recurrent_port
+from tests.support.snapshots import Function
 
 layers = keras.layers
 pytestmark = pytest.mark.filterwarnings(
@@ -222,3 +224,44 @@ def test_a_separable_conv_is_compared_with_both_of_its_convs(ported):
     report = ported(old, port(conv, (1, 2, 0)))
     assert (report.module, report.weights) == ("1", ("1.weight",))
     assert "inputs and outputs are swapped" in str(report)
+
+
+def test_the_activation_of_a_separable_conv_is_compared(ported):
+    model = original(SEQUENCES, layers.SeparableConv1D(4, 3, activation="relu", use_bias=False))
+    depthwise, pointwise = map(torch.tensor, model.get_weights())
+    port = nn.Sequential(nn.Conv1d(3, 3, 3, groups=3, bias=False), nn.Conv1d(3, 4, 1, bias=False))
+    port[0].weight.data, port[1].weight.data = (
+        depthwise.permute(1, 2, 0),
+        pointwise.permute(2, 1, 0),
+    )
+    report = ported((model, SEQUENCES), (port.append(nn.Tanh()), first(SEQUENCES)))
+    assert report.module == "2"
+    assert "It computes Tanh()" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("padding", "code"),
+    [
+        (0, lambda self, x: self.conv(functional.pad(x, (2, 0))).relu()),
+        (2, lambda self, x: self.conv(x)[..., :-2].relu()),
+    ],
+)
+def test_padding_that_the_code_gets_right_is_not_blamed_for_a_weight(ported, padding, code):
+    model = original(SEQUENCES, layer := layers.Conv1D(4, 3, padding="causal"), layers.ReLU())
+    conv = loaded(nn.Conv1d(3, 4, 3, padding=padding), layer)
+    sides = (model, SEQUENCES), (Function(code, conv=conv), first(SEQUENCES))
+    assert ported(*sides).verdict == "same"
+    conv.bias.data.zero_()
+    assert ported(*sides).weights == ("conv.bias",)
+    assert ported(*sides[::-1]).weights == (f"{layer.name}/bias",)
+
+
+def test_padding_in_code_is_put_down_to_the_side_that_has_it(ported):
+    model = original(SEQUENCES, layer := layers.Conv1D(4, 3, padding="causal"), layers.ReLU())
+    conv = loaded(nn.Conv1d(3, 4, 3), layer)
+    port = Function(lambda self, x: self.conv(functional.pad(x, (0, 2))).relu(), conv=conv)
+    sides = (model, SEQUENCES), (port, first(SEQUENCES))
+    assert 'padding="causal"' in str(ported(*sides))
+    said = str(ported(*sides[::-1]))
+    assert "The old side's layer gets an input of size 12" in said
+    assert "rfpad.keras" not in said

@@ -144,11 +144,10 @@ class Search:
         return None
 
     def _by_option(self, old: Stage, new: Stage) -> Fault | None:
-        reason = None
         if new.core.family in ("batch_norm", "norm", "activation"):
             reason = next(options.differing_options(old.core, new.core), None)
-        elif weights.is_folded(old, new) and weights.have_one_kernel(old, new):
-            reason = folding_reason(old, new)
+        else:
+            reason = _by_folding(old, new)
         return self._fault(reason, (old, new)) if reason and reason.options else None
 
     def _first_partners(self) -> tuple[Layer, Layer] | None:
@@ -227,6 +226,10 @@ class Search:
 
     def _reasons(self, old: Stage, new: Stage) -> Iterator[Reason]:
         if old.core.family in WINDOWED:
+            if _may_be_resized_by_code(old, new):  # That code may make up for other windows.
+                yield from weights.differing_weights(old, new)
+                if (reason := _by_folding(old, new)) and reason.options:
+                    yield reason
             yield from differing_windows(old, new)
         yield from options.differing_options(old.core, new.core)
         yield from weights.differing_weights(old, new)
@@ -371,6 +374,23 @@ class Search:
 
 def _has_grown(given: Gap, made: Gap, layer: Layer) -> bool:
     return made.error > max(16 * epsilon(layer.outputs[0].dtype), 4 * given.error)
+
+
+def _by_folding(old: Stage, new: Stage) -> Reason | None:
+    is_comparable = weights.is_folded(old, new) and weights.have_one_kernel(old, new)
+    return folding_reason(old, new) if is_comparable else None
+
+
+def _may_be_resized_by_code(old: Stage, new: Stage) -> bool:
+    """Whether the layers get or return other numbers of cells, as with `F.pad` or a crop."""
+    given, made = (
+        [list(map(cells, tensors[:1])) for tensors in both]
+        for both in (
+            [(stage.pad or stage.core).inputs for stage in (old, new)],
+            [stage.core.outputs for stage in (old, new)],
+        )
+    )
+    return given[0] != given[1] or made[0] != made[1]
 
 
 def _starts(side: Side) -> Iterator[tuple[Layer, set[str]]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rfpad.measure.snapshots.comparison.ports.layers import Layer, Stage
+from rfpad.measure.snapshots.comparison.ports.options import built_in_activations
 from rfpad.measure.snapshots.comparison.ports.reason import Reason
 from rfpad.measure.snapshots.comparison.ports.weights import (
     Weight,
@@ -44,3 +45,4 @@ def differing_halves(old: Stage, new: Stage) -> Iterator[Reason]:
             before, after = (weight, partner) if whole is old else (partner, weight)
             role = "bias" if own == "bias" else "weight"
             yield from differing_weight(role, before, after, is_folded=is_folded and is_second)
+    yield from built_in_activations(*((whole, second) if whole is old else (second, whole)))

@@ -1,6 +1,7 @@
 """Why two convs or pools differ, by the prover, and the rfpad layer that matches the old one."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,9 +53,8 @@ def differing_windows(old: Stage, new: Stage) -> Iterator[Reason]:
     if before is None or after is None or before.layer.rank != after.layer.rank:
         return
     if before.sizes != after.sizes:
-        if not new.core.sources and not new.pad and before.layer.windows == after.layer.windows:
-            advice = f"The code before it pads its input. {_advice(before, after)}"
-            yield Reason(old.core, new.core, [advice, "Take that code out if you use this layer."])
+        if before.layer.windows == after.layer.windows:
+            yield from _padded_by_code(before, after)
         return
     if before.layer.windows != after.layer.windows or before.layer.groups != after.layer.groups:
         names = [name for name in _SPELLINGS if name in ("kernel", "stride", "dilation", "groups")]
@@ -75,6 +75,21 @@ def differing_windows(old: Stage, new: Stage) -> Iterator[Reason]:
         yield Reason(
             old.core, new.core, sentences, {} if old.pad else _options(before, after, names)
         )
+
+
+def _padded_by_code(old: Windows, new: Windows) -> Iterator[Reason]:
+    """The snapshots show that an input has grown, but not at which end."""
+    cores, growth = (old.stage.core, new.stage.core), list(map(operator.sub, new.sizes, old.sizes))
+    if min(growth) >= 0 and not (new.stage.core.sources or new.stage.pad):
+        advice = f"The code before it pads its input. {_advice(old, new)}"
+        yield Reason(*cores, [advice, "Take that code out if you use this layer."])
+    elif max(growth) <= 0 and not (old.stage.core.sources or old.stage.pad):
+        sizes = [" x ".join(map(str, side.sizes)) for side in (old, new)]
+        sentence = (
+            f"The old side's layer gets an input of size {sizes[0]} from the code before it, and "
+            f"this one gets {sizes[1]}. If that code pads, give this layer the same padding."
+        )
+        yield Reason(*cores, [sentence])
 
 
 def _options(old: Windows, new: Windows, names: list[str]) -> dict[str, tuple[str, str]]:
