@@ -147,7 +147,7 @@ def test_an_abandoned_attempt_leaves_no_trace():
     pieces = zip(stock(cells).split(N, 2), cells.split(N, 2), N, strict=True)
     torch.testing.assert_close(sequences(y, N), [a * n + b for a, b, n in pieces])
     torch.testing.assert_close(model.part.norm.state_dict(), stock.state_dict())
-    assert (model.part.calls, list(scope.one_by_one)) == (1, ["part.size_of"])
+    assert (model.part.calls, list(scope.one_by_one)) == (1, ["part"])
 
 
 @pytest.mark.parametrize("is_module", [True, False])

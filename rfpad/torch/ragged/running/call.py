@@ -19,6 +19,7 @@ from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, containers_of
 from rfpad.torch.ragged.values.padding import split
 from rfpad.torch.ragged.values.shapes import has_padding
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import scope_of
 from rfpad_torch import internals
@@ -104,9 +105,13 @@ class ModelCall:
         self._helper = len(self.stack) + 1, helper.__name__
         batch.purpose = batch.purpose, helper.__code__
         try:
-            return self._part(self.stack[-1], helper, args, kwargs)
+            result = self._part(self.stack[-1], helper, args, kwargs)
         finally:
             self._helper, batch.purpose = before
+        if any(type(part) in SIZE_TYPES for _, part in trees.walk(result)):
+            # A joined number does not tell a batch size from a length, so it cannot be a shape.
+            batch.diverge(f"{helper.__name__}() returns a number for each sequence")
+        return result
 
     def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         scope, forward = scope_of(module), module.forward
