@@ -1,6 +1,7 @@
 """`attach`: each call of a model brings its own lengths."""
 
 import difflib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -68,6 +69,8 @@ class Attachment:
         if not self.is_removed:
             for name in methods.public_methods(type(self.model)):
                 attributes.setdefault(name, AttachedMethod(self, name))
+            if methods.has_own_call(type(self.model)):
+                _cover_own_call(type(self.model))
             attributes[internals.REPLICATE] = refuse_replica
             attributes["__prepare_scriptable__"] = refuse_script
 
@@ -256,6 +259,22 @@ class AttachedMethod:
                 "lengths are gone. Call it on each sequence alone, without its lengths."
             )
         return result
+
+
+def _cover_own_call(kind: Any) -> None:
+    """Python looks `__call__` up on the class, so this stays there, and passes other models on."""
+    if hasattr(own_call := kind.__call__, "finds_attachment"):
+        return
+
+    @functools.wraps(own_call)
+    def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        scope = next((x for x in vars(model).values() if type(x) is Attachment), None)
+        if scope is None or scope.is_removed or scope.model is not model:
+            return own_call(model, *args, **kwargs)
+        return _uncompiled(functools.partial(methods.call_around, scope, own_call), args, kwargs)
+
+    vars(call)["finds_attachment"] = True
+    kind.__call__ = call
 
 
 def refuse_replica() -> NoReturn:

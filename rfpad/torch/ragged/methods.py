@@ -78,6 +78,21 @@ def public_methods(kind: type) -> list[str]:
     return _NAMES[kind]
 
 
+def has_own_call(kind: type) -> bool:
+    """Whether a class has a `__call__` that may compute. Those of these libraries only pass on."""
+    owner = next(base for base in kind.__mro__ if "__call__" in vars(base))
+    return owner.__module__.partition(".")[0] not in ("torch", "keras", "transformers", "rfpad")
+
+
+def call_around(scope: Scope, own_call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a class's own `__call__` as a method. If it takes `*args`, `forward` names them."""
+    method, parameters = own_call.__get__(scope.model), inspect.signature(own_call).parameters
+    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in list(parameters.values())[1:]):
+        method = functools.partial(method)
+        vars(method)["__signature__"] = inspect.signature(scope.model.forward)
+    return call(scope, "__call__", method, args, kwargs)
+
+
 def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The first argument that could be a padded batch."""
     tensors = trees.tensors_in(list(by_name(method, args, kwargs).values()))
@@ -321,7 +336,8 @@ def _without_backward() -> Iterator[None]:
 def covered(kind: type, *, with_forward: bool) -> Iterator[None]:
     """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
     with contextlib.ExitStack() as undo:
-        for name in (*public_methods(kind), *["forward"] * with_forward):
+        special = ["forward"] * with_forward + ["__call__"] * has_own_call(kind)
+        for name in (*public_methods(kind), *special):
             undo.enter_context(wrapped(kind, name, _wrap_for(name)))
         yield
 
@@ -338,6 +354,8 @@ def _covering(name: str, function: Any) -> Any:
     def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (scope := scope_of(model)) is None:
             return function(model, *args, **kwargs)
+        if name == "__call__":
+            return call_around(scope, function, args, kwargs)
         return call(scope, name, function.__get__(model), args, kwargs)
 
     method.uncovered = function  # type: ignore[attr-defined]

@@ -337,3 +337,35 @@ def test_an_attached_model_cannot_be_scripted():
     attach(model, "n")
     with pytest.raises(ValueError, match="with_lengths"):
         torch.jit.script(model)
+
+
+class Centring(nn.Conv1d):
+    def forward(self, x, n=None):
+        return super().forward(x)
+
+    def __call__(self, x, n=None):
+        return super().__call__(x - x.mean(-1, keepdim=True), n)
+
+
+class Averaging(nn.Conv1d):
+    def forward(self, x, n=None):
+        return super().forward(x)
+
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs).mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("kind", [Centring, Averaging])
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_a_call_method_of_the_models_own_does_not_read_the_padding(kind, is_attached):
+    model, x, n = kind(2, 3, 1), torch.randn(2, 2, 9), torch.tensor([9, 4])
+    alone, stock = model(x[1:, :, :4]), model(x)
+    if is_attached:
+        scope = attach(model, "n")
+        y = model(x, n)
+        scope.remove()
+    else:
+        with lengths(model, n):
+            y = model(x)
+    torch.testing.assert_close(y[1:, :, : alone.shape[-1]], alone)
+    torch.testing.assert_close(model(x), stock)

@@ -86,6 +86,8 @@ def from_numbers(op: Op) -> Any:
     first = [op.x.held.tensor] if is_method else []
     op.require_constant(rest, list(op.kwargs.values()))
     if type(data) is Sequences:
+        if op.name == "scalar_tensor":  # it takes one number, and no batch of them
+            decline()
         held = data.current().map(lambda each: op.func(*first, each, *rest, **op.kwargs))
         if held.tensor is data.held.tensor:
             return data
