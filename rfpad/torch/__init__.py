@@ -4,7 +4,7 @@ Importing this package changes nothing in torch.
 """
 
 from rfpad.torch import stored_names as _stored_names
-from rfpad.torch.binding.model import bind
+from rfpad.torch.bound_models import bind
 from rfpad.torch.conversion import convert, restore_behavior, revert
 from rfpad.torch.dependence import batch_dependence
 from rfpad.torch.distributed import connect_once_chosen as _connect_once_chosen

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from rfpad.torch.ragged.following.registry import RULES
+from rfpad.torch.ragged.dispatch.registry import RULES
 from tests.support.alone import Argument, tensors_in
 
 _SPACES = {

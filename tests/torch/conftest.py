@@ -1,7 +1,7 @@
 import pytest
 
-from rfpad.torch.ragged.following import dispatch
-from rfpad.torch.ragged.following import strategy as choice
+from rfpad.torch.ragged.dispatch import dispatcher
+from rfpad.torch.ragged.dispatch import strategy as choice
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -9,7 +9,7 @@ def _a_faulty_rule_fails():
     """For users such a rule only costs time, because the op then runs once per sequence."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            dispatch,
+            dispatcher,
             "report_faulty_rule",
             lambda name, error: pytest.fail(f"the rule for {name}() raised {error!r}"),
         )

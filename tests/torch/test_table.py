@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from rfpad.torch.export.rules import registry as traced_registry
-from rfpad.torch.ragged.following import registry as eager_registry
+from rfpad.torch.ragged.dispatch import registry as eager_registry
 from tests.support.alone import compare_with_alone
 from tests.support.engines import DeclinedError, eager, traced
 from tests.support.table import CASES, ONE_BY_ONE, REFUSED

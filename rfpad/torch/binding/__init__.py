@@ -1,1 +1,1 @@
-"""`bind`: a model keeps a toolkit's behavior, as rfpad's own layers keep theirs."""
+"""What `bind` puts on a module: its behavior, its class and its wrapped methods."""

@@ -17,9 +17,9 @@ from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.boundary.splitting import Splitter
-from rfpad.torch.ragged.following import draws
-from rfpad.torch.ragged.running import patches
-from rfpad.torch.ragged.running.whole_call import WholeCall
+from rfpad.torch.ragged.calls import patches
+from rfpad.torch.ragged.calls.whole_call import WholeCall
+from rfpad.torch.ragged.dispatch import draws
 from rfpad.torch.scopes import SCOPES, scope_of, using
 from rfpad_torch import internals
 

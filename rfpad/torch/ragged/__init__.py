@@ -1,9 +1,9 @@
 """Gives each sequence of a padded batch the result that a model has for it alone.
 
 The model sees a batch of one. Each of its tensors (`values`) stands for all sequences at once, and
-each torch function on it (`following`) is defined by a loop over them. `rules` compute the same
-faster. Where the sequences disagree in Python code, the module that is running (`running`) starts
-again for each sequence (`alone`). `boundary` converts from and to the user's padded tensors.
+each torch function on it (`dispatch`) is defined by a loop over them. `rules` compute the same
+faster. Where the sequences disagree in Python code, the module that is running (`calls`) starts
+again for each sequence (`fallback`). `boundary` converts from and to the user's padded tensors.
 """
 
 from rfpad.torch.ragged import rules as rules

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rfpad import given_lengths
-from rfpad.torch.ragged import generating, methods
+from rfpad.torch.ragged import generating, hooks, methods
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
+from rfpad.torch.ragged.calls import nesting
+from rfpad.torch.ragged.calls.whole_call import WholeCall
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.running import hooks, nesting
-from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.scope import checked_inside, checked_model
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.padding import Fill

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged.boundary.options import Options
+from rfpad.torch.ragged.dispatch import draws
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import draws
 from rfpad.torch.scopes import scope_of, using
 
 UNPADDED_MODEL: ContextVar[Any] = ContextVar("rfpad.torch.ragged.generating", default=None)

@@ -23,15 +23,15 @@ from torch import Tensor, nn
 from rfpad.core.patches import Wrap, wrapped
 from rfpad.core.stack import frames_from
 from rfpad.torch.ragged import generating, trees
-from rfpad.torch.ragged.alone.fallback import mutable_parts
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Options
+from rfpad.torch.ragged.calls import patches
+from rfpad.torch.ragged.calls.whole_call import WholeCall
+from rfpad.torch.ragged.dispatch import loop, writes
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import loop, writes
+from rfpad.torch.ragged.fallback.module_run import mutable_parts
 from rfpad.torch.ragged.modes import OwnMode
-from rfpad.torch.ragged.running import patches
-from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
-from rfpad.torch.ragged.running.whole_call import WholeCall
+from rfpad.torch.ragged.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of
 from rfpad.torch.ragged.values.padding import LAYOUTS

@@ -12,13 +12,13 @@ from torch import nn
 
 from rfpad import given_lengths
 from rfpad.torch.layers.kinds import NORMS, WINDOWS
-from rfpad.torch.ragged import methods, trees
+from rfpad.torch.ragged import hooks, methods, trees
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
+from rfpad.torch.ragged.calls import nesting, patches
+from rfpad.torch.ragged.calls.whole_call import WholeCall
+from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
-from rfpad.torch.ragged.following.dispatch import is_in_custom_function
 from rfpad.torch.ragged.mapping import batched
-from rfpad.torch.ragged.running import hooks, nesting, patches
-from rfpad.torch.ragged.running.whole_call import WholeCall
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.counts import Counts, simulated_device
 from benchmarks.models import NARROW
 from rfpad.torch import batch_dependence, convert, lengths, with_lengths
-from rfpad.torch.ragged.following import draws, strategy
+from rfpad.torch.ragged.dispatch import draws, strategy
 from rfpad.torch.ragged.rules import resampling
 from rfpad.torch.ragged.values.device import relation
 from rfpad_torch import modes

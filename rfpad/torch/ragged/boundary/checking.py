@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.habits import Habits, habits_of
-from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary.choosing import telling_sequence
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
+from rfpad.torch.ragged.dispatch import draws, loop
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import draws, loop
+from rfpad.torch.ragged.fallback.habits import Habits, habits_of
+from rfpad.torch.ragged.fallback.trials import findings_about
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import (

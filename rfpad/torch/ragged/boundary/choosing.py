@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary.arguments import Leaf
 from rfpad.torch.ragged.boundary.rows import agrees
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Reading, Splitter
 from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.fallback.trials import findings_about
 from rfpad.torch.ragged.values.shapes import has_values
 
 _MOST_TRIALS = 64

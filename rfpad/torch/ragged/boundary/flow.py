@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import writes
-from rfpad.torch.ragged.following.loop import memory_of
-from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.dispatch import writes
+from rfpad.torch.ragged.dispatch.loop import memory_of
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.modes import OwnMode
 
 _INTO_PYTHON = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "contains"}

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.trials import findings_about, is_close
 from rfpad.torch.ragged.boundary.samples import Call, Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
-from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.dispatch import loop
+from rfpad.torch.ragged.fallback.trials import findings_about, is_close
 from rfpad.torch.ragged.values.padding import LAYOUTS, Layout
 from rfpad.torch.ragged.values.shapes import (
     STACKED,

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch import combining
+from rfpad.torch.ragged.dispatch.dispatcher import recovered
 from rfpad.torch.ragged.errors import LengthsError, UnjoinableError
-from rfpad.torch.ragged.following import combining
-from rfpad.torch.ragged.following.dispatch import recovered
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, refill
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill, Layout, fits, to_user

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import hooks, trees
 from rfpad.torch.ragged.boundary import edits, stock_padding
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.running import hooks
 from rfpad.torch.ragged.values.padding import LAYOUTS, to_user
 from rfpad.torch.ragged.values.shapes import has_padding, has_values
 from rfpad.torch.ragged.values.tensor import Sequences

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.trials import findings_about, is_close
 from rfpad.torch.ragged.boundary.flow import reaches_result
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Reading, Splitter
+from rfpad.torch.ragged.dispatch.draws import is_draw
+from rfpad.torch.ragged.dispatch.loop import memory_of
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following.draws import is_draw
-from rfpad.torch.ragged.following.loop import memory_of
-from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.fallback.trials import findings_about, is_close
 from rfpad.torch.ragged.values.shapes import has_values
 
 Axis = int | None

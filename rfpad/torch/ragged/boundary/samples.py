@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.sequence_run import Observer, SequenceRun
-from rfpad.torch.ragged.alone.trials import TrialError, trial
 from rfpad.torch.ragged.boundary import edits
+from rfpad.torch.ragged.fallback.sequence_run import Observer, SequenceRun
+from rfpad.torch.ragged.fallback.trials import TrialError, trial
 from rfpad.torch.ragged.values.batch import SequenceBatch
 
 Call = tuple[Any, dict[str, Any]]

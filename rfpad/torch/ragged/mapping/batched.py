@@ -14,17 +14,17 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import hooks, trees
+from rfpad.torch.ragged.calls import patches
+from rfpad.torch.ragged.calls.model_call import ModelCall
+from rfpad.torch.ragged.dispatch import loop, strategy
+from rfpad.torch.ragged.dispatch.dispatcher import FollowingMode
 from rfpad.torch.ragged.errors import Divergence, Restart
-from rfpad.torch.ragged.following import loop, strategy
-from rfpad.torch.ragged.following.dispatch import FollowingMode
 from rfpad.torch.ragged.mapping.draws import RandomState
 from rfpad.torch.ragged.mapping.results import Result
 from rfpad.torch.ragged.mapping.state import State, count_weights
 from rfpad.torch.ragged.rules import norms
-from rfpad.torch.ragged.running import hooks, patches
-from rfpad.torch.ragged.running.call import ModelCall
-from rfpad.torch.ragged.running.thread import intercepting_modules, watched_by
+from rfpad.torch.ragged.thread import intercepting_modules, watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedValues
 from rfpad.torch.ragged.values.shapes import Ragged, ragged, sizes_of

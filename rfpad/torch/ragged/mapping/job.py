@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.calls import patches
 from rfpad.torch.ragged.mapping import batched, planning
 from rfpad.torch.ragged.mapping.state import State
-from rfpad.torch.ragged.running import patches
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.scopes import SCOPES
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import loop, strategy, writes
+from rfpad.torch.ragged.dispatch import loop, strategy, writes
 from rfpad.torch.ragged.mapping.batched import is_plain, mixes_rows
 from rfpad.torch.ragged.mapping.state import VALUES
 from rfpad.torch.ragged.modes import OwnMode

@@ -25,8 +25,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged.following.loop import memory_of
-from rfpad.torch.ragged.running import type_tests
+from rfpad.torch.ragged.calls import type_tests
+from rfpad.torch.ragged.dispatch.loop import memory_of
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.tensor import Sequences

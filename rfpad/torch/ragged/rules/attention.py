@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following.dispatch import FollowingMode
-from rfpad.torch.ragged.following.op import REQUIRED, Op, constant, decline
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.dispatcher import FollowingMode
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, constant, decline
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     broadcast,

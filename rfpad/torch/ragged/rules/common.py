@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rfpad.torch.ragged.dispatch.op import Op, constant, decline
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following.op import Op, constant, decline
 from rfpad.torch.ragged.values.device import scalar_like
 from rfpad.torch.ragged.values.padding import Layout, from_user, split
 from rfpad.torch.ragged.values.shapes import (

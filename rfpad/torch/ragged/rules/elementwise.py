@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import writes
-from rfpad.torch.ragged.following.op import REQUIRED, Op, constant, decline, follow, needs_gradient
-from rfpad.torch.ragged.following.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch import writes
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, constant, decline, follow, needs_gradient
+from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     are_alike,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following.op import Op, constant, decline, number
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.op import Op, constant, decline, number
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import batch_axis_among, extent_from, per_row
 from rfpad.torch.ragged.values.device import column
 from rfpad.torch.ragged.values.shapes import BatchAxis, sizes_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch.ragged.following.op import (
+from rfpad.torch.ragged.dispatch.op import (
     REQUIRED,
     Op,
     axes_in,
@@ -17,7 +17,7 @@ from rfpad.torch.ragged.following.op import (
     decline,
     follow,
 )
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     extent_from,
     filled,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch.ragged.following.op import REQUIRED, Op, axis_in, constant, decline, follow
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, constant, decline, follow
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     broadcast,

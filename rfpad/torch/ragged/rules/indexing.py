@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import combining, writes
-from rfpad.torch.ragged.following.op import REQUIRED, Op, axis_in, decline, follow, number
-from rfpad.torch.ragged.following.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch import combining, writes
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, decline, follow, number
+from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules import gathering
 from rfpad.torch.ragged.rules.common import (
     along,

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following.op import REQUIRED, Op, axis_in, constant, decline, follow, number
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, constant, decline, follow, number
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     broadcast,
     extent_from,

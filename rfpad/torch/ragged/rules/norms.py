@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch import masked
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following.op import REQUIRED, Op, decline
-from rfpad.torch.ragged.following.registry import rule
 from rfpad.torch.ragged.rules.common import along, constants, features, note_layer
 from rfpad.torch.ragged.values.shapes import (
     cell_counts,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following import combining, strategy
-from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch import combining, strategy
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline, follow
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     broadcast,

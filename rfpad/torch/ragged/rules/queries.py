@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following import combining
-from rfpad.torch.ragged.following.dispatch import QUERIES
-from rfpad.torch.ragged.following.registry import functions
+from rfpad.torch.ragged.dispatch import combining
+from rfpad.torch.ragged.dispatch.dispatcher import QUERIES
+from rfpad.torch.ragged.dispatch.registry import functions
 from rfpad.torch.ragged.values.shapes import cell_counts, sizes_of
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from rfpad.torch.ragged.following.op import Op, decline, follow, number
-from rfpad.torch.ragged.following.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch.op import Op, decline, follow, number
+from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules.common import by_rows, extent_from, features, filled
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,

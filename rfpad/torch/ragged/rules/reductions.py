@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch import masked
-from rfpad.torch.ragged.following import combining
-from rfpad.torch.ragged.following.op import (
+from rfpad.torch.ragged.dispatch import combining
+from rfpad.torch.ragged.dispatch.op import (
     REQUIRED,
     Op,
     axes_in,
@@ -18,7 +18,7 @@ from rfpad.torch.ragged.following.op import (
     decline,
     needs_gradient,
 )
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     along,
     cleaned,

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch import masked
-from rfpad.torch.ragged.following.op import REQUIRED, Op, constant, decline, number
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, constant, decline, number
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     constants,
     extent_from,

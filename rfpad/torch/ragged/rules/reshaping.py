@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following.op import (
+from rfpad.torch.ragged.dispatch.op import (
     REQUIRED,
     Op,
     axes_in,
@@ -19,7 +19,7 @@ from rfpad.torch.ragged.following.op import (
     follow,
     number,
 )
-from rfpad.torch.ragged.following.registry import rule
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     batch_axis_among,
     broadcast,

@@ -18,10 +18,10 @@ from rfpad.engine.padded import ignores_tails, neutral_value, reads_tails
 from rfpad.histories import Behavior
 from rfpad.settings import SETTING
 from rfpad.torch import masked
+from rfpad.torch.ragged.dispatch import strategy
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline, follow
+from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
-from rfpad.torch.ragged.following import strategy
-from rfpad.torch.ragged.following.op import REQUIRED, Op, decline, follow
-from rfpad.torch.ragged.following.registry import RULES, Rule, rule
 from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.shapes import (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch.ragged.following.op import Op
+from rfpad.torch.ragged.dispatch.op import Op
 
 Compute = Callable[[Op], Any]
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.habits import habits_of
-from rfpad.torch.ragged.alone.joining import Joiner
-from rfpad.torch.ragged.alone.lockstep import run_in_lockstep
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.alone.shared_draws import Draws, Tape
-from rfpad.torch.ragged.alone.trials import Trials
+from rfpad.torch.ragged.dispatch import loop
 from rfpad.torch.ragged.errors import LengthsError, is_final
-from rfpad.torch.ragged.following import loop
+from rfpad.torch.ragged.fallback.habits import habits_of
+from rfpad.torch.ragged.fallback.joining import Joiner
+from rfpad.torch.ragged.fallback.lockstep import run_in_lockstep
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
+from rfpad.torch.ragged.fallback.shared_draws import Draws, Tape
+from rfpad.torch.ragged.fallback.trials import Trials
 from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.places import current_site
 from rfpad.torch.ragged.values.batch import THREAD
 

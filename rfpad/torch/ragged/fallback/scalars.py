@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import draws, loop, writes
-from rfpad.torch.ragged.following.combining import CannotCombineError
-from rfpad.torch.ragged.following.op import follow
-from rfpad.torch.ragged.following.registry import functions
+from rfpad.torch.ragged.dispatch import draws, loop, writes
+from rfpad.torch.ragged.dispatch.combining import CannotCombineError
+from rfpad.torch.ragged.dispatch.op import follow
+from rfpad.torch.ragged.dispatch.registry import functions
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import TensorMap
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis

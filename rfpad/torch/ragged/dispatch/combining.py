@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch.op import Op, follow
 from rfpad.torch.ragged.errors import is_final
-from rfpad.torch.ragged.following.op import Op, follow
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged_axes, size_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES

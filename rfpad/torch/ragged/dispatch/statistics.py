@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.following import combining, loop
+from rfpad.torch.ragged.dispatch import combining, loop
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.tensor import Sequences

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
 from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.rules.norms import NormArguments, batch_norm_of_all
 
 

@@ -1,4 +1,4 @@
-"""`bind` itself."""
+"""`bind`: a model keeps a toolkit's behavior, as rfpad's own layers keep theirs."""
 
 from typing import Any, TypeVar
 

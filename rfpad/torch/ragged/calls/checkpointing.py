@@ -9,9 +9,9 @@ import torch
 from torch.utils import checkpoint as torch_checkpoint
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch.dispatcher import FollowingMode
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following.dispatch import FollowingMode
-from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import SCOPES, using

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.following import statistics
-from rfpad.torch.ragged.following.combining import refusal
-from rfpad.torch.ragged.following.op import follow
-from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged.dispatch import statistics
+from rfpad.torch.ragged.dispatch.combining import refusal
+from rfpad.torch.ragged.dispatch.op import follow
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.roles import Role

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rfpad.torch.ragged.following.draws import Generator
+from rfpad.torch.ragged.dispatch.draws import Generator
 from rfpad.torch.ragged.places import Site, current_site
 
 Tape = dict[tuple[Site, int], Any]

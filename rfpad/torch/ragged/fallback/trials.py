@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.following import draws, loop
+from rfpad.torch.ragged.dispatch import draws, loop
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.values.journal import SavedItems, SavedValues
 from rfpad.torch.ragged.values.shapes import (
     cell_counts,

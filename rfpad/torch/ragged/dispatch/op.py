@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch import strategy
 from rfpad.torch.ragged.errors import NoBatchedFormError
-from rfpad.torch.ragged.following import strategy
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import BatchAxis, Shape, padded_sizes, shape_alone

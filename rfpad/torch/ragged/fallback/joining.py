@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.scalars import Rebuilder
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.alone.trials import KEPT, Trials
+from rfpad.torch.ragged.dispatch import combining, loop, writes
 from rfpad.torch.ragged.errors import Divergence, LengthsError
-from rfpad.torch.ragged.following import combining, loop, writes
+from rfpad.torch.ragged.fallback.scalars import Rebuilder
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
+from rfpad.torch.ragged.fallback.trials import KEPT, Trials
 from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged, ragged_axes
 from rfpad.torch.ragged.values.sizes import make_size

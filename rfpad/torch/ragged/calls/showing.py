@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch import combining, writes
+from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function, recovered
+from rfpad.torch.ragged.dispatch.op import follow, needs_gradient
+from rfpad.torch.ragged.dispatch.registry import functions
 from rfpad.torch.ragged.errors import Divergence
-from rfpad.torch.ragged.following import combining, writes
-from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
-from rfpad.torch.ragged.following.op import follow, needs_gradient
-from rfpad.torch.ragged.following.registry import functions
 from rfpad.torch.ragged.modes import OwnMode
-from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import LAYOUTS, from_user, to_user
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES

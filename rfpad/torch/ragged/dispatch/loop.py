@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch import combining, draws
+from rfpad.torch.ragged.dispatch.op import Op
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import combining, draws
-from rfpad.torch.ragged.following.op import Op
-from rfpad.torch.ragged.following.registry import name_of
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.shapes import (
     STACKED,

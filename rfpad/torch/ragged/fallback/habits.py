@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import places, trees
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
-from rfpad.torch.ragged.alone.shared_draws import Draws, Tape
-from rfpad.torch.ragged.alone.trials import TrialError, findings_about, is_close, trial
+from rfpad.torch.ragged.dispatch import draws, loop
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.following import draws, loop
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
+from rfpad.torch.ragged.fallback.shared_draws import Draws, Tape
+from rfpad.torch.ragged.fallback.trials import TrialError, findings_about, is_close, trial
 from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.journal import SavedValues
 from rfpad.torch.ragged.values.shapes import has_values

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from rfpad import engine
-from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.alone.scalars import Formulas
-from rfpad.torch.ragged.alone.shared_draws import Draws
-from rfpad.torch.ragged.following import draws, loop, writes
-from rfpad.torch.ragged.following.dispatch import QUERIES, plain
-from rfpad.torch.ragged.following.registry import name_of
+from rfpad.torch.ragged import hooks, trees
+from rfpad.torch.ragged.dispatch import draws, loop, writes
+from rfpad.torch.ragged.dispatch.dispatcher import QUERIES, plain
+from rfpad.torch.ragged.dispatch.registry import name_of
+from rfpad.torch.ragged.fallback.scalars import Formulas
+from rfpad.torch.ragged.fallback.shared_draws import Draws
 from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.rules import norms, recurrent, windows
-from rfpad.torch.ragged.running import hooks
-from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import (
     Journal,

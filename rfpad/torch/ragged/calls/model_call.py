@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged import places, trees
-from rfpad.torch.ragged.alone.fallback import SequenceError, mutable_parts, run_alone
-from rfpad.torch.ragged.alone.sequence_run import SequenceRun
+from rfpad.torch.ragged import hooks, places, trees
+from rfpad.torch.ragged.calls import helpers, showing, type_tests
+from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function, recovered
 from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
-from rfpad.torch.ragged.following.dispatch import is_in_custom_function, recovered
+from rfpad.torch.ragged.fallback.module_run import SequenceError, mutable_parts, run_alone
+from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.rules import recurrent
-from rfpad.torch.ragged.running import helpers, hooks, showing, type_tests
-from rfpad.torch.ragged.running.thread import watched_by
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, containers_of
 from rfpad.torch.ragged.values.padding import split

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.dispatch import combining, draws, loop, statistics, writes
+from rfpad.torch.ragged.dispatch.op import Op, follow
+from rfpad.torch.ragged.dispatch.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, is_final
-from rfpad.torch.ragged.following import combining, draws, loop, statistics, writes
-from rfpad.torch.ragged.following.op import Op, follow
-from rfpad.torch.ragged.following.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, row_of
 from rfpad.torch.ragged.values.padding import to_user

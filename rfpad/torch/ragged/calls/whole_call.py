@@ -13,9 +13,6 @@ from torch import nn
 from rfpad import engine, given_lengths
 from rfpad.torch.layers.base import VersionedLayer
 from rfpad.torch.ragged import places, trees
-from rfpad.torch.ragged.alone.fallback import SequenceError
-from rfpad.torch.ragged.alone.habits import habits_of
-from rfpad.torch.ragged.alone.trials import findings_about
 from rfpad.torch.ragged.boundary import (
     checking,
     choosing,
@@ -29,6 +26,11 @@ from rfpad.torch.ragged.boundary.options import Options as Options
 from rfpad.torch.ragged.boundary.results import Results
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import PerSequence, Splitter
+from rfpad.torch.ragged.calls import failures, patches
+from rfpad.torch.ragged.calls.model_call import ModelCall, is_observed
+from rfpad.torch.ragged.calls.turns import Turn, take_turns
+from rfpad.torch.ragged.dispatch import draws, statistics
+from rfpad.torch.ragged.dispatch.dispatcher import FollowingMode
 from rfpad.torch.ragged.errors import (
     Divergence,
     LengthsError,
@@ -36,13 +38,11 @@ from rfpad.torch.ragged.errors import (
     UnjoinableError,
     refuse_to_compile,
 )
-from rfpad.torch.ragged.following import draws, statistics
-from rfpad.torch.ragged.following.dispatch import FollowingMode
+from rfpad.torch.ragged.fallback.habits import habits_of
+from rfpad.torch.ragged.fallback.module_run import SequenceError
+from rfpad.torch.ragged.fallback.trials import findings_about
 from rfpad.torch.ragged.rules.windows import depends_on_padding
-from rfpad.torch.ragged.running import failures, patches
-from rfpad.torch.ragged.running.call import ModelCall, is_observed
-from rfpad.torch.ragged.running.thread import watched_by
-from rfpad.torch.ragged.running.turns import Turn, take_turns
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.shapes import has_values
 from rfpad_torch import internals

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from rfpad import given_lengths
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.calls.whole_call import WholeCall
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.running.thread import watched_by
-from rfpad.torch.ragged.running.whole_call import WholeCall
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.shapes import lengths_along, ragged_axes

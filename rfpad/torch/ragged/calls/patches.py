@@ -13,10 +13,11 @@ from torch import nn
 
 from rfpad import engine
 from rfpad.core.patches import Shared, Wrap, wrapped
-from rfpad.torch.ragged.following import draws
+from rfpad.torch.ragged import hooks
+from rfpad.torch.ragged.calls import checkpointing
+from rfpad.torch.ragged.dispatch import draws
 from rfpad.torch.ragged.rules.windows import rfpad_op
-from rfpad.torch.ragged.running import checkpointing, hooks
-from rfpad.torch.ragged.running.thread import INTERCEPTION, intercepting_modules
+from rfpad.torch.ragged.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.scopes import SCOPES, scope_of
 from rfpad_torch import internals, releases
