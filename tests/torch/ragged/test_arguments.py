@@ -250,3 +250,23 @@ def test_a_mask_with_no_real_cell_is_taken_for_an_inverted_one():
     attach(model, "attention_mask")
     with pytest.raises(ValueError, match="If True marks the padding"):
         model(NOISE, torch.zeros_like(MASK))
+
+
+def test_an_argument_whose_items_are_merged_with_the_rows_is_shared():
+    model, scale = (
+        Function(lambda x, scale: torch.kron(x.flatten(), scale)),
+        X.new_tensor([1, 2, 3]),
+    )
+    with lengths(model, [8, 8, 8]):
+        torch.testing.assert_close(model(NOISE, scale), torch.kron(NOISE.flatten(), scale))
+
+
+def test_a_write_through_an_op_that_hands_on_its_operand_reaches_that_operand():
+    def function(x):
+        x = x.clone()
+        torch.atleast_2d([x, x])[0][0].add_(1)
+        return x
+
+    model = Function(function)
+    with lengths(model, [5, 7, 3]):
+        torch.testing.assert_close(model(NOISE)[2, :, :3], NOISE[2, :, :3] + 1)

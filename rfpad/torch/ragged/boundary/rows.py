@@ -157,6 +157,11 @@ class _Search:
             has_rows = any(one < split == whole for one, split, whole in sizes)
             if has_rows and any(size[1:] == (self._copies, self._count) for size in sizes):
                 return True
+            # Both may be merged into one axis, as by `kron` or `flatten`.
+            for one, split, whole in sizes:
+                rows = one * self._copies
+                if one and (split, whole) == (rows * self._copies, rows * self._count):
+                    return True
         return False
 
     def _goes_by_row(self, leaf: int, axes: Sequence[Axis], other_row: int | None) -> bool:

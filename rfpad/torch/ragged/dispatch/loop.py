@@ -36,7 +36,9 @@ _UNCHECKED = ("lstm", "gru", "rnn_tanh", "rnn_relu", "pack_padded_sequence", "pa
 
 def run_per_sequence(op: Op) -> Any:
     """The op's result, whatever the op is."""
-    run = op.row_runner(contiguous=True)
+    operands = op.contiguous_rows()
+    run = op.row_runner(operands)
+    memories = {memory_of(tensor) for rows in operands.values() for tensor in rows}
     empty = empty_rows(op.followed, op.count)
     results: dict[int, Any] = {}
     source = draws.generator_of(op.kwargs)
@@ -61,7 +63,7 @@ def run_per_sequence(op: Op) -> Any:
         value = join_tensors(op.batch, rows, op.followed, sizes)
         axes = doubled[place] if doubled and len(doubled) == len(tensors) else None
         _place_batch(op, value, axes)
-        _note_aliasing(op, value)
+        _note_aliasing(op, value, is_operand=any(memory_of(y) in memories for y in leaves))
         return value
 
     try:
@@ -241,18 +243,16 @@ def memory_of(tensor: Tensor) -> int:
         return id(tensor)
 
 
-def _note_aliasing(op: Op, value: Sequences) -> None:
-    """The loop ran on copies, so only the op's schema can tell whether it returns a view."""
+def _note_aliasing(op: Op, value: Sequences, *, is_operand: bool) -> None:
+    """Note a result that is a view. The loop ran on copies, so the op's schema counts too."""
     packet = getattr(torch.ops.aten, name_of(op.func).strip("_"), None)
     schemas = (
         [internals.schema(getattr(packet, each)) for each in packet.overloads()] if packet else []
     )
     returns = [each.alias_info for schema in schemas for each in schema.returns]
     is_view = any(each is not None and not each.is_write for each in returns)
-    if schemas and not is_view and not name_of(op.func).endswith("_tensors"):
-        held = {memory_of(each.held.tensor) for each in op.followed}
-        if memory_of(value.held.tensor) not in held:
-            return
+    if schemas and not (is_view or is_operand or name_of(op.func).endswith("_tensors")):
+        return
     sources = [each for each in op.tensors if each.dtype == value.dtype or is_view]
     if len(sources) == 1 and type(sources[0]) is Sequences:
         value.aliases, value.writes_seen = sources[0].aliases, sources[0].aliases.writes

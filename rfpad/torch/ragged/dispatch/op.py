@@ -115,22 +115,25 @@ class Op:
             return self.func(x, *args[1:], **kwargs)
         return self.func(**{**kwargs, "input": x})
 
-    def row_runner(self, *, contiguous: bool = False) -> Callable[[int], Any]:
-        """A function that calls the op on one sequence."""
-        rows = {id(each): each.rows() for each in self.followed}
-        for each in self.followed if contiguous else ():
-            if type(each.held) is not Apart:
-                rows[id(each)] = [row.contiguous() for row in rows[id(each)]]
+    def contiguous_rows(self) -> dict[int, Sequence[Tensor]]:
+        """Each followed operand's tensors, by its id. They may be copies."""
+        return {
+            id(x): x.rows() if type(x.held) is Apart else [row.contiguous() for row in x.rows()]
+            for x in self.followed
+        }
 
+    def row_runner(self, given: dict[int, Sequence[Tensor]] | None = None) -> Callable[[int], Any]:
+        """A function that calls the op on one sequence."""
+        rows = given or {id(each): each.rows() for each in self.followed}
         places = [place for place, arg in enumerate(self.args) if type(arg) is Sequences]
         is_flat = not self.sizes and len(places) == len(self.followed)
 
         def run(row: int) -> Any:
             if is_flat:  # as most calls are, so no containers need searching
-                given = list(self.args)
+                args = list(self.args)
                 for place in places:
-                    given[place] = rows[id(given[place])][row]
-                return self.func(*given, **self.kwargs)
+                    args[place] = rows[id(args[place])][row]
+                return self.func(*args, **self.kwargs)
 
             def own(value: Any) -> Any:
                 if type(value) is Sequences:
