@@ -255,6 +255,10 @@ def compare_with_alone(
         slopes = list(_gradients(loss, [x, *weights]))
         if is_smooth:
             wanted = [batch_of(wanted[: len(rows)], axes, extra, side, 0.0), *wanted[len(rows) :]]
+            # torch's own gradient at a NaN depends on whether its kernel is vectorized there.
+            wanted[0] = wanted[0].masked_fill(
+                batch_of(rows, axes, extra, side, 0.0).isnan(), math.nan
+            )
         for slope, alone in zip(slopes, wanted, strict=True):
             # A gradient that is not finite alone has no value to keep.
             slope = torch.where(alone.isfinite(), slope, alone)

@@ -15,6 +15,9 @@ from rfpad.torch.export.rules.registry import name_of, rule
 from rfpad.torch.export.rules.slicing import resized
 from rfpad.torch.export.sizes.formulas import SizeExpression, Term, at_least, varies
 
+_FEW_WINDOWS = 16
+"""For more, a mean is a matrix product. That needs less memory, but spreads a NaN further."""
+
 
 def _windows(b: Builder, length: Term, count: Term) -> Node:
     """Which cells each window of an adaptive pool covers: `[batch or 1, windows, cells]`."""
@@ -40,7 +43,10 @@ def _adaptive_avg_pool(b: Builder, x: Value, sizes: Sequence[Term]) -> Value:
         if size != x.shape[axis]:
             cells = b.call(masked.widened, b.filled(x, 0, [axis]).rows).movedim(axis + 1, -1)
             covers = _around_last(b, _windows(b, x.shape[axis], size), x.rank - 2)
-            total = cells @ covers.mT.to(cells.dtype)
+            if varies(size) or size > _FEW_WINDOWS:
+                total = cells @ covers.mT.to(cells.dtype)
+            else:
+                total = b.call(torch.where, covers.unsqueeze(-3), cells.unsqueeze(-2), 0).sum(-1)
             rows = total / covers.sum(-1).clamp(min=1).unsqueeze(-2)
             x = Value(resized(x, axis, size), x.dtype, rows=rows.movedim(-1, axis + 1).to(x.dtype))
     return x
