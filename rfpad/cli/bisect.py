@@ -10,7 +10,7 @@ from behavior_versions.bisection import Progress
 from behavior_versions.errors import printable
 from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
-from rfpad.cli.terminal import show_error, show_report
+from rfpad.cli.terminal import show_error
 from rfpad.measure.bisection.search import ScriptSearch
 from rfpad.measure.snapshots.comparison.rules import Rules
 from rfpad.runs import check_script
@@ -39,14 +39,7 @@ def run(args: argparse.Namespace) -> int:
         result = search.bisect(args.old, args.new, _show_progress)
     is_json = args.format == "json"
     text = json.dumps(result.to_json(), indent=2) if is_json else f"{printable(script)}: {result}"
-    if path is None:
-        print(text) if is_json else show_report(text)
-    else:
-        try:
-            output.write(path, text + "\n")
-        except OSError as error:
-            print(text)  # The search may have taken hours.
-            raise output.unwritable(args.output, error.strerror) from None
+    output.deliver(text, path, args.output, is_json=is_json)
     fails_at_old = any(behavior == result.old for behavior, _ in result.failures)
     return status.FAILURE if result.interrupted or fails_at_old else STATUSES[result.verdict]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from behavior_versions import ConfigError
 from behavior_versions.errors import printable
 from behavior_versions.files import check_replaceable, replace_file
+from rfpad.cli.terminal import show_report
 
 
 def writable(name: str, script: str, *arguments: str) -> Path:
@@ -48,3 +49,15 @@ def unwritable(name: str, cause: str | None) -> ConfigError:
 
 def write(path: Path, text: str) -> None:
     replace_file(path, text.encode(errors="backslashreplace"))
+
+
+def deliver(report: str, path: Path | None, name: str, *, is_json: bool) -> None:
+    """Write a search's report to the file that `--output` names, or else show it."""
+    if path is None:
+        print(report) if is_json else show_report(report)
+        return
+    try:
+        write(path, report + "\n")
+    except OSError as error:
+        print(report)  # The search may have taken hours.
+        raise unwritable(name, error.strerror) from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
-from rfpad.cli.terminal import show_error, show_report
+from rfpad.cli.terminal import show_error
 from rfpad.measure.upgrades.installers import InstallError
 from rfpad.measure.upgrades.requirements import requirement_files
 from rfpad.measure.upgrades.search import RunError, Upgrade
@@ -39,12 +39,5 @@ def run(args: argparse.Namespace) -> int:
             raise
     is_json = args.format == "json"
     text = json.dumps(report.to_json(), indent=2) if is_json else str(report)
-    if path is None:
-        print(text) if is_json else show_report(text)
-    else:
-        try:
-            output.write(path, text + "\n")
-        except OSError as error:
-            print(text)  # The search may have taken hours.
-            raise output.unwritable(args.output, error.strerror) from None
+    output.deliver(text, path, args.output, is_json=is_json)
     return status.FAILURE if report.is_interrupted else STATUSES[report.verdict]
