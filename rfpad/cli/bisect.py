@@ -10,13 +10,11 @@ from behavior_versions.bisection import Progress
 from behavior_versions.errors import printable
 from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
-from rfpad.cli.terminal import show_error
+from rfpad.cli.terminal import show_error, show_last_lines
 from rfpad.measure.bisection.search import ScriptSearch
 from rfpad.measure.snapshots.comparison.rules import Rules
 from rfpad.runs import check_script
 from rfpad.runs.script import interrupted_by_signals
-
-_ERROR_LINES = 20
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,8 +28,7 @@ def run(args: argparse.Namespace) -> int:
         show_error("run 1: the script as it is")
         search = ScriptSearch(command, Path(folder), rules)
         if failure := search.first_run.run.failure:
-            for line in search.first_run.run.error_output()[-_ERROR_LINES:]:
-                show_error(f"  {line}")
+            show_last_lines(search.first_run.run.error_output())
             if args.old is None:
                 raise ConfigError(
                     f"{script} {failure}. It has to run as it is, so repair it first."

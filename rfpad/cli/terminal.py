@@ -10,6 +10,7 @@ from behavior_versions.errors import printable
 
 T = TypeVar("T")
 
+_ERROR_LINES = 20
 _COLOURS = {
     r"(?m)^\S.*?(?=: )": "bold",
     r"(?m)^  changes\b": "bold red",
@@ -37,6 +38,12 @@ def show_error(message: object) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
             print(printable(str(message)), file=sys.stderr)
+
+
+def show_last_lines(lines: Sequence[str]) -> None:
+    """Print the end of what a failed program has said."""
+    for line in lines[-_ERROR_LINES:]:
+        show_error(f"  {line}")
 
 
 def drop_unwritable_output() -> None:

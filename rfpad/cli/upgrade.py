@@ -7,14 +7,12 @@ from pathlib import Path
 
 from rfpad.cli import output, status
 from rfpad.cli.compare import STATUSES
-from rfpad.cli.terminal import show_error
+from rfpad.cli.terminal import show_error, show_last_lines
 from rfpad.measure.upgrades.installers import InstallError
 from rfpad.measure.upgrades.requirements import requirement_files
 from rfpad.measure.upgrades.search import RunError, Upgrade
 from rfpad.runs import check_script
 from rfpad.runs.script import interrupted_by_signals
-
-_ERROR_LINES = 20
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,8 +32,7 @@ def run(args: argparse.Namespace) -> int:
                 padding=args.padding,
             ).run(finds_first=args.first)
         except (InstallError, RunError) as error:
-            for line in error.reason[-_ERROR_LINES:]:
-                show_error(f"  {line}")
+            show_last_lines(error.reason)
             raise
     is_json = args.format == "json"
     text = json.dumps(report.to_json(), indent=2) if is_json else str(report)

@@ -110,8 +110,9 @@ class Capture:
         else:
             with self.aside():
                 model, name = self.place_of(framework, module, may_search=parent is None)
-                inside = dict(framework.named_modules(module))
-            if parent is None and self._model is not None and model is not self._model:
+                is_other = parent is None and self._model is not None and model is not self._model
+                inside = {} if is_other else dict(framework.named_modules(module))
+            if is_other:
                 return run()
             if parent is not None and model is not parent.model:
                 if len(inside) == 1:

@@ -81,8 +81,8 @@ class Process:
         workers: dict[str, Callable[..., Any]] = {
             "BaseProcess.start": self._on_start,
             "BaseProcess._bootstrap": self._on_work,
+            "BaseProcess.terminate": termination.terminate_worker,
         }
-        workers["BaseProcess.terminate"] = termination.terminate_worker
         self.undo.enter_context(
             hooked({"multiprocessing.process": workers}, lambda name: self._expect("program", name))
         )
@@ -200,8 +200,7 @@ def join_runs() -> None:
         if "from multiprocessing.forkserver import main" in command:
             (folder / f"server-{os.getpid()}").touch()
         else:
-            process.send("started", os.getpid())
-            process.send("born", [os.getpid(), os.getppid()])
+            process.send("started", [os.getpid(), os.getppid()])
 
 
 def _new_name() -> str:

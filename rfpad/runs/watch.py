@@ -104,18 +104,18 @@ class Watch:
         launched = [message.data for message in self.messages("program")]
         workers = working | {message.data for message in self.messages("worker")}
         ended = {message.process for message in self.messages("ended")}
-        for name, _, pid in self.messages("started"):
-            # A pool kills its own workers.
-            is_open = name != MAIN and name not in ended and pid not in workers
-            if is_open and not _is_running(self.folder / f"{name}.log"):
+        # Workers are left out, since they answer for no launch and a pool kills its own.
+        parents = {
+            name: parent
+            for name, _, (pid, parent) in self.messages("started")
+            if name != MAIN and pid not in workers
+        }
+        for name in parents:
+            if name not in ended and not _is_running(self.folder / f"{name}.log"):
                 yield "A Python process of the program was killed. Let it run to its end."
         launchers = {message.data for message in self.messages("launcher")}
         # All the Pythons that one shell starts answer for one launch.
-        answered = {
-            name if parent in launchers else parent
-            for name, _, (pid, parent) in self.messages("born")
-            if name != MAIN and pid not in workers
-        }
+        answered = {name if parent in launchers else parent for name, parent in parents.items()}
         if len(launched) > len(answered):
             places = dict.fromkeys(f"{name} at {file}:{line}" for name, file, line in launched)
             yield (
@@ -145,7 +145,7 @@ def watching_here(probes: Probes) -> Iterator[tuple[Watch, Process]]:
     folder, owner = Path(tempfile.mkdtemp(prefix="rfpad-")).absolute(), os.getpid()
     watch, process = Watch(folder, probes), Process(folder, MAIN)
     try:
-        process.send("started", owner)
+        process.send("started", [owner, os.getppid()])
         if (workers := sys.modules.get("multiprocessing")) and workers.active_children():
             watch._doubts.append(
                 "Worker processes were already running, and what they do cannot be seen. Start "

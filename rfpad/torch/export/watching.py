@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 from behavior_versions import ConfigError, Setting
 from behavior_versions.errors import printable
+from rfpad.core.stack import package_of
 from rfpad.histories import Behavior
 from rfpad.torch.export.tensors import Traced
 from rfpad_torch import internals
@@ -88,7 +89,7 @@ class Code:
             self._imports -= frame.f_code.co_name == "<module>"
         elif event == "c_call" and function is open and not self._imports:
             for caller, line in traceback.walk_stack(frame):
-                package = str(caller.f_globals.get("__name__")).partition(".")[0]
+                package = package_of(caller)
                 if package in _READ_THEIR_OWN_FILES:
                     break
                 if not _is_library(package):

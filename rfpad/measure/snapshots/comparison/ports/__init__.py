@@ -1,7 +1,6 @@
 """Comparing a port or an export with its original, where names, layers and layouts all differ."""
 
 import functools
-import math
 
 from behavior_versions.distance import epsilon
 from rfpad.measure.snapshots.comparison.alignment import digests, match
@@ -229,4 +228,4 @@ def _retyped(model: Pair) -> tuple[str, str] | None:
 
 def _sizes(run: ModelRun) -> tuple[int, ...]:
     tensors = (next(iter(side.values()), None) for side in (run.call.inputs, run.call.outputs))
-    return tuple(math.prod(tensor.shape) for tensor in tensors if tensor)
+    return tuple(cells(tensor) for tensor in tensors if tensor)
