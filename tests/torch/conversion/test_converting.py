@@ -149,9 +149,9 @@ def test_a_subclass_that_computes_its_weight_keeps_doing_so():
         def weight(self):
             return 2 * nn.Module.__getattr__(self, "weight")
 
-    conv, x = Doubled(1, 1, 3), torch.randn(1, 1, 5)
-    expected = conv(x)
-    assert torch.equal(rt.convert(conv)(x), expected)
+    conv = Doubled(1, 1, 3, bias=False)
+    nn.init.ones_(*conv.parameters())  # torch has only initialized the doubled copy
+    assert rt.convert(conv)(torch.tensor([[[1.0, 2.0, 3.0, 4.0]]])).tolist() == [[[12, 18]]]
 
 
 def test_a_lazy_layer_stays_lazy_until_its_first_call():
