@@ -2,6 +2,7 @@
 
 from rfpad.torch.ragged.rules import (
     attention,
+    convolutions,
     elementwise,
     factories,
     fourier,
@@ -21,6 +22,7 @@ from rfpad.torch.ragged.rules import (
 
 __all__ = [
     "attention",
+    "convolutions",
     "elementwise",
     "factories",
     "fourier",

@@ -1,4 +1,4 @@
-"""Convs and pools, both rfpad's and torch's. On a padded batch, both run on the engine."""
+"""Sliding windows: torch's pools, rfpad's own ops, and what they share with torch's convs."""
 
 import functools
 import math
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rfpad import advice, engine
 from rfpad.core.axes import SlidingAxis, Split
@@ -19,7 +18,7 @@ from rfpad.histories import Behavior
 from rfpad.settings import SETTING
 from rfpad.torch import masked
 from rfpad.torch.ragged.dispatch import strategy
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline, follow
+from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline
 from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
@@ -37,18 +36,16 @@ from rfpad.torch.ragged.values.shapes import (
     sizes_of,
 )
 from rfpad.torch.ragged.values.tensor import Sequences
-from rfpad_torch import conv_dtype
 
 # With its arguments spelt out, torch's own function is this version's on a batch without padding.
-_LIKE_TORCH = SETTING.resolve(5)
+LIKE_TORCH = SETTING.resolve(5)
 _WARNED: dict[Any, Any] = {}
-_HALF = ("float16", "bfloat16")
 _TAP = 20
 """What one cell of a pool or of a depthwise conv costs, in multiplications of a dense conv."""
 
 _CONV = {"weight": REQUIRED, "bias": None, "stride": 1, "padding": 0}
 _POOL = {"kernel_size": REQUIRED, "stride": None, "padding": 0}
-_ARGUMENTS: dict[str, dict[str, Any]] = {
+ARGUMENTS: dict[str, dict[str, Any]] = {
     "conv": _CONV | {"dilation": 1, "groups": 1},
     "conv_transpose": _CONV | {"output_padding": 0, "groups": 1, "dilation": 1},
     "max_pool": _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
@@ -109,7 +106,7 @@ def _slide(
     return _Slide(tuple(shape), channels, work, is_padded, neutral, reads)
 
 
-def _sliding(
+def sliding(
     op: Op,
     x: Sequences,
     layer: Layer,
@@ -166,44 +163,31 @@ def _lengths(shape: Shape, spatial: range, count: int, rows_each: int) -> Tensor
     return lengths if rows_each == 1 else lengths.repeat_interleave(rows_each, 0)
 
 
-@rule("F.conv#d F.conv_transpose#d F.max_pool#d F.avg_pool#d torch.max_pool#d")
-def torch_op(op: Op) -> Any:
+@rule("F.max_pool#d F.avg_pool#d torch.max_pool#d")
+def pool(op: Op) -> Any:
     x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
-    given = op.parse(**_ARGUMENTS[kind])
+    given = op.parse(**ARGUMENTS[kind])
     op.require_constant(given)
-    weight, bias, *given = given if kind.startswith("conv") else [None, None, *given]
     is_float = x.dtype.is_floating_point
     if not (is_float or kind == "max_pool") or len(x.extents) not in (rank + 1, rank + 2):
         decline()
-    options = hashable(map(constants, given) if op.sizes else given)
-    layer = _described(kind, rank, None if weight is None else weight.shape[2:], options)
+    layer = described(kind, rank, None, hashable(map(constants, given) if op.sizes else given))
     spatial = range(len(x.extents) - rank, len(x.extents))
-    if op.name == "conv1d" and _is_linear(layer) and strategy.rows_are_short(op.batch, x, spatial):
-        assert weight is not None
-        features(op, x, spatial[0] - 1)
-        y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)
-        return y.movedim(-1, spatial[0] - 1).clone()
 
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
-        # The engine knows where torch's pools, and its half floats on a CPU, would let padding in.
-        is_sound = weight is not None and not (rows.is_cpu and conv_dtype(rows) in _HALF)
-        if lengths is None and (is_sound or not has_padding(x.extents[-rank:])):
+        # The engine knows where torch's pools would let padding in.
+        if lengths is None and not has_padding(x.extents[-rank:]):
             return op.run_on(rows)  # type: ignore[no-any-return]
-        return engine.compute(layer, _LIKE_TORCH, rows, weight, bias, lengths)[0]  # type: ignore[no-any-return]
+        return engine.compute(layer, LIKE_TORCH, rows, None, None, lengths)[0]  # type: ignore[no-any-return]
 
-    return _sliding(op, x, layer, _LIKE_TORCH, spatial, weight, run)
-
-
-def _is_linear(layer: Layer) -> bool:
-    """Whether a conv over one axis treats each cell on its own."""
-    return layer.kernel == layer.stride == (1,) and layer.padding == ((0, 0),) and layer.groups == 1
+    return sliding(op, x, layer, LIKE_TORCH, spatial, None, run)
 
 
 @functools.lru_cache(maxsize=1024)
-def _described(kind: str, rank: int, kernel: Any, options: tuple[Any, ...]) -> Layer:
+def described(kind: str, rank: int, kernel: Any, options: tuple[Any, ...]) -> Layer:
     """`options` are the arguments after the weights. `kernel` is `None` for a pool."""
     own: dict[str, Any] = {}
-    for name, value in zip([*_ARGUMENTS[kind]][-len(options) :], options, strict=True):
+    for name, value in zip([*ARGUMENTS[kind]][-len(options) :], options, strict=True):
         # torch spreads a lone number in a list over all axes, and takes [] for no stride.
         if isinstance(value, tuple) and len(value) < 2:
             value = value[0] if value else None
@@ -243,7 +227,7 @@ def _on_engine(op: Op, x: Sequences, spatial: range) -> Any:
         each_row.extend(() if each_row else x.rows())
         return run(each_row[row], None)
 
-    return _sliding(op, x, layer, behavior, spatial, weight, run, alone), None
+    return sliding(op, x, layer, behavior, spatial, weight, run, alone), None
 
 
 RULES[rfpad_op] = Rule(_rfpad_op, "rfpad_op", "never", is_cellwise=False, is_composite=False)
@@ -304,6 +288,6 @@ def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> Any:
             shape[axis] = ragged(own, size_of(shape[axis]))
         x = op.wrap(x.padded(), tuple(shape), x.batch_axis)
     op.followed = []  # so that no loop is chosen
-    y = _sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True)
+    y = sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True)
     out = found[0].unflatten(0, (op.count, rows))
     return y, op.wrap(out, tuple(out.shape[1:]), BatchAxis(0))
