@@ -90,6 +90,10 @@ def flag(
     A switch is annotated `bool`, and describes its two states with `off` and `on`. Any other flag
     gives its two values as `old` and `new`, and may have any type that pydantic validates.
 
+    Validation is strict, so `"0.1"` is no number and `1` is no boolean, but an enum may be given by
+    its value and a tuple as a list. In a behavior's text a value is JSON, and a single word needs
+    no quotes.
+
     Args:
         since: The first version that has the new value.
         why: The reason for the change.

@@ -60,6 +60,8 @@ class Behavior(_Frozen):
 
     As a field of a pydantic model, a behavior is read from a version or text, and written as text.
 
+    `torch.load` accepts one under `weights_only`, once its toolkit is imported.
+
     Raises:
         TypeError: When a subclass is defined with a wrong declaration.
 

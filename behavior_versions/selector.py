@@ -129,6 +129,11 @@ class Selector(Generic[B]):
 
         Processes that are started afterwards, such as a data loader's workers, get it too.
 
+        The choice travels in the variable `BEHAVIOR_VERSIONS_INHERITED`. A running forkserver would
+        not see that, so the first `Setting` also wraps the `start` of `multiprocessing`'s
+        processes. Workers that are running already keep their behavior, and one that a pool adds
+        later gets the scope of the pool's first worker.
+
         Args:
             behavior: A version, a behavior, or its text.
             **flags: Values that win over the version's defaults.
@@ -206,6 +211,9 @@ class Selector(Generic[B]):
     @contextlib.contextmanager
     def record(self) -> Iterator[Reads]:
         """Record which of the toolkit's flags are read during a `with` block, in any thread.
+
+        The result's `version` lists the lines that read the version itself, or compare two
+        behaviors. While nothing records and `warn_unset` is off, a flag is a plain attribute.
 
         Yields:
             A dict that fills as the block runs. It maps each flag's name to the places that read

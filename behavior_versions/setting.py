@@ -85,6 +85,9 @@ class Setting(Selector[B]):
 
         Processes that are started afterwards, such as a data loader's workers, get it too.
 
+        If the config has this toolkit's version, another table with its own version is taken to
+        belong to another toolkit.
+
         Args:
             config: The path of a TOML, YAML or JSON file, or a mapping.
             table: The name of the toolkit's table, if it is not the setting's.
@@ -154,6 +157,11 @@ class Setting(Selector[B]):
         The function is called under mixtures of the old and the new behavior, and its results are
         compared exactly. An exception under a mixture is a finding. Ctrl-C ends the search, and
         the result then has `interrupted` set and holds what was found so far.
+
+        A mixture holds in all threads and child processes, and wins over `set`, `configure` and
+        scopes that name the old version. The verdict is `unknown` if two runs at the old behavior
+        differ, or if no mixture reached the model. Finding two flags among 40 takes at most 25
+        runs.
 
         Args:
             run: Builds the model and runs it, with seeded random numbers. It returns numbers,

@@ -37,6 +37,9 @@ def assert_frozen(
     `run` is called once at each version that is not retired. The flags of a retired version are
     still compared, because its users migrate with them.
 
+    A flag that is renamed needs its old name as an alias. To redo a version that you have not
+    released yet, restore the file from version control first.
+
     Args:
         setting: The toolkit's setting.
         run: Builds a small model and runs it, with seeded random numbers. It returns numbers,

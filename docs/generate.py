@@ -1,24 +1,20 @@
-"""Write the pages that are made from the code: `python -m docs.generate`."""
+"""Write the page that is made from the code: `python -m docs.generate`."""
 
-from functools import partial
+import re
 from pathlib import Path
 
 from rfpad.histories import registry_named
 from rfpad.upgrade.reports.registry import history_markdown
 
-_NOTICE = "<!-- Made by `python -m docs.generate`. Edit the code, not this page. -->"
+FLAGS_PAGE = Path(__file__).with_name("flags.md")
+_HEAD = "<!-- Made by `python -m docs.generate`. Edit the code, not this page. -->\n# Flags\n"
 
 
-def page_of(history: str) -> str:
-    """What `rfpad versions HISTORY --format markdown` prints, under a notice."""
-    return f"{_NOTICE}\n{history_markdown(registry_named(history))}\n"
+def flags_page() -> str:
+    """What `rfpad versions HISTORY --format markdown` prints, as a section for each history."""
+    pages = [history_markdown(registry_named(name)) for name in ("rfpad", "returnn-torch")]
+    return "\n".join([_HEAD, *(re.sub("^#", "##", page) + "\n" for page in pages)])
 
-
-GENERATED = {
-    "flags.md": partial(page_of, "rfpad"),
-    "toolkits/returnn-versions.md": partial(page_of, "returnn-torch"),
-}
 
 if __name__ == "__main__":
-    for page, make in GENERATED.items():
-        (Path(__file__).parent / page).write_text(make())
+    FLAGS_PAGE.write_text(flags_page())

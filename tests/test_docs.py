@@ -1,4 +1,4 @@
-"""Every example in the README and the manual runs, and the generated pages are current."""
+"""Every example in the README and the manual runs, and the generated page is current."""
 
 import importlib
 import re
@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from docs.generate import GENERATED
+from docs.generate import FLAGS_PAGE, flags_page
 from tests.support.manual import FENCE, examples_of, matches_in_any_order, run_page
 from tests.support.shared import ROOT, unavailable
 
@@ -59,6 +59,5 @@ def test_the_sites_navigation_lists_every_page_once():
     assert sorted(listed) == sorted(map(page_id, PAGES[1:]))
 
 
-@pytest.mark.parametrize("name", GENERATED)
-def test_a_generated_page_is_current(name):
-    assert (ROOT / "docs" / name).read_text() == GENERATED[name](), "run python -m docs.generate"
+def test_the_page_of_flags_is_current():
+    assert FLAGS_PAGE.read_text() == flags_page(), "run python -m docs.generate"

@@ -43,6 +43,17 @@ def convert(model: M, behavior: BehaviorLike = 5) -> M:
     is also carried through every other layer. A `BehaviorWarning` names each conv or pool that
     could not be given a behavior.
 
+    Those are subclasses with their own `call` or `convolution_op`, `ConvLSTM`, `UpSampling2D` that
+    interpolates, and 3-D `"same"` layers whose stride exceeds the kernel by 2 or more. Given a
+    mask, they still give each sequence its result alone. `ZeroPadding`, `Cropping` and `UpSampling`
+    layers are made to carry a mask too.
+
+    Where an old version would change a stock layer's result, the layer gets a pin:
+    `pool_ignore_pad` for a padded max, and `rf_use_mask` for `GlobalAveragePooling1D`. The model's
+    own traces are dropped, but another model that shares its layers keeps its traces. A functional
+    or Sequential model masks only in front of the windows that reach past a sequence's end, and a
+    subclassed one around each of rfpad's layers, which costs more.
+
     Args:
         model: A Sequential, functional or subclassed model, or a single layer.
         behavior: A version, its text or a `Behavior`. Layers that are rfpad's already move to it,

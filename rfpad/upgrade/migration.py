@@ -31,6 +31,13 @@ def migrate(
 ) -> Migration:
     """Raise a config's version, and pin the flags that would or might change an output.
 
+    A layer that the config lists keeps its pins, even if no run calls it. A target with flags is
+    taken if they change no output and agree with the file's pins. Nothing is written if the file
+    has changed since it was read.
+
+    TOML has no null, so a pin to None goes into the version's text, as in `"mytk:3,clip=null"`. A
+    top-level version of another toolkit is written with its history, as in `"mel:4"`.
+
     Args:
         path: A TOML, YAML, JSON or RETURNN config, of any toolkit.
         new: A version of the file's history, `"latest"`, or a behavior. By default it is the

@@ -21,7 +21,7 @@ padding = 1
 @pytest.fixture
 def python(tmp_path):
     """Runs Python where the manual's example of a history is installed."""
-    manual = (ROOT / "docs/histories.md").read_text()
+    manual = (ROOT / "docs/own-toolkit.md").read_text()
     (source,) = re.findall(r'title="acme_history.py"\n(.*?)```', manual, re.DOTALL)
     site = tmp_path / "site"
     metadata = site / "acme-1.0.dist-info"

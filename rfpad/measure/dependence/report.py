@@ -69,6 +69,13 @@ class LayerError(NamedTuple):
 class DependenceReport:
     """What `batch_dependence` found. Print it, or read its attributes.
 
+    A model may discard a difference later, so `layers[-1]` shows whether its own result differs.
+
+    Rounding is judged cell by cell, with the tolerances of `rfpad.compare`, for the type of each
+    result or of its inputs if that is coarser. A layer may also move 8 times as far as the rounding
+    errors measured in its inputs or inside it, or as a change of the input's last bit moves it.
+    Nothing is excused past 1,000 times the tolerance. `tolerance=` sets one fixed limit instead.
+
     Attributes:
         layers: Each call of a layer that was compared, in the order in which they returned.
         cause: The likely cause of the first difference, or None if nothing differs.

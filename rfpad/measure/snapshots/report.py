@@ -51,6 +51,10 @@ class ModuleChange(NamedTuple):
 class CompareReport:
     """What `rfpad.compare` found. Print it, or read its attributes.
 
+    A change in the code between a module's children names that module. Keras layers go by their
+    path, and ONNX nodes by their name in the file. Where several nodes stand for one layer, only
+    the first and the last may be named. In JSON, an infinite `error` is null.
+
     Attributes:
         verdict: `"same"`, `"changes"` or `"unknown"`.
         module: The first module whose output differs although its inputs do not, named as in the

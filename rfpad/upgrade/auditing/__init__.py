@@ -27,6 +27,14 @@ def audit(
     leaves the program's results untouched. Build the model inside the block, because a flag that
     was read earlier is not seen.
 
+    Workers that were running before the block make the verdict `unknown`. A history with a plan is
+    judged only if a module defines it, and not the script itself. A RETURNN call with `use_mask=`
+    is judged with that masking on both sides.
+
+    An axis with lengths is judged at every size, and the others at the sizes that the run had, or
+    at every size after 32 different ones. Calls are `unknown` after 128 different layers at one
+    line, or 4,096 in all. To measure how far a layer moves, the audit runs it twice more.
+
     Args:
         old: The behavior to move from. By default it is the one that each call or read ran at.
         new: The behavior to move to, such as `5` or `"mytk:3"`. By default it is the newest

@@ -28,13 +28,24 @@ class LayerReport:
     flags: list[str] = field(default_factory=list)
     """Each flag that changes the layer, as flags are turned on in version order."""
     pins: dict[str, Any] = field(default_factory=dict)
-    """The flags that keep this layer's outputs."""
+    """The flags that keep this layer's outputs. One pin can make another necessary."""
     batch_dependent: dict[str, bool | None] = field(
         default_factory=lambda: {"from": None, "to": None}
     )
     """Before and after the move, whether a sequence's result depends on the rest of its batch."""
     observed: Mapping[str, Any] = field(default_factory=dict)
-    """What an audit measured."""
+    """What an audit measured.
+
+    - `calls`: how often the layer was called. A call in `tf.function` counts once for each trace,
+      and up to half of a killed process's calls may be missing.
+    - `shapes`, `ran_at`: the first four input shapes, and the behavior that it ran at.
+    - `called_at`: in one of RETURNN's own models, the line of RETURNN that calls it.
+    - `moved`: how far this layer's output moved, for the real cells (`values`) and past the output
+      length (`tail`). `max_abs` is the largest change of a cell, and `relative` is the norm of the
+      change over that of the old output. `"inf"` means another shape, or a value that is not
+      finite.
+    - `measured_calls`: how many calls `moved` covers. If it is 0, `moved` is None.
+    """
     conditions: tuple[str, ...] = ()
     """For a change, the parts of `reason` that say when it happens."""
     caveats: tuple[str, ...] = ()
@@ -47,7 +58,16 @@ class LayerReport:
 
     @property
     def witness(self) -> dict[str, Any] | None:
-        """For a layer that changes: a call's `op` and `args`, and its outputs `from` and `to`."""
+        """For a layer that changes: a call's `op` and `args`, and its outputs `from` and `to`.
+
+        `getattr(rfpad, op)(**args, behavior=...)` replays it. Where a release raises, its output is
+        None, and `from_error` or `to_error` says why. The witness of an ONNX node has its `opset`.
+        If the two sides read the node differently, merge `from_args` or `to_args` over `args`. Only
+        ONNX Runtime itself can replay a mean over several axes that counts padding in 1.21 to 1.24.
+
+        The input has the layer's own size, and is shortened by whole strides past 524,288 cells.
+        There is no witness if the smallest would need 2^24 cells or 2^29 multiplications.
+        """
         if self.verdict != "changes" or self.move is None:
             return None
         from rfpad.upgrade.prover.witness import find_witness
@@ -69,7 +89,7 @@ class FlagReport:
     change: str
     """What the flag changes, in whole sentences."""
     places: tuple[str, ...] = ()
-    """The lines that read it, as `file:line`, apart from conv and pool."""
+    """Up to eight lines that read it, as `file:line`, apart from conv and pool."""
     layers: tuple[str, ...] = ()
     """The conv and pool layers that it changes."""
     keep: str | None = None
@@ -88,7 +108,7 @@ class FlagReport:
 class Report:
     """The verdicts on one file or run, as `rfpad.check` and `rfpad.audit` give them.
 
-    Print it for the text report.
+    Print it for the text report. In JSON, `old` and `new` are called `from` and `to`.
     """
 
     path: str

@@ -1,4 +1,10 @@
-"""Read the convs and pools of an ONNX model. Importing this does not import `onnx`."""
+"""Read the convs and pools of an ONNX model. Importing this does not import `onnx`.
+
+Absent attributes take ONNX's defaults, and no layer has lengths. A layer has its node's name, or
+else its first output's. Inside a function it is `call/node`, and a name that repeats gets `#2`.
+From IR version 4 on, an initializer that is also an input can be overridden, so its value is not
+used. Nor is that of a tensor with more than 4,096 cells.
+"""
 
 import importlib.util
 from pathlib import Path
