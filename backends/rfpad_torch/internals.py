@@ -521,12 +521,8 @@ is_fake = _find("_subclasses.fake_tensor:is_fake", LENGTHS)
 pack_padded = _find(":_pack_padded_sequence", LENGTHS)
 pad_packed = _find(":_pad_packed_sequence", LENGTHS)
 
-PRIVATE_OPS = {
-    "threshold": "F._threshold",
-    "base": "T._base",
-    "checks": "T._is_all_true T._is_any_true torch._is_all_true torch._is_any_true",
-}
-"""Functions that torch's own Python code calls, as the tables of rules spell them."""
+# Functions that torch's own Python code calls on a model's tensors, so they need rules.
+BASE, IS_ALL_TRUE, IS_ANY_TRUE = Tensor._base, torch._is_all_true, torch._is_any_true
 
 
 def base_of(tensor: Tensor) -> Tensor:

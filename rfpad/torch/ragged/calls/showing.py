@@ -11,7 +11,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining, writes
 from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function, recovered
 from rfpad.torch.ragged.dispatch.op import follow, needs_gradient
-from rfpad.torch.ragged.dispatch.registry import functions
+from rfpad.torch.ragged.dispatch.registry import spellings
 from rfpad.torch.ragged.errors import Divergence
 from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.thread import watched_by
@@ -23,11 +23,9 @@ from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad.torch.scopes import using
 
 _SAME_ALONE = {
-    func
-    for _, func in functions(
-        "T.dtype T.device T.dim T.ndim T.requires_grad T.grad_fn T.is_cuda is_floating_point "
-        "T.register_hook T.retain_grad T.__repr__"
-    )
+    *spellings(Tensor.dtype, Tensor.device, Tensor.dim, Tensor.ndim, Tensor.is_cuda),
+    *spellings(Tensor.requires_grad, Tensor.grad_fn, Tensor.register_hook, Tensor.retain_grad),
+    *spellings(torch.is_floating_point, Tensor.__repr__),
 }
 
 

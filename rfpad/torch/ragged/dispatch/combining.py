@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.dispatch.op import Op, follow
+from rfpad.torch.ragged.dispatch.op import Found, Op, follow
 from rfpad.torch.ragged.errors import is_final
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis, ragged_axes, size_of
@@ -38,10 +38,10 @@ class Scaled:
     A call computes it again with the combined values, for a loss that sums its cells.
     """
 
-    def __init__(self, op: Op, place: int) -> None:
+    def __init__(self, op: Op, place: int, *, by_size: bool) -> None:
         self._op, self._place, self._has_gradients = _frozen(op), place, torch.is_grad_enabled()
         marks = [each.combine for each in op.followed if isinstance(each.combine, Scaled)]
-        self.by_size: bool = _uses_batch_size(op) or any(each.by_size for each in marks)
+        self.by_size: bool = by_size or any(each.by_size for each in marks)
         """Whether that value is the batch size. Any other may be meant for each sequence alone."""
 
     def __call__(self) -> Sequences:
@@ -56,10 +56,6 @@ class Scaled:
             return self._op.lift(result)
 
 
-def _uses_batch_size(op: Op) -> bool:
-    return op.is_arithmetic and any(each.together is not None for each in op.sizes)
-
-
 def _frozen(op: Op) -> Op:
     """The op with its operands as they are now. An in-place op may replace them later."""
     args, kwargs = op.mapped(lambda each: each.frozen() if type(each) is Sequences else each)
@@ -72,31 +68,32 @@ def has_whole(value: Sequences) -> bool:
     return not axes or (len(axes) == 1 and value.batch_axis == BatchAxis(axes[0]))
 
 
-def record(op: Op, results: list[Sequences], is_cellwise: bool) -> None:
+def record(op: Op, found: Found, results: list[Sequences], *, is_cellwise: bool = False) -> None:
     """Give the results a way to compute their combined value, if they have one."""
     marks = [each.combine for each in op.followed if each.combine is not None]
-    if not (marks or op.mixes_rows or op.combine):
+    if not (marks or found.mixes_rows or found.combine):
         return
     is_scaled = any(isinstance(each, Scaled) for each in marks)
     is_whole = all(map(has_whole, op.followed)) and not is_scaled
     dropped = [each for each in op.followed if each.batch_axis == STACKED and each.combine]
-    has_gradients, kept = torch.is_grad_enabled(), _frozen(op)
+    has_gradients, kept, combine = torch.is_grad_enabled(), _frozen(op), found.combine
 
     @functools.cache
     def evaluate() -> list[Any]:
         with torch.set_grad_enabled(has_gradients):
-            is_own = op.combine is not None and not (is_whole and marks)
-            return trees.tensors_in(
-                op.combine() if op.combine and is_own else _on_whole_batch(kept)
-            )
+            if combine is None or (is_whole and marks):
+                return trees.tensors_in(_on_whole_batch(kept))
+            return trees.tensors_in(combine())
 
     for place, value in enumerate(results):
         if dropped and value.batch_axis not in (None, STACKED):
             continue  # as in x[0][None], the model has put the batch axis back
-        if op.combine or (is_whole and has_whole(value)):
+        if combine or (is_whole and has_whole(value)):
             value.combine = functools.partial(lambda place: evaluate()[place], place)
-        elif (is_cellwise and (marks or _uses_batch_size(op))) or (is_scaled and op.keeps_scale):
-            value.combine = Scaled(op, place)
+        elif (is_cellwise and (marks or found.scales_by_batch)) or (
+            is_scaled and found.keeps_scale
+        ):
+            value.combine = Scaled(op, place, by_size=found.scales_by_batch)
 
 
 def _number(size: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining, draws, loop, statistics, writes
-from rfpad.torch.ragged.dispatch.op import Op, follow
+from rfpad.torch.ragged.dispatch.op import Found, Op, follow
 from rfpad.torch.ragged.dispatch.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, is_final
 from rfpad.torch.ragged.modes import OwnMode
@@ -24,7 +24,6 @@ from rfpad_torch import internals
 QUERIES: dict[Any, Callable[..., Any]] = {}
 """Functions that only ask about a tensor, such as `dim`. They need no `Op`."""
 
-_LAYERS = {"batch_norm", "conv1d", "conv2d", "conv3d", "linear"}
 _COPIES = {Tensor.clone, torch.clone, torch.zeros_like, Tensor.new_zeros, Tensor.repeat}
 
 
@@ -158,7 +157,7 @@ def _run_as_stock(op: Op) -> Any:
     result = _run_followed(op)
     for value in (result,) if type(result) is Sequences else _results(op, result):
         if not any(value is tensor for tensor, _ in operands):
-            value.role = role_after(op.name or name_of(func), args, operands, value)
+            value.role = role_after(name_of(func), args, operands, value)
     return result
 
 
@@ -193,28 +192,28 @@ def report_faulty_rule(name: str, error: Exception) -> None:
 def _run_followed(op: Op) -> Any:
     rule, fault = RULES.get(op.func), None
     if rule is not None:
-        op.name = rule.name
         try:
-            result = rule.compute(op)
+            found = rule.apply(op)
         except Exception as error:
             if is_final(error):
                 raise
             # The loop is the definition. If the call itself is wrong, it raises torch's error.
             fault = None if isinstance(error, NoBatchedFormError) else error
         else:
+            found = found if type(found) is Found else Found(found)
             if not rule.is_composite:
-                _record(op, rule, result)
-            if rule.name in _LAYERS and type(result) is Sequences:
-                result.is_fresh = True
-            return result
+                _record(op, rule, found)
+            if rule.is_fresh and type(found.result) is Sequences:
+                found.result.is_fresh = True
+            return found.result
     name = name_of(op.func)
     loop.refuse_across_processes(name)
-    result = loop.run_per_sequence(op)
+    found = loop.run_per_sequence(op)
     if fault is not None and not loop.empty_rows(op.followed, op.count):
         report_faulty_rule(name, fault)
     op.batch.report(f"{name}() has no batched form for these arguments")
-    combining.record(op, _results(op, result), is_cellwise=False)
-    return result
+    combining.record(op, found, _results(op, found.result))
+    return found.result
 
 
 def _results(op: Op, result: Any) -> list[Sequences]:
@@ -224,18 +223,18 @@ def _results(op: Op, result: Any) -> list[Sequences]:
     return [item for item in items if type(item) is Sequences and _results(op, item)]
 
 
-def _record(op: Op, rule: Rule, result: Any) -> None:
-    results, is_cellwise = _results(op, result), rule.is_cellwise
-    is_combined = op.mixes_rows or op.combine is not None
+def _record(op: Op, rule: Rule, found: Found) -> None:
+    results, is_cellwise = _results(op, found.result), rule.is_cellwise
+    is_combined = found.mixes_rows or found.combine is not None
     for operand in op.followed:
         is_cellwise = is_cellwise and operand.is_cellwise
         is_combined = is_combined or operand.combine is not None
     if is_combined:
-        combining.record(op, results, rule.is_cellwise)
+        combining.record(op, found, results, is_cellwise=rule.is_cellwise)
     for value in results:
         if rule.is_cellwise and op.followed:
             value.is_cellwise = is_cellwise
-        if rule.aliasing != "never" and op.is_view:
+        if rule.aliasing and not found.is_copy:
             _share_memory(op, value, is_certain=rule.aliasing == "always")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining, draws
-from rfpad.torch.ragged.dispatch.op import Op
+from rfpad.torch.ragged.dispatch.op import Found, Op
 from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.batch import SequenceBatch
@@ -34,7 +34,7 @@ _UNCHECKED = ("lstm", "gru", "rnn_tanh", "rnn_relu", "pack_padded_sequence", "pa
 """Kernels that write out of bounds if their arguments do not fit each other."""
 
 
-def run_per_sequence(op: Op) -> Any:
+def run_per_sequence(op: Op) -> Found:
     """The op's result, whatever the op is."""
     operands = op.contiguous_rows()
     run = op.row_runner(operands)
@@ -53,7 +53,7 @@ def run_per_sequence(op: Op) -> Any:
     telling = (row for row in results if row not in empty and _has_cells(results[row]))
     doubled = _probe(op, next(telling, first)) if tensors else None
     padded = _padded_sizes(op) if tensors else None
-    places = iter(range(len(tensors)))
+    places, refusals = iter(range(len(tensors))), []
 
     def join(path: trees.Path, leaves: Sequence[Any]) -> Any:
         if not all(isinstance(each, Tensor) for each in leaves):
@@ -62,14 +62,18 @@ def run_per_sequence(op: Op) -> Any:
         sizes = padded[place] if padded and len(padded) == len(tensors) else None
         value = join_tensors(op.batch, rows, op.followed, sizes)
         axes = doubled[place] if doubled and len(doubled) == len(tensors) else None
-        _place_batch(op, value, axes)
+        if not _place_batch(op, value, axes):
+            refusals.append(combining.refusal(f"{name_of(op.func)}()"))
         _note_aliasing(op, value, is_operand=any(memory_of(y) in memories for y in leaves))
         return value
 
     try:
-        return trees.zip_leaves(join, list(results.values()))
+        result = trees.zip_leaves(join, list(results.values()))
     except trees.StructureError as error:
         op.batch.diverge(f"the results of {name_of(op.func)}() cannot be joined: {error}")
+    # Nothing is known of the op, so a loss must run it on the batch.
+    mixes_rows = bool(tensors) and all(map(combining.has_whole, op.followed))
+    return Found(result, mixes_rows, next(iter(refusals), None))
 
 
 def _has_cells(result: Any) -> bool:
@@ -213,22 +217,23 @@ def grown_axes(one: Sequence[int], two: Sequence[int]) -> list[int]:
     return ones or [axis for axis, (single, double) in pairs if double == 2 * single > 0]
 
 
-def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> None:
+def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> bool:
+    """Give a result its batch axis. Return whether it can have a value for the whole batch."""
     known = [each.batch_axis for each in op.followed if each.batch_axis is not None]
     is_dense = all(map(combining.has_whole, op.followed))
     op.batch.has_guessed_layout = True
-    op.mixes_rows = is_dense  # nothing is known of the op, so a loss must run it on the batch
     if grown is not None and len(grown) == 1:
         value.batch_axis = BatchAxis(grown[0])
     elif grown is None and known and _has_one_at(value.extents, known[0].axis):
         value.batch_axis = known[0]
     elif known and not is_dense and (not value.extents or grown == []):
-        op.combine = combining.refusal(f"{name_of(op.func)}()")
         value.batch_axis = STACKED if value.extents else None
+        return False
     elif known and ragged_axes(value.extents) == [0] and grown == []:
         value.batch_axis = BatchAxis(0)  # such as the result of unique()
     elif known and (not is_dense or grown is None):
         value.batch_axis = STACKED
+    return True
 
 
 def _has_one_at(shape: Shape, axis: int) -> bool:

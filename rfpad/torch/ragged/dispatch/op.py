@@ -1,7 +1,7 @@
 """One call of a torch function, as a rule sees it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.padding import lift
 from rfpad.torch.ragged.values.shapes import BatchAxis, Shape, padded_sizes, shape_alone
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, Size
-from rfpad.torch.ragged.values.storage import Apart, Packed, Padded, Storage
+from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
 
 REQUIRED: Any = object()
@@ -25,23 +25,37 @@ def decline() -> NoReturn:
     raise NoBatchedFormError
 
 
+Count = int | Size
+"""A number of cells, which may differ between the sequences."""
+Result = Tensor | tuple[Tensor, ...]
+
+
+class Found(NamedTuple):
+    """A result, and what its rule has found out. A rule with nothing to add returns the result."""
+
+    result: Result
+    mixes_rows: bool = False
+    """Whether, on the whole batch, the op would carry values from one sequence to another."""
+    combine: Callable[[], Any] | None = None
+    """Computes the result over the real cells of the whole batch, if the rule knows how."""
+    keeps_scale: bool = False
+    """Whether the op only sums or averages cells, on the way to a loss."""
+    scales_by_batch: bool = False
+    """Whether the op computes with the batch size as a number, as in `x / len(x)`."""
+    is_copy: bool = False
+    """Whether the result has its own memory, although the function can return a view."""
+
+
 class Op:
     """A function and its arguments."""
 
-    name = ""
-    """The function's name in the rule that covers it."""
-    is_view = True
-    """A rule for a function that may return a view sets this to `False` where it never does."""
-    mixes_rows = False
-    """Whether, on the whole batch, the op would carry values from one sequence to another."""
-    is_arithmetic = False
-    """Whether a size among its arguments is a number to compute with, and not a shape."""
-    keeps_scale = False
-    """Whether it only sums or averages cells, on the way to a loss."""
     draws_once = False
     """Whether it draws random numbers that all sequences share."""
+    # OLD FORM
+    name = ""
+    mixes_rows = False
+    keeps_scale = False
     combine: Callable[[], Any] | None = None
-    """Computes the result over the real cells of the whole batch, if the rule knows how."""
 
     def __init__(
         self,
@@ -63,6 +77,11 @@ class Op:
         if type(x) is Sequences:
             return x
         return lift(self.batch, x) if isinstance(x, Tensor) else decline()
+
+    @property
+    def uses_batch_size(self) -> bool:
+        """Whether a size among the arguments is another number for the whole batch."""
+        return any(size.together is not None for size in self.sizes)
 
     def lift(self, tensor: Any) -> Sequences:
         return lift(self.batch, tensor) if isinstance(tensor, Tensor) else decline()
@@ -105,6 +124,10 @@ class Op:
     def mapped(self, change: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
         kwargs = trees.map_arguments(change, self.kwargs) if self.kwargs else {}
         return trees.map_arguments(change, self.args), kwargs
+
+    def call(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Call a function that returns a tensor on other arguments."""
+        return self.func(*args, **kwargs)  # type: ignore[no-any-return]
 
     def run_on(self, x: Tensor) -> Any:
         """Call the function on another first argument. The others must be constant."""
@@ -149,27 +172,35 @@ class Op:
         self,
         shape: Shape,
         batch_axis: BatchAxis | None,
-        compute: Callable[[], Any],
+        compute: Callable[[], Tensor | Storage],
         *,
         work: float = 0,
-        alone: Callable[[int], Any] | None = None,
-    ) -> Any:
+        alone: Callable[[int], Tensor] | None = None,
+    ) -> Sequences:
         """The op's result, by `compute` on the padded batch or by a loop where that is faster.
 
         `work` is the number of multiplications for the padded batch. It is infinite
         where the batched form is only worth it on an accelerator. `alone` computes one
-        sequence's result in place of the function itself. A tuple of results shares one shape.
+        sequence's result in place of the function itself.
         """
         if strategy.loop_is_faster(self.batch, self.followed, shape, work):
-            results = list(map(alone or self.row_runner(), range(self.count)))
-            if isinstance(results[0], Tensor):
-                return self.wrap(Apart(results), shape, batch_axis)
-            columns = zip(*results, strict=True)
-            return type(results[0])([self.wrap(Apart(each), shape, batch_axis) for each in columns])
-        result = compute()
-        if isinstance(result, (Tensor, Padded, Packed)):
-            return self.wrap(result, shape, batch_axis)
-        return type(result)([self.wrap(each, shape, batch_axis) for each in result])
+            rows = map(alone or self.row_runner(), range(self.count))
+            return self.wrap(Apart(list(rows)), shape, batch_axis)
+        return self.wrap(compute(), shape, batch_axis)
+
+    def give_any(
+        self, shape: Shape, batch_axis: BatchAxis | None, compute: Callable[[], Any]
+    ) -> Result:
+        """The same, for a function such as `max` that may return several tensors of one shape."""
+        if strategy.loop_is_faster(self.batch, self.followed, shape, 0):
+            rows = list(map(self.row_runner(), range(self.count)))
+            is_one = isinstance(rows[0], Tensor)
+            held = Apart(rows) if is_one else type(rows[0])([*map(Apart, zip(*rows, strict=True))])
+        else:
+            held = compute()
+        if isinstance(held, Tensor | Storage):
+            return self.wrap(held, shape, batch_axis)
+        return type(held)([self.wrap(part, shape, batch_axis) for part in held])  # type: ignore[no-any-return]
 
     def wrap(self, held: Tensor | Storage, shape: Shape, batch_axis: BatchAxis | None) -> Sequences:
         """A result, after a check that it has the shape that the rule expects."""
@@ -197,6 +228,13 @@ def number(value: Any) -> Any:
     if isinstance(value, Tensor):
         return follow(Tensor.item, value) if value.numel() == 1 else decline()
     return value.item() if hasattr(value, "item") else value
+
+
+def numbers(spread: Sequence[Any], named: Any = None) -> list[Any]:
+    """An argument such as a shape, which is one sequence or is spread over the last positions."""
+    given = spread or [() if named is None else named]
+    items = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
+    return [item if type(item) is int else number(item) for item in items]
 
 
 def constant(value: Any) -> Any:

@@ -15,7 +15,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import draws, loop, writes
 from rfpad.torch.ragged.dispatch.combining import CannotCombineError
 from rfpad.torch.ragged.dispatch.op import follow
-from rfpad.torch.ragged.dispatch.registry import functions
+from rfpad.torch.ragged.dispatch.registry import spellings
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import TensorMap
 from rfpad.torch.ragged.values.shapes import STACKED, BatchAxis
@@ -23,7 +23,7 @@ from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
-_SUMS = {func for _, func in functions("add T.__add__ T.__radd__")}
+_SUMS = set(spellings(torch.add, Tensor.__add__, Tensor.__radd__))
 _DEEPEST = 24
 """A formula keeps its operands alive, so a longer chain of ops starts a new one."""
 _LARGEST = 1024

@@ -40,7 +40,7 @@ def attention(op: Op) -> Any:
     note_layer(op, op.x, -1)
     given = [op.args[0], key, value]
     ignored = [-1, -2, -3] if is_grouped else [-1, -2]
-    given, leading, where = broadcast(op, given, ignored)
+    given, leading, where, op.mixes_rows = broadcast(op, given, ignored)
     q, k = op.lift(given[0]), op.lift(given[1])
     v = op.lift(matched(op, given[2], -2, k.extents[-2]))
     if any(type(each.extents[-1]) is not int for each in (q, k)):

@@ -5,7 +5,7 @@ break this, as a logarithm of zeros would, cleans up after itself.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,12 +77,11 @@ def holds_batch(x: Sequences, axes: Iterable[int]) -> bool:
     return x.batch_axis is not None and x.batch_axis.axis in axes
 
 
-def shared_batch_axis(op: Op, places: Iterable[BatchAxis | None]) -> BatchAxis | None:
-    """The batch axis of a result, from where each operand would put it."""
+def shared_batch_axis(places: Iterable[BatchAxis | None]) -> tuple[BatchAxis | None, bool]:
+    """The batch axis of a result, from where each operand would put it, and whether they differ."""
     found = [each for each in places if each is not None]
     held = [each for each in found if each != STACKED]
-    op.mixes_rows = op.mixes_rows or len({each.axis for each in held}) > 1
-    return next(iter(held or found), None)
+    return next(iter(held or found), None), len({each.axis for each in held}) > 1
 
 
 def are_alike(operands: Sequence[Any]) -> bool:
@@ -96,10 +95,16 @@ def are_alike(operands: Sequence[Any]) -> bool:
     return True
 
 
-def broadcast(
-    op: Op, operands: Sequence[Tensor], ignored: Sequence[int] = ()
-) -> tuple[list[Tensor], Shape, BatchAxis | None]:
-    """Line operands up from their last axes. Return them, and the result's shape and batch axis.
+class Broadcast(NamedTuple):
+    operands: list[Tensor]
+    shape: Shape
+    batch_axis: BatchAxis | None
+    mixes_rows: bool
+    """Whether the operands hold the batch on different axes."""
+
+
+def broadcast(op: Op, operands: Sequence[Tensor], ignored: Sequence[int] = ()) -> Broadcast:
+    """Line operands up from their last axes.
 
     The `ignored` axes are counted from the end, and have size 1 in the result.
     """
@@ -107,11 +112,12 @@ def broadcast(
     if are_alike(operands):
         first: Any = operands[0]
         own = enumerate(first.extents, -len(first.extents))
-        return operands, tuple([1 if a in ignored else e for a, e in own]), first.batch_axis
+        extents = tuple([1 if axis in ignored else extent for axis, extent in own])
+        return Broadcast(operands, extents, first.batch_axis, mixes_rows=False)
     rank = max(len(extents_of(each)) for each in operands)
     followed = [each for each in operands if type(each) is Sequences]
     widest = sorted(followed, key=lambda x: -len(x.extents))
-    where = shared_batch_axis(op, [moved(x.batch_axis, rank - len(x.extents)) for x in widest])
+    where, mixes = shared_batch_axis([moved(x.batch_axis, rank - len(x.extents)) for x in widest])
     if where is not None and where != STACKED and op.count > 1:
         axis = where.axis - rank
         if axis not in ignored and all(x.extents[axis:][:1] == (1,) for x in followed):
@@ -127,7 +133,7 @@ def broadcast(
                 matched(op, each, axis, extent) if len(own) >= -axis and own[axis] != 1 else each
                 for each, own in zip(operands, shapes, strict=True)
             ]
-    return operands, tuple(shape), where
+    return Broadcast(operands, tuple(shape), where, mixes)
 
 
 def by_rows(op: Op, tensor: Tensor, axis: int) -> Tensor:

@@ -1,15 +1,25 @@
 """Ops that leave each cell where it is, and broadcast their operands."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import writes
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, constant, decline, follow, needs_gradient
-from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch.op import (
+    Found,
+    Op,
+    Result,
+    constant,
+    decline,
+    follow,
+    needs_gradient,
+)
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     are_alike,
@@ -24,92 +34,142 @@ from rfpad.torch.ragged.values.shapes import Shape, has_padding, real_cells, siz
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
 from rfpad.torch.ragged.values.storage import Packed, Padded, split_for_packing
 from rfpad.torch.ragged.values.tensor import Sequences
-from rfpad_torch import internals
 
-_COMPARISONS = """
-    eq ne lt le gt ge less less_equal greater greater_equal not_equal T.__eq__ T.__ne__ T.__lt__
-    T.__le__ T.__gt__ T.__ge__
-"""
-_SUMS = """
-    add sub subtract rsub mul multiply T.__add__ T.__radd__ T.__sub__ T.__rsub__ T.__mul__
-    T.__rmul__ maximum minimum fmax fmin clamp clip clamp_min clamp_max
-"""
-_QUOTIENTS = """
-    div divide true_divide floor_divide remainder fmod T.__div__ T.__truediv__ T.__floordiv__
-    T.__mod__
-"""
-_OTHER_ARITHMETIC = """
-    T.__rdiv__ T.__rtruediv__ T.__rfloordiv__ T.__rmod__ pow T.__pow__ T.__rpow__ where
-"""
-_BOUNDED = f"""
-    neg negative T.__neg__ abs absolute T.__abs__ sign sgn signbit floor ceil round trunc fix frac
-    sin cos tanh atan arctan erf erfc sigmoid special.expit special.erf square relu F.relu6
-    F.leaky_relu F.elu F.selu F.celu F.gelu F.silu F.mish F.hardswish F.hardsigmoid F.hardtanh
-    F.hardshrink F.softshrink F.tanhshrink F.softplus F.softsign F.logsigmoid
-    {internals.PRIVATE_OPS["threshold"]}
-    isnan isinf isfinite isposinf isneginf isclose nan_to_num logical_and logical_or logical_xor
-    logical_not bitwise_and bitwise_or bitwise_xor bitwise_not T.__and__ T.__or__ T.__xor__
-    T.__rand__ T.__ror__ T.__rxor__ T.__invert__ T.__lshift__ T.__rshift__ heaviside
-"""
-_UNBOUNDED = """
-    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal tan asin acos sinh cosh asinh acosh
-    atanh atan2 arctan2 hypot erfinv logit lgamma digamma sinc i0 xlogy logaddexp copysign angle
-    lerp addcmul addcdiv masked_fill torch.complex torch.polar torch.fill deg2rad rad2deg
-"""
-_STAYS_FINITE = {each.split(".")[-1] for each in f"{_COMPARISONS} {_SUMS} {_BOUNDED}".split()}
-_TAKES_NUMBERS = {"fill", "relu", "round", "nan_to_num", "logit"} | {
-    name.removeprefix("F.") for name in _BOUNDED.split() if name.startswith("F.")
+
+class _Kind(NamedTuple):
+    """What the batched form must know about an op."""
+
+    stays_finite: bool = False
+    """Finite padding gives finite padding."""
+    promotes: bool = False
+    """It computes in the type that `torch.result_type` gives for its operands."""
+    takes_numbers: bool = False
+    """A tensor among its further arguments stands for a number or a switch."""
+    scales: bool = False
+    """It multiplies or divides, for which torch keeps a Python number exact."""
+    divides: bool = False
+    """An integer 0 among its operands is an error."""
+    has_bounds: bool = False
+    """Its further arguments must be all numbers or all tensors."""
+    has_condition: bool = False
+    """Its boolean operand keeps its type."""
+
+
+_SUM = _Kind(stays_finite=True, promotes=True)
+_REMAINDER = _Kind(promotes=True, divides=True)
+_QUOTIENT = _Kind(promotes=True, divides=True, scales=True)
+
+# fmt: off
+_KINDS: dict[_Kind, tuple[Any, ...]] = {
+    _SUM: (
+        torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.less, torch.less_equal,
+        torch.greater, torch.greater_equal, torch.not_equal, Tensor.__eq__, Tensor.__ne__,
+        Tensor.__lt__, Tensor.__le__, Tensor.__gt__, Tensor.__ge__, torch.maximum, torch.minimum,
+        torch.fmax, torch.fmin, torch.clamp_min, torch.clamp_max, torch.add, torch.sub,
+        torch.subtract, torch.rsub, Tensor.__add__, Tensor.__radd__, Tensor.__sub__,
+        Tensor.__rsub__,
+    ),
+    _SUM._replace(scales=True): (torch.mul, torch.multiply, Tensor.__mul__, Tensor.__rmul__),
+    _SUM._replace(has_bounds=True): (torch.clamp, torch.clip),
+    _Kind(promotes=True): (torch.pow, Tensor.__pow__, Tensor.__rpow__),
+    _QUOTIENT: (Tensor.__rtruediv__, Tensor.__rfloordiv__),
+    _REMAINDER: (Tensor.__rmod__,),
+    _Kind(stays_finite=True): (
+        torch.neg, torch.negative, Tensor.__neg__, torch.abs, torch.absolute, Tensor.__abs__,
+        torch.sign, torch.sgn, torch.signbit, torch.floor, torch.ceil, torch.trunc, torch.fix,
+        torch.frac, torch.sin, torch.cos, torch.tanh, functional.tanh, torch.atan, torch.arctan,
+        torch.erf, torch.erfc, torch.sigmoid, functional.sigmoid, torch.special.expit,
+        torch.special.erf, torch.square, torch.isnan, torch.isinf, torch.isfinite, torch.isposinf,
+        torch.isneginf, torch.isclose, torch.logical_and, torch.logical_or, torch.logical_xor,
+        torch.logical_not, torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor,
+        torch.bitwise_not, Tensor.__and__, Tensor.__or__, Tensor.__xor__, Tensor.__rand__,
+        Tensor.__ror__, Tensor.__rxor__, Tensor.__invert__, Tensor.__lshift__, Tensor.__rshift__,
+        torch.heaviside,
+    ),
+    _Kind(stays_finite=True, takes_numbers=True): (
+        torch.round, torch.nan_to_num, torch.relu, functional.relu, functional.relu6,
+        functional.leaky_relu, functional.elu, functional.selu, functional.celu, functional.gelu,
+        functional.silu, functional.mish, functional.hardswish, functional.hardsigmoid,
+        functional.hardtanh, functional.hardshrink, functional.softshrink, functional.tanhshrink,
+        functional.softplus, functional.softsign, functional.logsigmoid, functional.threshold,
+    ),
+    _Kind(takes_numbers=True): (torch.fill, torch.logit),
+    _Kind(): (
+        torch.exp, torch.exp2, torch.expm1, torch.log, torch.log2, torch.log10, torch.log1p,
+        torch.sqrt, torch.rsqrt, torch.reciprocal, torch.tan, torch.asin, torch.acos, torch.sinh,
+        torch.cosh, torch.asinh, torch.acosh, torch.atanh, torch.atan2, torch.arctan2, torch.hypot,
+        torch.erfinv, torch.lgamma, torch.digamma, torch.sinc, torch.i0, torch.xlogy,
+        torch.logaddexp, torch.copysign, torch.angle, torch.lerp, torch.addcmul, torch.addcdiv,
+        torch.masked_fill, torch.complex, torch.polar, torch.deg2rad, torch.rad2deg,
+    ),
 }
-"""A tensor among their further arguments stands for a number or a switch."""
-_DIVIDES = {each.split(".")[-1] for each in _QUOTIENTS.split()}
-_PROMOTES = {
-    each.split(".")[-1]
-    for each in f"{_COMPARISONS} {_SUMS} {_QUOTIENTS} {_OTHER_ARITHMETIC}".split()
-} | {"max", "min"}
-
-
-@rule(
-    f"{_COMPARISONS} {_SUMS} {_QUOTIENTS} {_OTHER_ARITHMETIC} {_BOUNDED} {_UNBOUNDED}",
-    cellwise=True,
+_DIVISIONS: dict[_Kind, tuple[Any, ...]] = {
+    _QUOTIENT: (
+        torch.div, torch.divide, torch.true_divide, torch.floor_divide, Tensor.__div__,
+        Tensor.__truediv__, Tensor.__floordiv__,
+    ),
+    _REMAINDER: (torch.remainder, torch.fmod, Tensor.__mod__),
+}
+_CASTS = (
+    Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.double, Tensor.half,
+    Tensor.bfloat16, Tensor.long, Tensor.int, Tensor.short, Tensor.char, Tensor.byte, Tensor.bool,
+    Tensor.cpu, Tensor.cuda, Tensor.cfloat, Tensor.cdouble,  # type: ignore[attr-defined]
 )
-def elementwise(op: Op) -> Any:
-    if op.name == "where" and len(op.args) + len(op.kwargs) == 1:
-        return op.x.nonzero(as_tuple=True)
-    op.is_arithmetic = True
-    op.mixes_rows = bool(op.sizes) and any(size.together is not None for size in op.sizes)
-    if not op.tensors:
-        return follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
-    if op.args and type(op.args[0]) in (int, float) and not all(s.is_uniform for s in op.sizes):
-        decline()
-    if len(op.args) > 2 and op.name in ("add", "sub", "subtract", "rsub"):
+# fmt: on
+
+
+@family({func: kind for kind, funcs in _KINDS.items() for func in funcs}, cellwise=True)
+def elementwise(op: Op, kind: _Kind, *args: object, **kwargs: object) -> Found | Sequences:
+    """Run the op once, on the padded batch or on the packed real cells."""
+    if kind is _SUM and len(args) > 2:
         decline()  # the old form add(alpha, other), which needs alpha to stay a number
-    if op.name in _TAKES_NUMBERS and op.followed and {*map(id, op.followed)} != {id(op.x)}:
+    if kind.takes_numbers and any(operand is not op.x for operand in op.followed):
         decline()
-    if not op.sizes and are_alike(op.tensors) and (y := _on_alike(op)) is not None:
+    if kind.stays_finite and not op.sizes and (y := _on_alike(op)) is not None:
         return y
-    if len(op.tensors) == 1:
-        operands, shape = op.tensors, extents_of(op.tensors[0])
-        where = op.followed[0].batch_axis if op.followed else None
-    else:
-        operands, shape, where = broadcast(op, op.tensors)
-    varies = not all(each.is_uniform for each in op.sizes)
+    uses_batch_size, varies = op.uses_batch_size, not all(size.is_uniform for size in op.sizes)
+    if not op.tensors:
+        y = follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
+        return Found(y, uses_batch_size, scales_by_batch=uses_batch_size)
+    if varies and op.args and type(op.args[0]) in (int, float):
+        decline()
+    operands, shape, batch_axis, mixes_rows = broadcast(op, op.tensors)
     if not varies and (packed := _on_packed(op, shape)) is not None:
-        return op.wrap(packed, shape, where)
-    return op.give(shape, where, lambda: _on_padded(op, operands, shape, varies))
+        y = op.wrap(packed, shape, batch_axis)
+    else:
+        y = op.give(shape, batch_axis, lambda: _on_padded(op, kind, operands, shape, varies))
+    return Found(y, mixes_rows or uses_batch_size, scales_by_batch=uses_batch_size)
 
 
-def _stays_finite(op: Op) -> bool:
-    return op.name in _STAYS_FINITE or (
-        op.name in _DIVIDES and len(op.args) == 2 and type(op.args[1]) in (int, float)
-    )
+@family({func: kind for kind, funcs in _DIVISIONS.items() for func in funcs}, cellwise=True)
+def division(op: Op, kind: _Kind, *args: object, **kwargs: object) -> Found | Sequences:
+    """Padding stays finite if the divisor is a Python number."""
+    is_by_number = len(args) == 2 and type(args[1]) in (int, float)
+    return elementwise(op, kind._replace(stays_finite=is_by_number), *args, **kwargs)
+
+
+@rule(torch.where, cellwise=True)
+def choice(op: Op, *args: Tensor, **kwargs: Tensor) -> Found | Result:
+    """With one argument, `where` is `nonzero`."""
+    if len(args) + len(kwargs) == 1:
+        return op.lift(op.tensors[0]).nonzero(as_tuple=True)
+    return elementwise(op, _Kind(promotes=True, has_condition=True), *args, **kwargs)
+
+
+def extreme_of_two(op: Op) -> Found | Sequences:
+    """`max(x, y)` or `min(x, y)`, which share their functions with the reductions."""
+    return elementwise(op, _Kind(promotes=True), *op.args, **op.kwargs)
 
 
 def _on_alike(op: Op) -> Sequences | None:
-    """The commonest case: one or two padded operands that need no lining up and no cleaning."""
-    x, args, count = op.followed[0], op.args, len(op.followed)
-    if not x.extents or not args or args[0] is not x or not _stays_finite(op):
+    """The commonest case: one or two padded operands that need no lining up."""
+    args, count = op.args, len(op.tensors)
+    if not args or args[0] is not op.tensors[0] or not are_alike(op.tensors):
         return None
-    if count > 1 and (len(args) != 2 or count > 2 or args[1] is not op.followed[1]):
+    x = op.followed[0]
+    if not x.extents or (
+        count > 1 and (len(args) != 2 or count > 2 or args[1] is not op.tensors[1])
+    ):
         return None
     held = [*map(Sequences.current, op.followed)]
     if type(held[0]) is not Padded or type(held[-1]) is not Padded:
@@ -142,13 +202,13 @@ def _on_packed(op: Op, shape: Shape) -> Packed | None:
     return Packed(op.func(*args, **kwargs))
 
 
-def _on_padded(op: Op, operands: list[Tensor], shape: Shape, varies: bool) -> Tensor:
+def _on_padded(op: Op, kind: _Kind, operands: list[Tensor], shape: Shape, varies: bool) -> Tensor:
     device = (op.followed or operands)[0].device
-    real = None if _stays_finite(op) else real_cells(shape, device)
-    common = _common_dtype(op, shape) if varies or _has_scalars(op) else None
+    real = None if kind.stays_finite else real_cells(shape, device)
+    common = _common_dtype(op, kind) if varies or _has_scalars(op) else None
     # A Python number is exact in a product with half floats, so a `Size` must be too.
     is_widened = varies and common in (torch.float16, torch.bfloat16)
-    if is_widened and not any(part in op.name for part in ("mul", "div")):
+    if is_widened and not kind.scales:
         decline()
     dtype = torch.float32 if is_widened else common
 
@@ -159,17 +219,17 @@ def _on_padded(op: Op, operands: list[Tensor], shape: Shape, varies: bool) -> Te
         if not isinstance(value, Tensor):
             return constant(value)
         tensor = aligned(value, len(shape))
-        if dtype is not None and not (op.name == "where" and tensor.dtype == torch.bool):
+        if dtype is not None and not (kind.has_condition and tensor.dtype == torch.bool):
             tensor = tensor.to(dtype)
         # Padding must neither divide an integer by zero, nor send NaN into a gradient.
         is_whole = not tensor.is_floating_point() and tensor.dtype != torch.bool
-        is_divisor = is_whole and ("div" in op.name or "mod" in op.name or "remainder" in op.name)
+        is_divisor = is_whole and kind.divides
         if real is not None and (is_divisor or needs_gradient(tensor)):
             tensor = torch.where(real, tensor, 1 if is_divisor else tensor.detach())
         return tensor
 
     args, kwargs = op.mapped(padded)
-    if varies and op.name in ("clamp", "clip"):  # torch takes two numbers or two tensors
+    if varies and kind.has_bounds:
         args, kwargs = trees.map_arguments(functools.partial(_as_tensor, args[0]), (args, kwargs))
     y = op.func(*args, **kwargs)
     y = y.to(common) if is_widened else y
@@ -186,12 +246,12 @@ def _has_scalars(op: Op) -> bool:
     return any(not each.extents for each in op.followed) and len(op.tensors) > 1
 
 
-def _common_dtype(op: Op, shape: Shape) -> torch.dtype | None:
+def _common_dtype(op: Op, kind: _Kind) -> torch.dtype | None:
     """The dtype in which the op computes for a sequence alone."""
-    numeric = [each for each in op.tensors if op.name != "where" or each.dtype != torch.bool]
+    numeric = [each for each in op.tensors if not kind.has_condition or each.dtype != torch.bool]
     if not op.sizes and len({each.dtype for each in numeric}) < 2:
         return None
-    if op.name not in _PROMOTES:
+    if not kind.promotes:
         decline()
     values: list[Any] = [
         torch.empty((1,) * bool(extents_of(each)), dtype=each.dtype) for each in numeric
@@ -211,91 +271,134 @@ def _promoted(one: Tensor, other: Any) -> Tensor:
     return torch.empty((1,) * rank, dtype=torch.result_type(one, other))
 
 
-def _mapped(op: Op, x: Sequences, change: Any) -> Sequences:
+def _mapped(x: Sequences, change: Callable[[Tensor], Tensor]) -> Sequences:
     """The result of an op that works on any storage as it is."""
-    return Sequences.make(op.batch, x.current().map(change), x.extents, x.batch_axis)
+    return Sequences.make(x.batch, x.current().map(change), x.extents, x.batch_axis)
 
 
-@rule(
-    "T.to T.type T.type_as T.float T.double T.half T.bfloat16 T.long T.int T.short T.char T.byte "
-    "T.bool T.cfloat T.cdouble T.cpu T.cuda",
-    cellwise=True,
-)
-def cast(op: Op) -> Any:
-    args, kwargs = op.mapped(lambda each: each.held.tensor if type(each) is Sequences else each)
-    if type(op.args[0]) is not Sequences:
-        return op.func(*args, **kwargs)
+@rule(*_CASTS, cellwise=True)
+def cast(op: Op, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """Convert the storage as it is. A followed argument only lends its type and device."""
+    args, kwargs = trees.map_arguments(
+        lambda value: value.held.tensor if type(value) is Sequences else value, (args, kwargs)
+    )
+    if type(x) is not Sequences:
+        return op.call(x, *args, **kwargs)
     kwargs.pop("memory_format", None)
-    x = op.x
-    sample = op.func(args[0].new_empty(0), *args[1:], **kwargs)
-    if isinstance(sample, str):
-        return sample
+    sample = op.call(x.held.tensor.new_empty(0), *args, **kwargs)
+    if not isinstance(sample, Tensor):
+        return sample  # `type()` without an argument gives a name
     if (sample.dtype, sample.device) == (x.dtype, x.device) and not kwargs.get("copy"):
         return x
-    y = _mapped(op, x, lambda each: op.func(each, *args[1:], **kwargs))
+    y = _mapped(x, lambda tensor: op.call(tensor, *args, **kwargs))
     if type(y.held) is Padded and y.dtype == torch.float16 and has_padding(y.extents):
         y.held = Padded(cleaned(op, y.held.tensor, y.extents))  # it may have overflowed
     return y
 
 
-@rule("clone", cellwise=True)
-def clone(op: Op) -> Any:
-    return _mapped(op, op.x, lambda each: each)  # storage is never written into
+@rule(torch.clone, cellwise=True)
+def clone(op: Op, x: Sequences, memory_format: object = None) -> Sequences:
+    """Share the storage, which is never written into."""
+    return _mapped(x, lambda tensor: tensor)
 
 
-@rule("T.contiguous", aliasing="maybe", cellwise=True)
-def contiguous(op: Op) -> Any:
-    return _mapped(op, op.x, Tensor.contiguous)
+@rule(Tensor.contiguous, aliasing="maybe", cellwise=True)
+def contiguous(op: Op, x: Sequences, memory_format: object = None) -> Sequences:
+    """A memory format changes no value, and would not fit the storage's rank."""
+    return _mapped(x, Tensor.contiguous)
 
 
-@rule("detach T.data real imag conj resolve_conj resolve_neg", aliasing="maybe", cellwise=True)
-def other_view(op: Op) -> Any:
-    if op.name == "data" and not op.x.needs_gradient:
-        return op.x
-    return _mapped(op, op.x, op.run_on)
+@rule(torch.real, torch.imag, torch.conj, aliasing="maybe", cellwise=True)
+@rule(torch.detach, torch.resolve_conj, torch.resolve_neg, aliasing="maybe", cellwise=True)
+def other_view(op: Op, x: Sequences) -> Sequences:
+    """Take the same view of the storage."""
+    return _mapped(x, op.func)
 
 
-@rule(
-    "torch.zeros_like torch.ones_like torch.empty_like torch.full_like torch.rand_like "
-    "torch.randn_like torch.randint_like bernoulli",
-    cellwise=True,
+@rule(Tensor.data, aliasing="maybe", cellwise=True)
+def data(op: Op, x: Sequences) -> Sequences:
+    """Without a gradient, `x.data` is `x`, so that a write into it is certain to reach `x`."""
+    return _mapped(x, op.func) if x.needs_gradient else x
+
+
+@family({torch.empty_like: torch.zeros_like}, cellwise=True)  # padding must be finite
+@family(
+    {func: func for func in (torch.zeros_like, torch.ones_like, torch.full_like)}, cellwise=True
 )
-def like(op: Op) -> Any:
-    x = op.x
-    op.kwargs = {name: each for name, each in op.kwargs.items() if name != "memory_format"}
-    if op.name == "empty_like":
-        op.func = torch.zeros_like  # padding must be finite
+def constant_like(
+    op: Op, make: Callable[..., Tensor], x: Sequences, *args: object, **options: object
+) -> Sequences:
+    """Make a padded batch of one value."""
+    return _like(op, x, make, lambda: x.padded(may_share=True), args, options)
+
+
+@family(
+    dict.fromkeys([torch.rand_like, torch.randn_like, torch.randint_like], False), cellwise=True
+)
+@family({torch.bernoulli: True}, cellwise=True)
+def random_like(
+    op: Op, reads_cells: bool, x: Sequences, *args: object, **options: object
+) -> Sequences:
+    """Draw for the whole padded batch. Its padding may hold no probability."""
+
+    def source() -> Tensor:
+        padded = x.padded(may_share=op.draws_once)
+        return filled(padded, x.extents, 0) if reads_cells else padded
+
+    return _like(op, x, op.func, source, args, options)
+
+
+def _like(
+    op: Op,
+    x: Sequences,
+    make: Callable[..., Tensor],
+    source: Callable[[], Tensor],
+    args: tuple[object, ...],
+    options: dict[str, object],
+) -> Sequences:
+    options.pop("memory_format", None)
+    op.require_constant(args, list(options.values()))
+    args, options = trees.map_arguments(constant, (args, options))
+    return op.give(x.extents, x.batch_axis, lambda: make(source(), *args, **options))
+
+
+@rule(functional.dropout, functional.alpha_dropout, torch.dropout, cellwise=True)
+def dropout(
+    op: Op,
+    x: Sequences,
+    p: float,
+    training: bool = False,
+    inplace: bool = False,
+    train: bool = False,
+) -> Sequences:
+    """Drop cells of any storage. `torch.dropout` spells `training` as `train`."""
+    if not (training or train) or not p:
+        return x
+    if type(x.current()) is Padded:
+        return op.wrap(op.run_on(x.padded(may_share=op.draws_once)), x.extents, x.batch_axis)
+    return _mapped(x, op.run_on)
+
+
+@family({functional.feature_alpha_dropout: None}, cellwise=True)
+@family({functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}, cellwise=True)
+def channel_dropout(
+    op: Op, rank: int | None, x: Sequences, p: float, training: bool, inplace: bool = False
+) -> Sequences:
+    """Drop whole channels, with the sequences on the first axis."""
+    if not training or not p:
+        return x
+    if rank not in (None, len(x.extents)):
+        decline()
 
     def compute() -> Tensor:
-        is_random = op.name.startswith(("rand", "bern"))
-        padded = x.padded(may_share=not is_random or op.draws_once)
-        return op.run_on(filled(padded, x.extents, 0) if op.name == "bernoulli" else padded)  # type: ignore[no-any-return]
+        return op.run_on(x.padded().flatten(0, 1)).unflatten(0, (op.count, -1))  # type: ignore[no-any-return]
 
     return op.give(x.extents, x.batch_axis, compute)
 
 
-@rule("F.dropout F.alpha_dropout F.dropout#d F.feature_alpha_dropout torch.dropout", cellwise=True)
-def dropout(op: Op) -> Any:
-    x = op.x
-    p, training, train, _ = op.parse(p=0.5, training=None, train=None, inplace=False)
-    if not (training or train) or not p:
-        return x
-    if op.name in ("dropout", "alpha_dropout"):
-        if type(x.current()) is Padded:
-            return op.wrap(op.run_on(x.padded(may_share=op.draws_once)), x.extents, x.batch_axis)
-        return _mapped(op, x, op.run_on)
-    if op.name[-1] == "d" and len(x.extents) != int(op.name[-2]) + 2:
-        decline()
-
-    def by_channel() -> Tensor:
-        return op.run_on(x.padded().flatten(0, 1)).unflatten(0, (op.count, -1))  # type: ignore[no-any-return]
-
-    return op.give(x.extents, x.batch_axis, by_channel)
-
-
-@rule("prelu", composite=True)
-def prelu(op: Op) -> Any:
-    x, (weight,) = op.x, op.parse(weight=REQUIRED)
+@rule(torch.prelu, composite=True)
+def prelu(op: Op, x: Sequences, weight: Tensor) -> Tensor:
+    """Choose between `x` and its product with the slope."""
     op.require_constant(weight)
     if weight.numel() > 1:
         features(op, x, 1)
@@ -304,19 +407,17 @@ def prelu(op: Op) -> Any:
     return torch.where(y > 0, y, y * slope.to(y.dtype))
 
 
-def _copy(op: Op) -> Any:
-    x, source = op.x, op.args[1]
-    if not isinstance(source, Tensor):
-        return torch.fill(x, source)
-    (x, source), shape, where = broadcast(op, [x, source])  # type: ignore[assignment]
-    if shape != x.extents:
+@rule(writes.copy, cellwise=True)
+def copy(op: Op, x: Sequences, other: Tensor | float, non_blocking: bool = False) -> Found | Tensor:
+    """Broadcast the source to the shape of `x`."""
+    if not isinstance(other, Tensor):
+        return torch.fill(x, other)
+    (target, source), shape, batch_axis, mixes_rows = broadcast(op, [x, other])
+    if shape != extents_of(target):
         decline()
 
     def compute() -> Tensor:
         padded = aligned(op.lift(source), len(shape)).to(x.device, x.dtype)
         return padded.expand(len(padded), *sizes_of(shape))
 
-    return op.give(shape, where, compute)
-
-
-RULES[writes.copy] = Rule(_copy, "copy_", "never", is_cellwise=True, is_composite=False)
+    return Found(op.give(shape, batch_axis, compute), mixes_rows)

@@ -1,73 +1,119 @@
 """Functions that make a tensor from sizes."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.dispatch.op import Op, constant, decline, number
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.op import (
+    Count,
+    Found,
+    Op,
+    constant,
+    decline,
+    number,
+    numbers,
+)
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import batch_axis_among, extent_from, per_row
 from rfpad.torch.ragged.values.device import column
 from rfpad.torch.ragged.values.shapes import BatchAxis, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES, derive
 from rfpad.torch.ragged.values.tensor import Sequences
 
+_Make = Callable[..., Tensor]
 
-@rule(
-    "torch.zeros torch.ones torch.empty torch.full torch.rand torch.randn T.new_zeros T.new_ones "
-    "T.new_empty T.new_full"
-)
-def filled_tensor(op: Op) -> Any:
-    is_method = op.name.startswith("new")
-    like = op.args[0].held.tensor if is_method and type(op.args[0]) is Sequences else None
-    first = [like if like is not None else op.args[0]] if is_method else []
-    rest, kwargs = list(op.args[len(first) :]), dict(op.kwargs)
-    value = [constant(number(rest.pop()))] if op.name.endswith("full") and len(rest) == 2 else []
-    given = rest or [kwargs.pop("size")]
-    wanted = [number(each) for each in (given[0] if isinstance(given[0], list | tuple) else given)]
-    op.require_constant(list(kwargs.values()))
-    op.mixes_rows = bool(value) and getattr(op.args[-1], "together", None) is not None
-    kwargs = trees.map_arguments(constant, kwargs)
-    if op.mixes_rows:
-        sizes = [getattr(each, "combined", each) for each in wanted]
-        op.combine = lambda: op.func(*first, sizes, op.args[-1].combined, **kwargs)
-    # Padding must be finite.
-    func: Any = {"empty": torch.zeros, "new_empty": Tensor.new_zeros}.get(op.name, op.func)
-    shape = tuple(map(extent_from, wanted))
-    if is_method and not op.sizes and not any(type(each) in SIZE_TYPES for each in wanted):
-        shared = func(*first, shape, *value, **kwargs)
+
+# Padding must be finite, so an empty tensor holds zeros.
+@family({torch.zeros: torch.zeros, torch.ones: torch.ones, torch.empty: torch.zeros})
+def constants(op: Op, make: _Make, *sizes: Count, size: object = None, **options: object) -> Tensor:
+    """One padded tensor serves all sequences."""
+    return _of_sizes(op, make, numbers(sizes, size), options)
+
+
+@rule(torch.rand, torch.randn)
+def draws(op: Op, *sizes: Count, size: object = None, **options: object) -> Tensor:
+    """Draw for each sequence, unless the stock model draws once for the batch."""
+    return _of_sizes(op, op.func, numbers(sizes, size), options, 1 if op.draws_once else op.count)
+
+
+@family({Tensor.new_empty: Tensor.new_zeros})
+@family({Tensor.new_zeros: Tensor.new_zeros, Tensor.new_ones: Tensor.new_ones})
+def new_constants(
+    op: Op, make: _Make, like: Tensor, *sizes: Count, size: object = None, **options: object
+) -> Tensor:
+    """As `constants`, with the type and device of a tensor."""
+    return _of_sizes(op, functools.partial(make, _stored(like)), numbers(sizes, size), options)
+
+
+@rule(torch.full)
+def full(op: Op, size: Sequence[Count], fill_value: Any, **options: object) -> Found:
+    """The value may be the batch size, which is another number for the whole batch."""
+    return _full(op, torch.full, numbers([size]), fill_value, options)
+
+
+@rule(Tensor.new_full)
+def new_full(
+    op: Op, like: Tensor, size: Sequence[Count], fill_value: Any, **options: object
+) -> Found:
+    """As `full`, with the type and device of a tensor."""
+    return _full(op, _stored(like).new_full, numbers([size]), fill_value, options)
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return tensor.held.tensor if type(tensor) is Sequences else tensor
+
+
+def _full(op: Op, make: _Make, sizes: list[Count], value: Any, options: dict[str, object]) -> Found:
+    make_own = functools.partial(make, fill_value=constant(number(value)))
+    y = _of_sizes(op, make_own, sizes, options)
+    if getattr(value, "together", None) is None:
+        return Found(y)
+    whole, options = (
+        [getattr(n, "combined", n) for n in sizes],
+        trees.map_arguments(constant, options),
+    )
+    return Found(y, mixes_rows=True, combine=lambda: make(whole, value.combined, **options))
+
+
+def _of_sizes(
+    op: Op, make: _Make, sizes: list[Count], options: dict[str, object], rows: int = 1
+) -> Tensor:
+    op.require_constant(list(options.values()))
+    options, shape = trees.map_arguments(constant, options), tuple(map(extent_from, sizes))
+    if not op.sizes and not any(type(size) in SIZE_TYPES for size in sizes):
+        shared = make(shape, **options)
         op.batch.journal.made[shared] = op.batch.journal.clock
         return shared
-    rows = op.count if op.name.startswith("rand") and not op.draws_once else 1
-    padded = func(*first, [rows, *sizes_of(shape)], *value, **kwargs)
-    return op.wrap(padded, shape, batch_axis_among(wanted))
+    return op.wrap(make([rows, *sizes_of(shape)], **options), shape, batch_axis_among(sizes))
 
 
-@rule("torch.arange")
-def arange(op: Op) -> Any:
-    kwargs = dict(op.kwargs)
-    named = [kwargs.pop(name) for name in ("start", "end") if name in kwargs]
-    bounds = [number(each) for each in (*op.args, *named)]
+@rule(torch.arange)
+def arange(op: Op, *given: Count, **options: Any) -> Found | Sequences:
+    """One range serves all sequences, shifted to each one's start."""
+    named = [options.pop(name) for name in ("start", "end") if name in options]
+    bounds = [number(bound) for bound in (*given, *named)]
     start, end, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
-    step = constant(kwargs.pop("step", step))
-    if not all(isinstance(each, int) for each in (start, end, step)):
-        return _fractional_range(op, start, end, step, kwargs)
+    step = constant(options.pop("step", step))
+    if not all(isinstance(bound, int) for bound in (start, end, step)):
+        return _fractional_range(op, start, end, step, options)
     if any(per_row((end - start) * step, op.count) < 0):
         decline()
     count = derive(lambda first, last: len(range(first, last, step)), start, end)
     extent = extent_from(count)
-    op.mixes_rows = any(each.together is not None for each in op.sizes)
-    like, starts = torch.arange(0, **kwargs), per_row(start, op.count)[:, 0].tolist()
+    like, starts = torch.arange(0, **options), per_row(start, op.count)[:, 0].tolist()
     first, size = starts[0], sizes_of([extent])[0]
     cells = torch.arange(first, first + step * size, step, device=like.device)[None]
     if len(set(starts)) > 1:
         cells = cells + column([own - first for own in starts], 1, like.device)
-    return op.wrap(cells.to(like), (extent,), batch_axis_among([count]))
+    y = op.wrap(cells.to(like), (extent,), batch_axis_among([count]))
+    return Found(y, mixes_rows=op.uses_batch_size)
 
 
-def _fractional_range(op: Op, start: Any, end: Any, step: Any, kwargs: dict[str, Any]) -> Any:
+def _fractional_range(op: Op, start: Any, end: Any, step: Any, kwargs: dict[str, Any]) -> Sequences:
     """Such as `arange(0.0, length)`, in which all sequences have the same first cells."""
     start = constant(start)
     if start % 1 or step % 1:
@@ -79,35 +125,53 @@ def _fractional_range(op: Op, start: Any, end: Any, step: Any, kwargs: dict[str,
     return op.wrap(cells[None], (extent,), None)
 
 
-@rule("torch.tensor torch.as_tensor torch.asarray torch.scalar_tensor T.new_tensor")
-def from_numbers(op: Op) -> Any:
-    is_method = op.name == "new_tensor"
-    data, *rest = op.args[is_method:]
-    first = [op.x.held.tensor] if is_method else []
-    op.require_constant(rest, list(op.kwargs.values()))
+@rule(torch.tensor, torch.as_tensor, torch.asarray)
+def from_numbers(op: Op, data: object, *args: object, **options: object) -> Found | Tensor:
+    """Each sequence gets its own values of the sizes in `data`."""
+    return _from_data(op, op.func, data, args, options)
+
+
+@rule(Tensor.new_tensor)
+def new_tensor(op: Op, like: Tensor, data: object, **options: object) -> Found | Tensor:
+    """As `from_numbers`, with the type and device of a tensor."""
+    return _from_data(op, _stored(like).new_tensor, data, (), options)
+
+
+@rule(torch.scalar_tensor)
+def scalar_tensor(op: Op, s: object, dtype: object = None, **options: object) -> Found | Tensor:
+    """As `from_numbers`, but even an integer gets the default type of floats."""
+    if isinstance(s, Tensor):
+        decline()
+    return _from_data(
+        op, torch.tensor, s, (), options | {"dtype": dtype or torch.get_default_dtype()}
+    )
+
+
+def _from_data(
+    op: Op, func: _Make, data: object, args: tuple[object, ...], options: dict[str, object]
+) -> Found | Tensor:
+    op.require_constant(args, list(options.values()))
+
+    def make(values: object) -> Tensor:
+        return func(values, *args, **options)
+
     if type(data) is Sequences:
-        if op.name == "scalar_tensor":  # it takes one number, and no batch of them
-            decline()
-        held = data.current().map(lambda each: op.func(*first, each, *rest, **op.kwargs))
+        held = data.current().map(make)
         if held.tensor is data.held.tensor:
             return data
         return Sequences.make(op.batch, held, data.extents, data.batch_axis)
-    if len(op.tensors) > is_method and not isinstance(data, Tensor):
+    if op.tensors and isinstance(data, list | tuple) and trees.tensors_in(data):
         decline()
     if not op.sizes:
-        return op.func(*first, data, *rest, **op.kwargs)
+        return make(data)
 
     def of_row(row: int) -> Any:
         return trees.map_arguments(lambda n: n.values[row] if type(n) in SIZE_TYPES else n, data)
 
-    rows = 1 if all(each.is_uniform for each in op.sizes) else op.count
-    func: Any = torch.tensor if op.name == "scalar_tensor" else op.func
-    padded = func(*first, list(map(of_row, range(rows))), *rest, **op.kwargs)
-    if op.name == "scalar_tensor" and op.kwargs.get("dtype") is None:
-        padded = padded.to(torch.get_default_dtype())
-    op.mixes_rows = any(each.together is not None for each in op.sizes)
-    if op.mixes_rows:
-        whole = trees.map_arguments(lambda n: n.combined if type(n) in SIZE_TYPES else n, data)
-        op.combine = lambda: op.func(*first, whole, *rest, **op.kwargs)
-    has_row = padded.shape[1:2] == (1,) and not op.mixes_rows
-    return op.wrap(padded, tuple(padded.shape[1:]), BatchAxis(0) if has_row else None)
+    rows = 1 if all(size.is_uniform for size in op.sizes) else op.count
+    padded = make(list(map(of_row, range(rows))))
+    shape = tuple(padded.shape[1:])
+    if not op.uses_batch_size:
+        return op.wrap(padded, shape, BatchAxis(0) if shape[:1] == (1,) else None)
+    whole = trees.map_arguments(lambda n: n.combined if type(n) in SIZE_TYPES else n, data)
+    return Found(op.wrap(padded, shape, None), mixes_rows=True, combine=lambda: make(whole))

@@ -1,6 +1,7 @@
 """Fourier transforms."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch.ragged.dispatch.op import (
-    REQUIRED,
+    Count,
+    Found,
     Op,
     axes_in,
     axis_in,
@@ -17,7 +19,7 @@ from rfpad.torch.ragged.dispatch.op import (
     decline,
     follow,
 )
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import (
     extent_from,
     filled,
@@ -33,24 +35,38 @@ from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch.arrays import upload
 
+_Transform = Callable[..., Tensor]
+_Axes = Sequence[int] | None
 
-@rule("fft.fft fft.ifft fft.rfft fft.irfft")
-def fourier(op: Op) -> Any:
-    x = op.x
-    n, dim, norm = op.parse(n=None, dim=-1, norm=None)
+
+@rule(torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
+def fourier(
+    op: Op, x: Sequences, n: Count | None = None, dim: int = -1, norm: str | None = None
+) -> Found:
+    """Without `n`, each sequence's transform has that sequence's length."""
     axis, n = axis_in(x, dim), constant(n)
-    op.mixes_rows = holds_batch(x, [axis])
-    if n is None and ragged_axes([x.extents[axis]]):
-        size = x.sizes()[axis] if op.name != "irfft" else decline()
-        shape = replaced(x.extents, axis, extent_from(size // 2 + 1 if op.name == "rfft" else size))
+    if n is not None or not ragged_axes([x.extents[axis]]):
+        padded = op.call(filled(x.padded(), x.extents, 0, [axis]), n, axis + 1, norm)
+        y = op.wrap(padded, replaced(x.extents, axis, padded.shape[axis + 1]), x.batch_axis)
+        return Found(y, mixes_rows=holds_batch(x, [axis]))
+    is_inverse, is_halved = _OF_OWN_LENGTH.get(op.func) or decline()
+    size = x.sizes()[axis]
+    shape = replaced(x.extents, axis, extent_from(size // 2 + 1 if is_halved else size))
 
-        def compute() -> Tensor:
-            y = _of_own_length(x, axis, norm, is_inverse=op.name == "ifft")
-            return y.narrow(axis + 1, 0, size_of(shape[axis]))
+    def compute() -> Tensor:
+        whole = _of_own_length(x, axis, norm, is_inverse=is_inverse)
+        return whole.narrow(axis + 1, 0, size_of(shape[axis]))
 
-        return op.give(shape, x.batch_axis, compute, work=math.inf)
-    y = op.func(filled(x.padded(), x.extents, 0, [axis]), n, axis + 1, norm)
-    return op.wrap(y, replaced(x.extents, axis, y.shape[axis + 1]), x.batch_axis)
+    y = op.give(shape, x.batch_axis, compute, work=math.inf)
+    return Found(y, mixes_rows=holds_batch(x, [axis]))
+
+
+_OF_OWN_LENGTH = {
+    torch.fft.fft: (False, False),
+    torch.fft.ifft: (True, False),
+    torch.fft.rfft: (False, True),
+}
+"""Whether a transform is the inverse one, and whether it keeps only half of the spectrum."""
 
 
 def _of_own_length(x: Sequences, axis: int, norm: str | None, *, is_inverse: bool) -> Tensor:
@@ -76,30 +92,48 @@ def _of_own_length(x: Sequences, axis: int, norm: str | None, *, is_inverse: boo
     return scaled.movedim(-1, axis + 1)
 
 
-@rule("fft.fftn fft.ifftn fft.fft2 fft.ifft2", composite=True)
-def fourier_on_several_axes(op: Op) -> Any:
-    x = op.x
-    sizes, dim, norm = op.parse(s=None, dim=(-2, -1) if op.name[-1] == "2" else None, norm=None)
-    for axis in axes_in(x, dim) if sizes is None and dim else decline():
-        x = follow(getattr(torch.fft, op.name[:-1]), x, dim=axis, norm=norm)
+@family({torch.fft.fftn: torch.fft.fft, torch.fft.ifftn: torch.fft.ifft}, composite=True)
+def fourier_on_several_axes(
+    op: Op,
+    one_axis: _Transform,
+    x: Sequences,
+    s: _Axes = None,
+    dim: _Axes = None,
+    norm: str | None = None,
+) -> Sequences:
+    """Transform one axis after the other."""
+    for axis in axes_in(x, dim) if s is None and dim else decline():
+        x = follow(one_axis, x, dim=axis, norm=norm)
     return x
 
 
-@rule("stft", composite=True)
-def short_time_fourier(op: Op) -> Any:
-    x = op.x
-    names = "hop_length win_length window center pad_mode normalized onesided return_complex"
-    defaults = dict.fromkeys(names.split()) | {"center": True, "pad_mode": "reflect"}
-    n_fft, *values = op.parse(n_fft=REQUIRED, **defaults)
-    options = {k: v for k, v in zip(defaults, values, strict=True) if v is not None}
-    op.require_constant(n_fft, *values)
+@family({torch.fft.fft2: torch.fft.fft, torch.fft.ifft2: torch.fft.ifft}, composite=True)
+def fourier_on_two_axes(
+    op: Op,
+    one_axis: _Transform,
+    x: Sequences,
+    s: _Axes = None,
+    dim: _Axes = (-2, -1),
+    norm: str | None = None,
+) -> Sequences:
+    """The same, by default on the last two axes."""
+    return fourier_on_several_axes(op, one_axis, x, s, dim, norm)
+
+
+@rule(torch.stft, composite=True)
+def short_time_fourier(
+    op: Op, x: Sequences, n_fft: int, *, center: bool, pad_mode: str, **options: Any
+) -> Sequences:
+    """Pad each sequence at its own ends, and then frame the whole batch."""
+    op.require_constant(n_fft, *options.values())
     if len(x.extents) not in (1, 2) or not options.get("return_complex"):
         decline()
-    if options["center"]:
-        x = follow(functional.pad, x[None], (n_fft // 2,) * 2, options["pad_mode"])[0]
-    hop = options.get("hop_length", n_fft // 4)
+    batch_axis = x.batch_axis
+    if center:
+        x = follow(functional.pad, x[None], (n_fft // 2,) * 2, pad_mode)[0]
+    hop = options.get("hop_length") or n_fft // 4
     frames = extent_from(derive(lambda n: max((n - n_fft) // hop + 1, 0), x.sizes()[-1]))
     padded = x.padded()
-    y = op.func(padded.flatten(0, -2), n_fft, **options | {"center": False})
+    y = op.call(padded.flatten(0, -2), n_fft, center=False, **options)
     shape = (*x.extents[:-1], y.shape[1], frames)
-    return op.wrap(y.unflatten(0, padded.shape[:-1]), shape, op.x.batch_axis)
+    return op.wrap(y.unflatten(0, padded.shape[:-1]), shape, batch_axis)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, constant, decline, follow
+from rfpad.torch.ragged.dispatch.op import (
+    Count,
+    Found,
+    Op,
+    Result,
+    axis_in,
+    constant,
+    decline,
+    follow,
+)
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
@@ -54,7 +63,7 @@ def mask_for(op: Op, x: Sequences, mask: Tensor, first: int) -> Tensor:
     return mask
 
 
-def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Any:
+def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Found:
     """`x[items]`, where `None` stands for a whole axis."""
     indices: dict[int, Tensor] = {}
     axis = 0
@@ -66,12 +75,11 @@ def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Any:
             indices[axis] = item
         axis += 1 if item is None else width(item)
     axes, rest = list(indices), [a for a in range(len(x.extents)) if a not in indices]
-    operands, picked, where = broadcast(op, list(indices.values()))
+    operands, picked, where, _ = broadcast(op, list(indices.values()))
     is_adjacent = axes[-1] - axes[0] < len(axes)
     at = axes[0] if is_adjacent else 0
     others = [x.extents[each] for each in rest]
     shape = (*others[:at], *picked, *others[at:])
-    op.mixes_rows = holds_batch(x, axes)
     own = x.batch_axis
     if own is not None and own.axis in rest:
         place = rest.index(own.axis)
@@ -89,7 +97,8 @@ def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Any:
         y = table[(rows, *cells)]
         return y.movedim([*range(1, len(picked) + 1)], [*range(at + 1, at + len(picked) + 1)])
 
-    return op.give(shape, shared_batch_axis(op, [own, moved(where, at)]), compute)
+    where, is_crossed = shared_batch_axis([own, moved(where, at)])
+    return Found(op.give(shape, where, compute), is_crossed or holds_batch(x, axes), is_copy=True)
 
 
 def _positions(
@@ -113,9 +122,9 @@ def _is_inside(cells: Tensor, size: int) -> bool:
     return cells.is_cpu and bool(((cells >= 0) & (cells < size)).all())
 
 
-@rule("nonzero argwhere")
-def nonzero(op: Op) -> Any:
-    x, (as_tuple,) = op.x, op.parse(as_tuple=False)
+@rule(torch.nonzero, torch.argwhere)
+def nonzero(op: Op, x: Sequences, *, as_tuple: bool = False) -> Result:
+    """The number of hits is a new ragged axis."""
     if not x.extents:
         decline()
     found = filled(x.padded(), x.extents, 0).nonzero()
@@ -125,30 +134,28 @@ def nonzero(op: Op) -> Any:
     return cells.unbind(1) if as_tuple else cells
 
 
-@rule("masked_select", composite=True)
-def masked_select(op: Op) -> Any:
-    x, mask = follow(torch.broadcast_tensors, op.args[0], *op.parse(mask=REQUIRED))
-    return follow(Tensor.__getitem__, x, mask)
+@rule(torch.masked_select, composite=True)
+def masked_select(op: Op, x: Tensor, mask: Tensor) -> Tensor:
+    """Index with the mask, after broadcasting."""
+    return follow(Tensor.__getitem__, *follow(torch.broadcast_tensors, x, mask))  # type: ignore[no-any-return]
 
 
-@rule("index_select", composite=True)
-def index_select(op: Op) -> Any:
-    dim, index = op.parse(dim=REQUIRED, index=REQUIRED)
+@rule(torch.index_select, composite=True)
+def index_select(op: Op, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Index one axis with a vector."""
     if index.dim() != 1:
         decline()
-    return follow(Tensor.__getitem__, op.args[0], (*[slice(None)] * axis_in(op.x, dim), index))
+    return follow(Tensor.__getitem__, x, (*[slice(None)] * axis_in(op.lift(x), dim), index))  # type: ignore[no-any-return]
 
 
-@rule("gather")
-def gather(op: Op) -> Any:
-    x = op.x
-    dim, index = op.parse(dim=REQUIRED, index=REQUIRED)
+@rule(torch.gather)
+def gather(op: Op, x: Sequences, dim: int, index: Tensor) -> Found:
+    """The result has the shape of the index."""
     axis, index = axis_in(x, dim), op.lift(index)
     pairs = list(zip(x.extents, index.extents, strict=True))
     for own, wanted in pairs[:axis] + pairs[axis + 1 :]:
         if any(map(int.__lt__, lengths_along(own, op.count), lengths_along(wanted, op.count))):
             decline()
-    op.mixes_rows = holds_batch(x, [axis])
 
     def compute() -> Tensor:
         table = x.padded()
@@ -158,43 +165,45 @@ def gather(op: Op) -> Any:
         cells = _positions(op, index, index.extents, x.extents[axis])
         return table.gather(axis + 1, cells.expand(op.count, *cells.shape[1:]))
 
-    return op.give(index.extents, x.batch_axis or index.batch_axis, compute)
+    y = op.give(index.extents, x.batch_axis or index.batch_axis, compute)
+    return Found(y, mixes_rows=holds_batch(x, [axis]))
 
 
-@rule("scatter scatter_add")
-def scatter(op: Op) -> Any:
-    x = op.x
-    dim, index, source, value = op.parse(dim=REQUIRED, index=REQUIRED, src=None, value=None)
+@rule(torch.scatter, torch.scatter_add)
+def scatter(
+    op: Op, x: Sequences, dim: int, index: Tensor, src: Tensor | float = 0, *, value: float = 0
+) -> Found:
+    """Write along an axis on which the index has no padding."""
     axis, index = axis_in(x, dim), op.lift(index)
-    source = op.lift(source) if isinstance(source, Tensor) else constant(value or source or 0)
+    source = op.lift(src) if isinstance(src, Tensor) else constant(value or src)
     others = [a for a in range(len(x.extents)) if a != axis]
     is_lined_up = all(x.extents[a] == index.extents[a] for a in others)
     if axis in ragged_axes(index.extents) or not is_lined_up:
         decline()  # padding would be written into real cells
     if isinstance(source, Sequences) and source.extents != index.extents:
         decline()
-    op.mixes_rows = holds_batch(x, [axis])
 
     def compute() -> Tensor:
         cells = _positions(op, index, index.extents, x.extents[axis])
         given = source.padded() if isinstance(source, Sequences) else source
-        return op.func(x.padded(), axis + 1, cells.expand(op.count, *cells.shape[1:]), given)  # type: ignore[no-any-return]
+        return op.call(x.padded(), axis + 1, cells.expand(op.count, *cells.shape[1:]), given)
 
-    return op.give(x.extents, x.batch_axis or index.batch_axis, compute)
+    y = op.give(x.extents, x.batch_axis or index.batch_axis, compute)
+    return Found(y, mixes_rows=holds_batch(x, [axis]))
 
 
-@rule("F.embedding", cellwise=True)
-def embedding(op: Op) -> Any:
-    x = op.x
-    weight, _, max_norm, _, by_frequency, _ = op.parse(
-        weight=REQUIRED,
-        padding_idx=None,
-        max_norm=None,
-        norm_type=2.0,
-        scale_grad_by_freq=False,
-        sparse=False,
-    )
-    if max_norm is not None or by_frequency:
+@rule(functional.embedding, cellwise=True)
+def embedding(
+    op: Op,
+    x: Sequences,
+    weight: Tensor,
+    *,
+    max_norm: float | None,
+    scale_grad_by_freq: bool,
+    **_: object,
+) -> Sequences:
+    """Look up the padded batch, with valid indices in its padding."""
+    if max_norm is not None or scale_grad_by_freq:
         decline()
 
     def compute() -> Tensor:
@@ -205,9 +214,10 @@ def embedding(op: Op) -> Any:
     return op.give((*x.extents, weight.shape[1]), x.batch_axis, compute)
 
 
-@rule("F.one_hot", cellwise=True)
-def one_hot(op: Op) -> Any:
-    x, classes = op.x, constant(*op.parse(num_classes=REQUIRED))
+@rule(functional.one_hot, cellwise=True)
+def one_hot(op: Op, x: Sequences, num_classes: Count) -> Sequences:
+    """All sequences need the same number of classes."""
+    classes = constant(num_classes)
     if classes < 0:
         decline()
 

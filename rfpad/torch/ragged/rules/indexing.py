@@ -1,7 +1,7 @@
 """Ops that pick cells by numbers and slices: `x[...]`, splits and assignments."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,18 @@ from torch import Tensor
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining, writes
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, decline, follow, number
-from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch.op import (
+    Count,
+    Found,
+    Op,
+    Result,
+    axis_in,
+    decline,
+    follow,
+    number,
+    numbers,
+)
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules import gathering
 from rfpad.torch.ragged.rules.common import (
     along,
@@ -122,15 +132,13 @@ def _has_fixed_width(extent: Extent, item: slice) -> bool:
     return ((item.start or 0) < 0) == (item.stop is None or item.stop < 0)
 
 
-def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Any:
+def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Found:
     """Index with numbers, slices and `None`."""
     axes = enumerate(each for each in items if each is not None)
     cuts = {axis: _Cut(x, axis, item) for axis, item in axes if not _is_whole(item)}
-    op.mixes_rows = holds_batch(x, [axis for axis, cut in cuts.items() if not cut.is_number])
     dropped = [axis for axis, cut in cuts.items() if cut.is_number]
-    if holds_batch(x, dropped):
-        op.mixes_rows = True
-        op.combine = None if combining.has_whole(x) else combining.refusal("picking one row")
+    has_no_whole = holds_batch(x, dropped) and not combining.has_whole(x)
+    combine = combining.refusal("picking one row") if has_no_whole else None
     kept = iter(
         cuts[a].extent if a in cuts else e for a, e in enumerate(x.extents) if a not in dropped
     )
@@ -163,18 +171,17 @@ def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Any:
 
     may_stay_packed = type(x.current()) is Packed and not dropped and len(shape) == len(x.extents)
     if may_stay_packed and all(along(x, [axis])[2] is not Padded for axis in cuts):
-        return op.wrap(compute(), shape, where)
-    return op.give(shape, where, compute, alone=alone)
+        return Found(op.wrap(compute(), shape, where), holds_batch(x, cuts), combine)
+    return Found(op.give(shape, where, compute, alone=alone), holds_batch(x, cuts), combine)
 
 
-@rule("T.__getitem__", aliasing="always", cellwise=True)
-def getitem(op: Op) -> Any:
-    x, index = op.x, op.args[1]
+@rule(Tensor.__getitem__, aliasing="always", cellwise=True)
+def getitem(op: Op, x: Sequences, index: object) -> Found:
+    """Negative numbers count from each sequence's own end."""
     items = _spelt_out(index, len(x.extents))
     items = [number(i) if isinstance(i, Tensor) and not extents_of(i) else i for i in items]
     if not any(isinstance(each, Tensor) for each in items):
         return _basic(op, x, items)
-    op.is_view = False
     # torch applies numbers and slices first, and then the tensors.
     simple = [
         each
@@ -187,87 +194,98 @@ def getitem(op: Op) -> Any:
     return gathering.by_tensors(op, x, [i if isinstance(i, Tensor) else None for i in rest])
 
 
-def _on_axis(x: Tensor, axis: int, item: Any) -> Any:
-    return follow(Tensor.__getitem__, x, (*[_ALL] * axis, item))
+def _on_axis(x: Tensor, axis: int, item: Any) -> Tensor:
+    return follow(Tensor.__getitem__, x, (*[_ALL] * axis, item))  # type: ignore[no-any-return]
 
 
-@rule("select", composite=True)
-def select(op: Op) -> Any:
-    dim, index = op.parse(dim=REQUIRED, index=REQUIRED)
-    return _on_axis(op.args[0], axis_in(op.x, dim), number(index))
+@rule(torch.select, composite=True)
+def select(op: Op, x: Tensor, dim: int, index: Count) -> Tensor:
+    """Index one axis with a number."""
+    return _on_axis(x, axis_in(op.lift(x), dim), number(index))
 
 
-@rule("narrow", composite=True)
-def narrow(op: Op) -> Any:
-    dim, start, length = op.parse(dim=REQUIRED, start=REQUIRED, length=REQUIRED)
-    axis, length = axis_in(op.x, dim), number(length)
-    size = op.x.sizes()[axis]
+def _axis_and_size(op: Op, x: Tensor, dim: int) -> tuple[int, Any]:
+    lifted = op.lift(x)
+    axis = axis_in(lifted, dim)
+    return axis, lifted.sizes()[axis]
+
+
+@rule(torch.narrow, composite=True)
+def narrow(op: Op, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """A slice that must lie inside every sequence."""
+    (axis, size), length = _axis_and_size(op, x, dim), number(length)
     start = derive(lambda n, i: i + n if i < 0 else i, size, number(start))
-    bounds = [per_row(each, op.count) for each in (start, length, size - start - length)]
-    if min(each.min() for each in bounds) < 0:
+    if min(per_row(n, op.count).min() for n in (start, length, size - start - length)) < 0:
         decline()
-    return _on_axis(op.args[0], axis, slice(start, start + length))
+    return _on_axis(x, axis, slice(start, start + length))
 
 
-@rule("split split_with_sizes chunk", composite=True)
-def split(op: Op) -> Any:
-    names = {"split": "split_size", "split_with_sizes": "split_sizes", "chunk": "chunks"}
-    given, dim = op.parse(**{names[op.name]: REQUIRED, "dim": 0})
-    axis = axis_in(op.x, dim)
-    size = op.x.sizes()[axis]
-    if isinstance(given, list | tuple):
-        widths = [number(each) for each in given]
-        if per_row(size - sum(widths), op.count).any():
+def _pieces(x: Tensor, axis: int, cuts: Iterable[Any]) -> Result:
+    bounds = itertools.pairwise([0, *cuts, None])
+    return tuple(_on_axis(x, axis, slice(*pair)) for pair in bounds)
+
+
+@rule(torch.split, torch.split_with_sizes, composite=True)
+def split(op: Op, x: Tensor, split_sizes: Count | Sequence[Count], dim: int = 0) -> Result:
+    """Slices of given widths. All sequences must get the same number of them."""
+    axis, size = _axis_and_size(op, x, dim)
+    if isinstance(split_sizes, list | tuple):
+        widths = numbers([split_sizes])
+        if not widths or per_row(size - sum(widths), op.count).any():
             decline()
     else:
-        width = -(-size // number(given)) if op.name == "chunk" else number(given)
+        width = number(split_sizes)
         counts = set((-(-per_row(size, op.count) // per_row(width, op.count).clip(1))).flat)
         widths = [width] * int(counts.pop() or decline()) if len(counts) == 1 else decline()
-    starts = [sum(widths[:piece]) for piece in range(len(widths) + 1)]
-    ends = [*starts[1:-1], None]
-    return tuple(
-        _on_axis(op.args[0], axis, slice(*each)) for each in zip(starts, ends, strict=False)
-    )
+    return _pieces(x, axis, itertools.accumulate(widths[:-1]))
 
 
-@rule("tensor_split", composite=True)
-def split_at(op: Op) -> Any:
-    given, dim = op.parse(indices=REQUIRED, dim=0)
-    axis = axis_in(op.x, dim)
-    if isinstance(given, list | tuple):
-        cuts = [number(each) for each in given]
-    else:
-        count = int(number(given))
-        width, rest = divmod(op.x.sizes()[axis], count)
-        cuts = [width * piece + derive(min, rest, piece) for piece in range(1, count)]
-    pairs = itertools.pairwise([None, *cuts, None])
-    return tuple(_on_axis(op.args[0], axis, slice(*each)) for each in pairs)
+@rule(torch.chunk, composite=True)
+def chunk(op: Op, x: Tensor, chunks: Count, dim: int = 0) -> Result:
+    """A split whose width follows from each sequence's length."""
+    return split(op, x, -(-_axis_and_size(op, x, dim)[1] // number(chunks)), dim)
 
 
-@rule("unbind", composite=True)
-def unbind(op: Op) -> Any:
-    axis = axis_in(op.x, *op.parse(dim=0))
-    return tuple(_on_axis(op.args[0], axis, cell) for cell in range(op.x.sizes()[axis]))
+@rule(torch.tensor_split, composite=True)
+def split_at(op: Op, x: Tensor, indices: Count | Sequence[Count], dim: int = 0) -> Result:
+    """Slices between given cells, or a given number of slices."""
+    axis, size = _axis_and_size(op, x, dim)
+    if isinstance(indices, list | tuple):
+        return _pieces(x, axis, numbers([indices]))
+    count = int(number(indices))
+    width, rest = divmod(size, count)
+    return _pieces(x, axis, [width * i + derive(min, rest, i) for i in range(1, count)])
 
 
-@rule("diff", composite=True)
-def difference(op: Op) -> Any:
-    x = op.x
-    n, dim, first, last = op.parse(n=1, dim=-1, prepend=None, append=None)
+@rule(torch.unbind, composite=True)
+def unbind(op: Op, x: Sequences, dim: int = 0) -> Result:
+    """All sequences must have the same size on that axis."""
     axis = axis_in(x, dim)
-    if first is not None or last is not None:
-        x = follow(torch.cat, [each for each in (first, x, last) if each is not None], axis)
-    for _ in range(n if n > 0 and x.dtype != torch.bool else decline()):
-        x = _on_axis(x, axis, slice(1, None)) - _on_axis(x, axis, slice(None, -1))
-    return x
+    return tuple(_on_axis(x, axis, cell) for cell in range(x.sizes()[axis]))
 
 
-@rule("T.unfold", aliasing="maybe")
-def unfold(op: Op) -> Any:
-    x = op.x
-    dim, size, step = op.parse(dimension=REQUIRED, size=REQUIRED, step=REQUIRED)
+@rule(torch.diff, composite=True)
+def difference(
+    op: Op,
+    x: Sequences,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    """Subtract two slices, `n` times."""
+    axis, parts = axis_in(x, dim), [part for part in (prepend, x, append) if part is not None]
+    y: Tensor = follow(torch.cat, parts, axis) if len(parts) > 1 else x
+    for _ in range(n if n > 0 and y.dtype != torch.bool else decline()):
+        y = _on_axis(y, axis, slice(1, None)) - _on_axis(y, axis, slice(None, -1))
+    return y
+
+
+@rule(Tensor.unfold, aliasing="maybe")
+def unfold(op: Op, x: Sequences, dimension: int, size: int, step: int) -> Sequences:
+    """A sequence keeps the windows that lie inside its length."""
     op.require_constant(size, step)
-    axis, size, step = axis_in(x, dim), int(size), int(step)
+    axis, size, step = axis_in(x, dimension), int(size), int(step)
     extent = extent_from(derive(lambda n: max((n - size) // step + 1, 0), x.sizes()[axis]))
 
     def compute() -> Tensor:
@@ -276,8 +294,9 @@ def unfold(op: Op) -> Any:
     return op.give((*replaced(x.extents, axis, extent), size), x.batch_axis, compute)
 
 
-def _assign(op: Op) -> Any:
-    x, (_, index, value) = op.x, op.args
+@rule(writes.assign, composite=True)
+def assign(op: Op, x: Sequences, index: Any, value: Any) -> Tensor:
+    """With one mask as the index this is `where`, and otherwise a scatter."""
     items = _spelt_out(index, len(x.extents))
     masks = [each for each in items if not _is_whole(each)]
     is_mask = len(masks) == 1 and isinstance(masks[0], Tensor) and masks[0].dtype == torch.bool
@@ -291,6 +310,3 @@ def _assign(op: Op) -> Any:
     while isinstance(value, Tensor) and extents_of(value)[:1] == (1,):
         value = value.squeeze(0)  # torch drops leading axes of size 1
     return writes.scatter(x, lambda cells: cells[index], value)  # type: ignore[arg-type, return-value]
-
-
-RULES[writes.assign] = Rule(_assign, "__setitem__", "never", is_cellwise=False, is_composite=True)

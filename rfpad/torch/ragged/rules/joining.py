@@ -1,12 +1,24 @@
 """Ops that put tensors side by side, or pad them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, axis_in, constant, decline, follow, number
+from rfpad.torch.ragged.dispatch.op import (
+    Count,
+    Found,
+    Op,
+    axis_in,
+    constant,
+    decline,
+    follow,
+    number,
+    numbers,
+)
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
     broadcast,
@@ -31,28 +43,21 @@ from rfpad.torch.ragged.values.shapes import (
 from rfpad.torch.ragged.values.tensor import Sequences
 
 
-def _pieces_and_dim(op: Op) -> tuple[list[Tensor], Any]:
-    given = dict(zip(("tensors", "dim"), op.args, strict=False)) | op.kwargs
-    if set(given) - {"tensors", "dim", "axis"}:
-        decline()
-    return list(given["tensors"]), given.get("dim", given.get("axis", 0))
-
-
-@rule("torch.stack", composite=True)
-def stack(op: Op) -> Any:
-    pieces, dim = _pieces_and_dim(op)
-    y = follow(torch.cat, [each.unsqueeze(dim) for each in pieces], dim)
-    if len(pieces) > 1 and all(each.batch_axis in (None, STACKED) for each in op.followed):
+@rule(torch.stack, composite=True)
+def stack(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Sequences:
+    """Join the tensors along a new axis."""
+    y: Sequences = follow(torch.cat, [tensor.unsqueeze(dim) for tensor in tensors], dim)
+    if len(tensors) > 1 and all(x.batch_axis in (None, STACKED) for x in op.followed):
         y.batch_axis = y.batch_axis and STACKED
     return y
 
 
-@rule("torch.cat torch.concat torch.concatenate", cellwise=True)
-def cat(op: Op) -> Any:
-    given, dim = _pieces_and_dim(op)
-    kept = [each for each in given if extents_of(each) != (0,)]
+@rule(torch.cat, torch.concat, torch.concatenate, cellwise=True)
+def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Found:
+    """Along a ragged axis, each piece starts where the sequence's last one ends."""
+    kept = [each for each in tensors if extents_of(each) != (0,)]
     axis, rank = axis_in(op.lift(kept[0]), dim), len(extents_of(kept[0]))
-    lined_up, shape, where = broadcast(op, kept, ignored=[axis - rank])
+    lined_up, shape, where, mixes_rows = broadcast(op, kept, ignored=[axis - rank])
     pieces = [op.lift(each) for each in lined_up]
     if any(replaced(each.extents, axis, 1) != shape for each in pieces):
         decline()
@@ -64,12 +69,12 @@ def cat(op: Op) -> Any:
         total = ragged(lengths.sum(0).tolist(), total, is_merged=is_merged)
     if where is not None and where.axis == axis:
         where = BatchAxis(axis, where.outer * len(pieces))
-    dtypes = {each.dtype for each in given} - {each.dtype for each in kept}
+    dtypes = {each.dtype for each in tensors} - {each.dtype for each in kept}
 
     def compute() -> Tensor:
-        tensors = [each.padded(may_share=True) for each in pieces]
-        rows = max(map(len, tensors))
-        padded = torch.cat([each.expand(rows, *each.shape[1:]) for each in tensors], axis + 1)
+        parts = [piece.padded(may_share=True) for piece in pieces]
+        rows = max(map(len, parts))
+        padded = torch.cat([part.expand(rows, *part.shape[1:]) for part in parts], axis + 1)
         for dtype in dtypes:
             padded = padded.to(torch.promote_types(padded.dtype, dtype))
         if not any(map(is_padded, extents[:-1])):
@@ -83,24 +88,27 @@ def cat(op: Op) -> Any:
         )
         return take(padded, axis, cells + skipped)
 
-    return op.give(replaced(shape, axis, total), where, compute)
+    return Found(op.give(replaced(shape, axis, total), where, compute), mixes_rows)
 
 
-@rule("F.pad torch.constant_pad_nd")
-def pad(op: Op) -> Any:
-    x = op.x
-    if op.name == "pad":
-        cells, mode, value = op.parse(pad=REQUIRED, mode="constant", value=None)
-    else:
-        mode, (cells, value) = "constant", op.parse(pad=REQUIRED, value=None)
-    cells, value = [number(each) for each in cells], constant(number(value)) or 0
+@rule(torch.constant_pad_nd)
+def constant_pad(op: Op, x: Sequences, pad: Sequence[Count], value: float = 0) -> Found:
+    """The same as `functional.pad` in its default mode."""
+    return pad_ends(op, x, pad, value=value)
+
+
+@rule(functional.pad)
+def pad_ends(
+    op: Op, x: Sequences, pad: Sequence[Count], mode: str = "constant", value: float | None = None
+) -> Found:
+    """Add cells at each sequence's own ends."""
+    cells, value = numbers([pad]), constant(number(value)) or 0
     rank, sizes = len(x.extents), x.sizes()
     pairs = {rank - 1 - i: cells[2 * i : 2 * i + 2] for i in range(len(cells) // 2)}
     if len(cells) % 2 or len(pairs) > rank or (mode != "constant" and rank - len(pairs) > 2):
         decline()
     pairs = {a: pair for a, pair in pairs.items() if any(per_row(n, op.count).any() for n in pair)}
     extents = {axis: extent_from(sizes[axis] + sum(pair)) for axis, pair in pairs.items()}
-    op.mixes_rows = holds_batch(x, pairs)
 
     def compute() -> Tensor:
         y = x
@@ -114,7 +122,7 @@ def pad(op: Op) -> Any:
         return y.padded(may_share=True)
 
     shape = tuple(extents.get(axis, each) for axis, each in enumerate(x.extents))
-    return op.give(shape, x.batch_axis, compute)
+    return Found(op.give(shape, x.batch_axis, compute), mixes_rows=holds_batch(x, pairs))
 
 
 def _with_value(

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rfpad.torch.ragged.dispatch import combining
-from rfpad.torch.ragged.dispatch.op import Op, decline, follow
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.op import (
+    Found,
+    Op,
+    decline,
+    follow,
+)
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     broadcast,
@@ -28,12 +34,6 @@ from rfpad.torch.ragged.values.shapes import (
 )
 from rfpad.torch.ragged.values.tensor import Sequences
 
-CELLWISE = """
-    F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy F.kl_div
-    F.binary_cross_entropy_with_logits F.soft_margin_loss F.poisson_nll_loss F.gaussian_nll_loss
-    F.hinge_embedding_loss F.margin_ranking_loss
-"""
-
 
 def _arguments(op: Op) -> dict[str, Any]:
     bound = inspect.signature(op.func).bind(*op.args, **op.kwargs)
@@ -47,7 +47,7 @@ def _arguments(op: Op) -> dict[str, Any]:
     return given
 
 
-def _reduced(op: Op, cells: Any, reduction: str, divisor: Any = None) -> Any:
+def _reduced(op: Op, cells: Tensor, reduction: str, divisor: Any = None) -> Tensor:
     if reduction == "none":
         y = cells
     elif reduction == "mean" and divisor is None:
@@ -58,19 +58,31 @@ def _reduced(op: Op, cells: Any, reduction: str, divisor: Any = None) -> Any:
         decline()
     is_dense = not any(ragged_axes(each.extents) for each in op.followed)
     if is_dense and any(each.combine is not None for each in op.followed):
-        combining.record(op, [y], is_cellwise=False)  # scores that compare the sequences
+        combining.record(op, Found(y), [op.lift(y)])  # scores that compare the sequences
     return y
 
 
-@rule(CELLWISE, composite=True)
-def cellwise_loss(op: Op) -> Any:
-    if op.name == "gaussian_nll_loss" and len({len(extents_of(t)) for t in op.tensors}) > 1:
-        decline()  # torch lines a variance with fewer axes up from the front
-    _, shape, where = broadcast(op, op.tensors)
-    given = _arguments(op)
+@rule(functional.mse_loss, functional.l1_loss, functional.huber_loss, composite=True)
+def distance_loss(op: Op, *args: object, weight: Tensor | None = None, **_: object) -> Tensor:
+    """With weights, each of these divides by something else, which is left to the loop."""
+    return cellwise_loss(op) if weight is None else decline()
+
+
+@rule(functional.gaussian_nll_loss, composite=True)
+def gaussian_loss(op: Op, *args: object, **_: object) -> Tensor:
+    """torch lines a variance with fewer axes up from the front, which is left to the loop."""
+    return cellwise_loss(op) if len({tensor.dim() for tensor in op.tensors}) == 1 else decline()
+
+
+@rule(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits, composite=True)
+@rule(functional.smooth_l1_loss, functional.kl_div, functional.poisson_nll_loss, composite=True)
+@rule(functional.soft_margin_loss, functional.hinge_embedding_loss, composite=True)
+@rule(functional.margin_ranking_loss, composite=True)
+def cellwise_loss(op: Op, *args: object, **_: object) -> Tensor:
+    """Compute the loss of every cell of the padded batch, and reduce the real ones."""
+    lined_up = broadcast(op, op.tensors)
+    shape, given = lined_up.shape, _arguments(op)
     reduction, real = given["reduction"], real_cells(shape, op.followed[0].device)
-    if op.name in ("mse_loss", "l1_loss", "huber_loss") and given.get("weight") is not None:
-        decline()
 
     def padded(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -83,16 +95,18 @@ def cellwise_loss(op: Op) -> Any:
         return tensor
 
     options = {name: padded(name, value) for name, value in given.items()}
-    cells = op.wrap(op.func(**options | {"reduction": "none"}), shape, where)
+    cells = op.wrap(op.func(**options | {"reduction": "none"}), shape, lined_up.batch_axis)
     if reduction == "batchmean":
         return _reduced(op, cells, "mean", cells.sizes()[0])
     return _reduced(op, cells, reduction)
 
 
-@rule("F.cross_entropy F.nll_loss", composite=True)
-def class_loss(op: Op) -> Any:
+@family({functional.cross_entropy: True, functional.nll_loss: False}, composite=True)
+def class_loss(op: Op, takes_logits: bool, x: Sequences, target: Tensor, **_: object) -> Tensor:
+    """The padding gets the class that the loss ignores."""
     given = _arguments(op)
-    x, target, weight = op.lift(given.pop("input")), given.pop("target"), given["weight"]
+    del given["input"], given["target"]
+    weight = given["weight"]
     op.require_constant(weight)
     if len(x.extents) < 2:
         decline()
@@ -100,7 +114,7 @@ def class_loss(op: Op) -> Any:
         is_plain = weight is None and not given.get("label_smoothing") and len(x.extents) == 2
         if not is_plain or target.is_floating_point():
             decline()
-        scores = x.log_softmax(1) if op.name == "cross_entropy" else x
+        scores = x.log_softmax(1) if takes_logits else x
         target = by_rows(op, target, 0) if x.extents[0] == 1 else target
         is_counted = target != given["ignore_index"]
         picked = scores.gather(1, (target * is_counted)[:, None])[:, 0]
@@ -126,10 +140,16 @@ def class_loss(op: Op) -> Any:
     return _reduced(op, cells, "mean", op.wrap(weights, shape, where).sum())
 
 
-@rule("F.ctc_loss", composite=True)
-def ctc_loss(op: Op) -> Any:
-    given = _arguments(op)
-    x, targets = op.lift(given.pop("log_probs")), given.pop("targets")
+@rule(functional.ctc_loss, composite=True)
+def ctc_loss(
+    op: Op,
+    x: Sequences,
+    targets: Tensor,
+    input_lengths: object,
+    target_lengths: object,
+    **options: Any,
+) -> Tensor:
+    """torch's own kernel takes a padded batch with lengths."""
     if len(x.extents) != 3 or x.extents[1] != 1:
         decline()
 
@@ -137,7 +157,7 @@ def ctc_loss(op: Op) -> Any:
         tensor = value if isinstance(value, Tensor) else follow(torch.tensor, value)
         return op.lift(by_rows(op, tensor, 0))
 
-    frames, labels = (of_rows(given.pop(name)) for name in ("input_lengths", "target_lengths"))
+    frames, labels = of_rows(input_lengths), of_rows(target_lengths)
     counts = labels.padded().flatten()
     if type(targets) is Sequences or targets.dim() == 2:
         targets = of_rows(targets).padded().reshape(op.count, -1)
@@ -148,8 +168,8 @@ def ctc_loss(op: Op) -> Any:
         targets,
         frames.padded().flatten(),
         counts,
-        **given | {"reduction": "none"},
+        **options | {"reduction": "none"},
     )
-    if given["reduction"] == "mean":
+    if options["reduction"] == "mean":
         losses = losses / counts.clamp(min=1).to(losses)
-    return _reduced(op, op.wrap(losses[:, None], (1,), BatchAxis(0)), given["reduction"])
+    return _reduced(op, op.wrap(losses[:, None], (1,), BatchAxis(0)), options["reduction"])

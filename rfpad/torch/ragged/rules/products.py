@@ -1,16 +1,17 @@
 """Linear layers and products. A sum over a ragged axis runs over real cells."""
 
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rfpad.torch.ragged.dispatch import combining, strategy
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline, follow
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.op import Found, Op, decline, follow
+from rfpad.torch.ragged.dispatch.registry import family, name_of, rule
 from rfpad.torch.ragged.rules.common import (
     aligned,
     broadcast,
@@ -34,27 +35,28 @@ from rfpad.torch.ragged.values.storage import Packed
 from rfpad.torch.ragged.values.tensor import Sequences
 
 
-@rule("F.linear")
-def linear(op: Op) -> Any:
-    x = op.x
-    weight, bias = op.parse(weight=REQUIRED, bias=None)
+@rule(functional.linear, fresh=True)
+def linear(op: Op, given: Tensor, weight: Tensor, bias: Tensor | None = None) -> Found | Tensor:
+    """On a CPU, multiply only the real cells if that is faster."""
     if type(weight) is Sequences or type(bias) is Sequences or weight.dim() != 2:
-        y = follow(torch.matmul, op.args[0], weight.t())
+        y: Tensor = follow(torch.matmul, given, weight.t())
         return y if bias is None else y + bias
+    x = op.lift(given)
     features(op, x, -1)
-    op.mixes_rows = holds_batch(x, [len(x.extents) - 1])
     shape = (*x.extents[:-1], weight.shape[0])
     if type(x.extents[-1]) is int and strategy.packing_is_faster(op.batch, x, weight.shape[0]):
-        return op.wrap(Packed(op.func(x.packed(), weight, bias)), shape, x.batch_axis)
-    return op.wrap(op.func(x.padded(may_share=True), weight, bias), shape, x.batch_axis)
+        y = op.wrap(Packed(op.call(x.packed(), weight, bias)), shape, x.batch_axis)
+    else:
+        y = op.wrap(op.call(x.padded(may_share=True), weight, bias), shape, x.batch_axis)
+    return Found(y, mixes_rows=holds_batch(x, [len(x.extents) - 1]))
 
 
-@rule("matmul T.__matmul__ bmm mm mv dot")
-def matmul(op: Op) -> Any:
-    a, b = op.tensors
+@family({torch.matmul: None, Tensor.__matmul__: None})
+@family({torch.bmm: (3, 3), torch.mm: (2, 2), torch.mv: (2, 1), torch.dot: (1, 1)})
+def matmul(op: Op, expected: tuple[int, int] | None, a: Tensor, b: Tensor, /) -> Found:
+    """A product of two operands, which must have the `expected` ranks."""
     ranks = len(extents_of(a)), len(extents_of(b))
-    expected = {"bmm": (3, 3), "mm": (2, 2), "mv": (2, 1), "dot": (1, 1)}.get(op.name, ranks)
-    if ranks != expected or not min(ranks) or op.kwargs:
+    if expected not in (None, ranks) or not min(ranks):
         decline()
     leading = string.ascii_uppercase[: max(*ranks, 2) - 2]
     rows, columns = "i" * (ranks[0] > 1), "k" * (ranks[1] > 1)
@@ -74,9 +76,9 @@ def matmul(op: Op) -> Any:
     return _contract(op, terms, leading + rows + columns, product, strict="j")
 
 
-@rule("torch.einsum")
-def einsum(op: Op) -> Any:
-    equation = op.args[0]
+@rule(torch.einsum)
+def einsum(op: Op, equation: str, *operands: object) -> Found:
+    """Give the sequences a letter of their own."""
     if any(x.dtype == torch.bool for x in op.tensors):
         decline()  # torch takes it only for a sum of one term
     left, _, output = equation.replace(" ", "").partition("->")
@@ -103,7 +105,7 @@ def einsum(op: Op) -> Any:
 
 def _contract(
     op: Op, terms: Sequence[str], output: str, product: Callable[..., Tensor], strict: str = ""
-) -> Any:
+) -> Found:
     """Sum products over the letters that the output lacks. `strict` ones do not broadcast."""
     tensors = list(op.tensors)
     extents: dict[str, Extent] = {}
@@ -128,71 +130,82 @@ def _contract(
             if extents_of(x)[axis] != 1 or letter in strict:
                 tensors[place] = matched(op, x, axis, extents[letter])
     operands = [op.lift(each) for each in tensors]
-    places = []
+    places, mixes_rows, combine = [], False, None
     for x, term in zip(operands, terms, strict=True):
         where = x.batch_axis
         if where is not None and where != STACKED:
             letter = term[where.axis]
-            op.mixes_rows = op.mixes_rows or letter not in output
+            mixes_rows |= letter not in output
             where = where._replace(axis=output.index(letter)) if letter in output else STACKED
         places.append(where)
-    shape, where = tuple(extents[each] for each in output), shared_batch_axis(op, places)
-    if op.mixes_rows and not ragged_axes(shape):
+    shape, (where, is_crossed) = tuple(map(extents.__getitem__, output)), shared_batch_axis(places)
+    mixes_rows |= is_crossed
+    if mixes_rows and not ragged_axes(shape):
         where = None
         if any(ragged_axes(each.extents) for each in operands):
-            op.combine = lambda: _combined(op, operands, terms, output)
+            combine = functools.partial(_combined, op, operands, terms, output)
 
     def compute() -> Tensor:
         summed = [[i for i, each in enumerate(term) if each not in output] for term in terms]
         pairs = zip(operands, summed, strict=True)
         return product(*(filled(x.padded(may_share=True), x.extents, 0, axes) for x, axes in pairs))
 
-    return op.give(shape, where, compute, work=op.count * math.prod(map(size_of, extents.values())))
+    work = op.count * math.prod(map(size_of, extents.values()))
+    return Found(op.give(shape, where, compute, work=work), mixes_rows, combine)
 
 
 def _combined(op: Op, operands: Sequence[Sequences], terms: Sequence[str], output: str) -> Tensor:
     """A sum over the batch and over time is the sum of the sequences' own results."""
     letters = {t[x.batch_axis.axis] for x, t in zip(operands, terms, strict=True) if x.batch_axis}
     if len(letters) > 1 or letters & set(output):
-        combining.refusal(f"{op.name}() over the ragged axes of two sequences")()
+        combining.refusal(f"{name_of(op.func)}() over the ragged axes of two sequences")()
     return torch.stack(list(map(op.row_runner(), range(op.count)))).sum(0)
 
 
-@rule("addmm baddbmm", composite=True)
-def add_product(op: Op) -> Any:
-    names = ("mat1", "mat2") if op.name == "addmm" else ("batch1", "batch2")
-    a, b, beta, alpha = op.parse(**dict.fromkeys(names, REQUIRED), beta=1, alpha=1)
-    base = op.args[0]
+@rule(torch.addmm, composite=True)
+def addmm(
+    op: Op, base: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """With a vector to add, this is a linear layer."""
+    if (beta, alpha) == (1, 1) and base.dim() == 1:
+        return follow(functional.linear, mat1, mat2.t(), base)  # type: ignore[no-any-return]
+    return _added(base, follow(torch.mm, mat1, mat2), beta, alpha)
+
+
+@rule(torch.baddbmm, composite=True)
+def baddbmm(
+    op: Op, base: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """A product, and then a sum."""
+    return _added(base, follow(torch.bmm, batch1, batch2), beta, alpha)
+
+
+def _added(base: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     if not (base.is_floating_point() or base.is_complex()):
         decline()  # torch rounds alpha and beta to integers
-    if op.name == "addmm" and (beta, alpha) == (1, 1) and base.dim() == 1:
-        return follow(torch.nn.functional.linear, a, b.t(), base)
-    y = follow(torch.mm if op.name == "addmm" else torch.bmm, a, b)
-    y = y if alpha == 1 else y * alpha
+    y = product if alpha == 1 else product * alpha
     return y if beta == 0 else y.add(base.to(y.dtype), alpha=beta)
 
 
-@rule("outer", composite=True)
-def outer(op: Op) -> Any:
-    a, b = op.tensors
-    return a[:, None] * b if a.dim() == b.dim() == 1 else decline()
+@rule(torch.outer, composite=True)
+def outer(op: Op, x: Tensor, vec2: Tensor) -> Tensor:
+    """A column times a row."""
+    return x[:, None] * vec2 if x.dim() == vec2.dim() == 1 else decline()
 
 
-@rule("torch.cdist")
-def distances(op: Op) -> Any:
-    other, p, mode = op.parse(
-        x2=REQUIRED, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"
-    )
-    (a, b), shape, where = broadcast(op, [op.args[0], other], ignored=[-2])
+@rule(torch.cdist)
+def distances(op: Op, x1: Tensor, x2: Tensor, p: float, compute_mode: str) -> Found:
+    """Both sets of points may be ragged, but not their coordinates."""
+    (a, b), shape, where, mixes_rows = broadcast(op, [x1, x2], ignored=[-2])
     shape = (*shape[:-2], extents_of(a)[-2], extents_of(b)[-2])
     if ragged_axes([extents_of(a)[-1], extents_of(b)[-1]]):
         decline()
-    op.mixes_rows = op.mixes_rows or any(holds_batch(x, [len(x.extents) - 2]) for x in op.followed)
+    mixes_rows |= any(holds_batch(x, [len(x.extents) - 2]) for x in op.followed)
 
     def compute() -> Tensor:
-        return op.func(*(aligned(op.lift(each), len(shape)) for each in (a, b)), p, mode)  # type: ignore[no-any-return]
+        return op.call(*(aligned(op.lift(x), len(shape)) for x in (a, b)), p, compute_mode)
 
     if type(a) is not Sequences and holds_batch(op.lift(b), [len(extents_of(b)) - 2]):
         where = BatchAxis(len(shape) - 1)
     # torch picks its formula by the number of rows, so only a loop rounds as it does alone.
-    return op.give(shape, where, compute, work=math.inf)
+    return Found(op.give(shape, where, compute, work=math.inf), mixes_rows)

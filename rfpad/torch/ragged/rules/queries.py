@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rfpad.torch.ragged.dispatch import combining
 from rfpad.torch.ragged.dispatch.dispatcher import QUERIES
-from rfpad.torch.ragged.dispatch.registry import functions
+from rfpad.torch.ragged.dispatch.registry import name_of, spellings
 from rfpad.torch.ragged.values.shapes import cell_counts, sizes_of
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -19,9 +19,11 @@ from rfpad_torch import internals
 Query = Callable[..., Any]
 
 
-def query(names: str) -> Callable[[Query], Query]:
+def query(*functions: Any) -> Callable[[Query], Query]:
+    """Declare how to answer these functions. The answer gets their own arguments, and no `Op`."""
+
     def register(answer: Query) -> Query:
-        QUERIES.update({func: answer for _, func in functions(names)})
+        QUERIES.update(dict.fromkeys(spellings(*functions), answer))
         return answer
 
     return register
@@ -35,49 +37,55 @@ def _diverge(name: str) -> Query:
     return lambda x, *_, **__: x.batch.diverge(f"it uses Tensor.{name}, which rfpad cannot follow")
 
 
-_OF_STORAGE = """
-    T.dtype T.device T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_nested
-    T.is_sparse T.is_quantized T.is_mkldnn T.is_leaf T.grad_fn T.itemsize T.element_size
-    T.get_device T.is_contiguous T.is_inference is_floating_point is_complex is_signed
-"""
-_OF_MEMORY = f"""
-    T.numpy T.__array__ T.__dlpack__ T.data_ptr T.stride T.storage_offset T.untyped_storage
-    T.storage as_strided T.register_hook T.retain_grad T.backward T.grad T.__reduce_ex__
-    {internals.PRIVATE_OPS["base"]}
-"""
-QUERIES.update({func: _ask_storage(func) for _, func in functions(_OF_STORAGE)})
-QUERIES.update({func: _diverge(name) for name, func in functions(_OF_MEMORY)})
+# fmt: off
+_OF_STORAGE = (
+    Tensor.dtype, Tensor.device, Tensor.layout, Tensor.is_cpu, Tensor.is_cuda, Tensor.is_meta,
+    Tensor.is_mps, Tensor.is_xpu, Tensor.is_xla,  # type: ignore[attr-defined]
+    Tensor.is_nested, Tensor.is_sparse,
+    Tensor.is_quantized, Tensor.is_mkldnn, Tensor.is_leaf, Tensor.grad_fn, Tensor.itemsize,
+    Tensor.element_size, Tensor.get_device, Tensor.is_contiguous, Tensor.is_inference,
+    torch.is_floating_point, torch.is_complex, torch.is_signed,
+)
+_OF_MEMORY = (
+    Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.stride,
+    Tensor.storage_offset, Tensor.untyped_storage, Tensor.storage, torch.as_strided,
+    Tensor.register_hook, Tensor.retain_grad, Tensor.backward, Tensor.grad, Tensor.__reduce_ex__,
+    internals.BASE,
+)
+# fmt: on
+QUERIES.update({func: _ask_storage(func) for func in spellings(*_OF_STORAGE)})
+QUERIES.update({func: _diverge(name_of(func)) for func in spellings(*_OF_MEMORY)})
 QUERIES[Tensor.data.__set__] = _diverge("data")  # type: ignore[attr-defined]
 
 
-@query("T.dim T.ndim T.ndimension")
+@query(Tensor.dim, Tensor.ndim, Tensor.ndimension)
 def rank(x: Sequences) -> int:
     return len(x.extents)
 
 
-@query("T.size T.shape")
+@query(Tensor.size, Tensor.shape)
 def size(x: Sequences, dim: int | None = None) -> Any:
     return x.sizes() if dim is None else x.sizes()[dim]
 
 
-@query("numel T.nelement")
+@query(torch.numel, Tensor.nelement)
 def numel(x: Sequences) -> Any:
     return math.prod(x.sizes())
 
 
-@query("T.__len__")
+@query(Tensor.__len__)
 def length(x: Sequences) -> int:
     if not x.extents:
         raise TypeError("len() of a 0-d tensor")
     return int(x.sizes()[0])
 
 
-@query("T.requires_grad")
+@query(Tensor.requires_grad)
 def requires_grad(x: Sequences) -> bool:
     return x.needs_gradient
 
 
-@query("T.requires_grad_")
+@query(Tensor.requires_grad_)
 def set_requires_grad(x: Sequences, requires_grad: bool = True) -> Sequences:
     if x.needs_gradient != requires_grad:
         x.held = x.current().map(lambda each: each.detach().requires_grad_(requires_grad))
@@ -87,22 +95,22 @@ def set_requires_grad(x: Sequences, requires_grad: bool = True) -> Sequences:
 QUERIES[Tensor.requires_grad.__set__] = set_requires_grad  # type: ignore[attr-defined]
 
 
-@query("T.__hash__")
+@query(Tensor.__hash__)
 def identity(x: Sequences) -> int:
     return id(x)
 
 
-@query("T.__repr__")
+@query(Tensor.__repr__)
 def text(x: Sequences, **options: Any) -> str:
     return " | ".join(map(repr, x.rows()))
 
 
-@query("T.__format__")
+@query(Tensor.__format__)
 def formatted(x: Sequences, spec: str) -> str:
     return text(x) if x.extents else format(item(x), spec)
 
 
-@query("T.__deepcopy__")
+@query(Tensor.__deepcopy__)
 def deep_copy(x: Sequences, memo: Any) -> Any:
     return x.clone()
 
@@ -129,34 +137,34 @@ def _numbers(x: Sequences) -> Any:
     return make_size(x.batch, values, None, together)
 
 
-@query("T.item")
+@query(Tensor.item)
 def item(x: Sequences) -> Any:
     return bool(_numbers(x)) if x.dtype == torch.bool else _numbers(x)
 
 
-@query("T.__bool__ is_nonzero")
+@query(Tensor.__bool__, torch.is_nonzero)
 def truth(x: Sequences) -> bool:
     return bool(_numbers(x))
 
 
-@query("T.__int__")
+@query(Tensor.__int__)
 def whole_number(x: Sequences) -> int:
     return int(_numbers(x))
 
 
-@query("T.__index__")
+@query(Tensor.__index__)
 def index(x: Sequences) -> int:
     if x.dtype.is_floating_point or set(cell_counts(x.extents, x.batch.count)) != {1}:
         raise TypeError("only integer tensors of a single element can be converted to an index")
     return int(_numbers(x))
 
 
-@query("T.__float__")
+@query(Tensor.__float__)
 def fraction(x: Sequences) -> float:
     return float(_numbers(x))
 
 
-@query("T.tolist")
+@query(Tensor.tolist)
 def to_list(x: Sequences) -> Any:
     rows = x.rows()
     if len({each.shape for each in rows}) > 1:
@@ -176,6 +184,6 @@ def to_list(x: Sequences) -> Any:
     return joined([each.tolist() for each in rows])
 
 
-@query("T.__iter__")
+@query(Tensor.__iter__)
 def iterate(x: Sequences) -> Any:
     return iter(x.unbind(0))

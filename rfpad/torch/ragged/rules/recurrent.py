@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from rfpad.torch.ragged.dispatch.op import Op, decline, follow, number
-from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import by_rows, extent_from, features, filled
 from rfpad.torch.ragged.values.shapes import (
     BatchAxis,
@@ -121,8 +121,8 @@ def _unpack(op: Op) -> Any:
     return op.wrap(padded, shape, where), op.wrap(lengths, (1,), data.batch_axis and BatchAxis(0))
 
 
-RULES[internals.pack_padded] = Rule(_pack, "pack_padded_sequence", "never", False, False)
-RULES[internals.pad_packed] = Rule(_unpack, "pad_packed_sequence", "never", False, False)
+rule(internals.pack_padded)(lambda op, *args, **kwargs: _pack(op))  # OLD FORM
+rule(internals.pad_packed)(lambda op, *args, **kwargs: _unpack(op))  # OLD FORM
 
 
 def with_split_state(

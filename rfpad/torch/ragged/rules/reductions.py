@@ -18,7 +18,7 @@ from rfpad.torch.ragged.dispatch.op import (
     decline,
     needs_gradient,
 )
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import (
     along,
     cleaned,
@@ -27,7 +27,7 @@ from rfpad.torch.ragged.rules.common import (
     holds_batch,
     without,
 )
-from rfpad.torch.ragged.rules.elementwise import elementwise
+from rfpad.torch.ragged.rules.elementwise import extreme_of_two
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     has_padding,
@@ -88,7 +88,7 @@ def _reduce(op: Op, dim: Any, keep: bool, reduce: Reduce) -> Any:
             return finished(result)
         return type(result)([finished(each) for each in result])
 
-    return op.give(shape, where, compute)
+    return op.give_any(shape, where, compute)
 
 
 def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
@@ -110,7 +110,7 @@ def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
 @rule("sum nansum prod any all count_nonzero max amax argmax logsumexp min amin argmin")
 def with_neutral_padding(op: Op) -> Any:
     if len(op.tensors) == 2:  # `max` and `min` take a second operand, and the others an axis
-        return elementwise(op) if op.name in ("max", "min") else decline()
+        return extreme_of_two(op) if op.name in ("max", "min") else decline()
     dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
     name, options = op.name, {} if dtype is None else {"dtype": dtype}
     if type(keep) is not bool:
@@ -239,7 +239,7 @@ def running(op: Op) -> Any:
         padded = padded if op.name == "cumsum" else filled(padded, x.extents, 1)
         return op.func(padded, axis + 1, **options)
 
-    return op.give(x.extents, x.batch_axis, compute)
+    return op.give_any(x.extents, x.batch_axis, compute)
 
 
 @rule("topk sort argsort")
@@ -256,7 +256,7 @@ def ranking(op: Op) -> Any:
         decline()
     op.mixes_rows = holds_batch(x, [axis])
     shape = replaced(x.extents, axis, options.get("k", x.extents[axis]))
-    return op.give(shape, x.batch_axis, lambda: op.func(x.padded(), dim=axis + 1, **options))
+    return op.give_any(shape, x.batch_axis, lambda: op.func(x.padded(), dim=axis + 1, **options))
 
 
 @rule("F.glu")
@@ -272,9 +272,10 @@ def glu(op: Op) -> Any:
     return op.give(shape, x.batch_axis, compute)
 
 
-@rule(internals.PRIVATE_OPS["checks"], composite=True)
-def checked_truth(op: Op) -> Any:
-    return op.x.all() if "all" in op.name else op.x.any()
+@family({internals.IS_ALL_TRUE: Tensor.all, internals.IS_ANY_TRUE: Tensor.any}, composite=True)
+def checked_truth(op: Op, reduce: Callable[[Tensor], Tensor], x: Sequences) -> Tensor:
+    """torch's own Python code checks its arguments with these."""
+    return reduce(x)
 
 
 @rule("aminmax", composite=True)

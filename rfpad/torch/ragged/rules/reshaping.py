@@ -10,17 +10,21 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged.dispatch.op import (
-    REQUIRED,
+    Count,
+    Found,
     Op,
+    Result,
     axes_in,
     axis_in,
     constant,
     decline,
     follow,
     number,
+    numbers,
 )
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import (
+    Positions,
     batch_axis_among,
     broadcast,
     extent_from,
@@ -57,17 +61,15 @@ from rfpad.torch.ragged.values.storage import Packed, Padded, split_for_packing
 from rfpad.torch.ragged.values.tensor import Sequences
 
 
-@rule(
-    "transpose swapaxes swapdims permute movedim moveaxis t T.T T.mT",
-    aliasing="always",
-    cellwise=True,
-)
-def permute(op: Op) -> Any:
-    x = op.x
-    if op.kwargs or op.sizes or len(op.tensors) > 1:
+@rule(torch.transpose, torch.swapaxes, torch.swapdims, aliasing="always", cellwise=True)
+@rule(torch.permute, torch.movedim, torch.moveaxis, aliasing="always", cellwise=True)
+@rule(torch.t, Tensor.T, Tensor.mT, aliasing="always", cellwise=True)
+def permute(op: Op, x: Sequences, *axes: object, **named_axes: object) -> Sequences:
+    """Move the axes of the padded batch."""
+    if named_axes or op.sizes or len(op.tensors) > 1:
         order = _order(len(x.extents), op.run_on)
     else:
-        order = _known_order(len(x.extents), op.func, *hashable(op.args[1:]))
+        order = _known_order(len(x.extents), op.func, *hashable(axes))
     where = x.batch_axis
     if where is not None and where != STACKED:
         where = where._replace(axis=order.index(where.axis))
@@ -84,10 +86,10 @@ def _order(rank: int, func: Any, *arguments: Any) -> list[int]:
 _known_order = functools.lru_cache(maxsize=1024, typed=True)(_order)
 
 
-@rule("unsqueeze", aliasing="always", cellwise=True)
-def unsqueeze(op: Op) -> Any:
-    x = op.x
-    axis, where = axis_in(x, op.parse(dim=REQUIRED)[0], extra=1), x.batch_axis
+@rule(torch.unsqueeze, aliasing="always", cellwise=True)
+def unsqueeze(op: Op, x: Sequences, dim: int) -> Sequences:
+    """A new first axis brings back a batch axis that the model has dropped."""
+    axis, where = axis_in(x, dim, extra=1), x.batch_axis
     if where == STACKED and axis == 0:
         where = BatchAxis(0)
     elif where is not None and where.axis >= axis:
@@ -95,9 +97,9 @@ def unsqueeze(op: Op) -> Any:
     return _reshaped(op, x, (*x.extents[:axis], 1, *x.extents[axis:]), where)
 
 
-@rule("squeeze", aliasing="always", cellwise=True)
-def squeeze(op: Op) -> Any:
-    x, (dim,) = op.x, op.parse(dim=None)
+@rule(torch.squeeze, aliasing="always", cellwise=True)
+def squeeze(op: Op, x: Sequences, dim: int | Sequence[int] | None = None) -> Sequences:
+    """Drop the axes that have size 1 in every sequence."""
     named = range(len(x.extents)) if dim is None or not x.extents else axes_in(x, dim)
     is_one = {axis: {n == 1 for n in lengths_along(x.extents[axis], op.count)} for axis in named}
     if {True, False} in is_one.values():
@@ -110,12 +112,12 @@ def squeeze(op: Op) -> Any:
     return _reshaped(op, x, shape, without(x.batch_axis, gone))
 
 
-@rule("flatten ravel", aliasing="maybe", cellwise=True)
-def flatten(op: Op) -> Any:
-    x = op.x
+@rule(torch.flatten, torch.ravel, aliasing="maybe", cellwise=True)
+def flatten(op: Op, x: Sequences, start_dim: int = 0, end_dim: int = -1) -> Sequences:
+    """The merged axis is ragged if one of its parts was."""
     if not x.extents:
         return _reshaped(op, x, (1,), x.batch_axis and BatchAxis(0))
-    first, last = (axis_in(x, each) for each in op.parse(start_dim=0, end_dim=-1))
+    first, last = axis_in(x, start_dim), axis_in(x, end_dim)
     merged = x.extents[first : last + 1]
     extent: Extent = math.prod(sizes_of(merged))
     if ragged_axes(merged):
@@ -123,23 +125,29 @@ def flatten(op: Op) -> Any:
     return _reshaped_to(op, x, (*x.extents[:first], extent, *x.extents[last + 1 :]), None)
 
 
-@rule("unflatten", aliasing="maybe", cellwise=True)
-def unflatten(op: Op) -> Any:
-    x = op.x
-    dim, sizes = op.parse(dim=REQUIRED, sizes=REQUIRED)
+@rule(torch.unflatten, aliasing="maybe", cellwise=True)
+def unflatten(op: Op, x: Sequences, dim: int, sizes: Sequence[Count]) -> Sequences:
+    """A reshape of one axis."""
     axis, own = axis_in(x, dim), x.sizes()
     return _reshape(op, x, [*own[:axis], *map(number, sizes), *own[axis + 1 :]])
 
 
-@rule("T.view reshape T.view_as T.reshape_as", aliasing="maybe", cellwise=True)
-def reshape(op: Op) -> Any:
-    if op.name.endswith("_as"):
-        return _reshape(op, op.x, list(op.lift(*op.parse(other=REQUIRED)).sizes()))
-    return _reshape(op, op.x, op.numbers("shape" if "shape" in op.kwargs else "size"))
+@rule(Tensor.view, torch.reshape, aliasing="maybe", cellwise=True)
+def reshape(
+    op: Op, x: Sequences, *sizes: Count, shape: object = None, size: object = None
+) -> Sequences:
+    """Keep each sequence's cells in their order."""
+    return _reshape(op, x, numbers(sizes, size if shape is None else shape))
 
 
-def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Any:
-    if torch.dtype in map(type, wanted) or (not wanted and op.kwargs):
+@rule(Tensor.view_as, Tensor.reshape_as, aliasing="maybe", cellwise=True)
+def reshape_as(op: Op, x: Sequences, other: Tensor) -> Sequences:
+    """A reshape to another tensor's sizes."""
+    return _reshape(op, x, list(op.lift(other).sizes()))
+
+
+def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Sequences:
+    if torch.dtype in map(type, wanted):
         decline()
     given = [None if getattr(n, "values", (n,))[0] == -1 else extent_from(n) for n in wanted]
     shape, spelt = _completed(x.extents, tuple(given), op.count), batch_axis_among(wanted)
@@ -173,7 +181,7 @@ def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Ext
     return ragged(lengths, math.prod(sizes_of(old)) // max(math.prod(sizes_of(new)), 1))
 
 
-def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Any:
+def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Sequences:
     where = _batch_axis_after(x.extents, x.batch_axis, shape)
     if spelt is not None and where is not None and spelt.axis != where.axis:
         where = spelt
@@ -196,7 +204,7 @@ def _batch_axis_after(old: Shape, where: BatchAxis | None, shape: Shape) -> Batc
     return BatchAxis(axis, max(before // max(starts[axis], 1), 1))
 
 
-def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Any:
+def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Sequences:
     """The same cells in the same order, in another shape."""
     shape, keeps_places = _marked(x.extents, shape)
     held = x.current()
@@ -244,16 +252,21 @@ def _outline(shape: Shape) -> list[Any]:
     return outline
 
 
-@rule("T.expand broadcast_to T.expand_as", aliasing="maybe", cellwise=True)
-def expand(op: Op) -> Any:
-    x = op.x
-    is_like = op.name == "expand_as"
-    wanted = list(op.lift(*op.parse(other=REQUIRED)).sizes()) if is_like else op.numbers("size")
+@rule(Tensor.expand_as, aliasing="maybe", cellwise=True)
+def expand_as(op: Op, x: Sequences, other: Tensor) -> Sequences:
+    """Expand to another tensor's sizes."""
+    return expand(op, x, *op.lift(other).sizes())
+
+
+@rule(Tensor.expand, torch.broadcast_to, aliasing="maybe", cellwise=True)
+def expand(op: Op, x: Sequences, *sizes: Count, size: object = None) -> Sequences:
+    """An axis of size 1 may become a ragged one."""
+    wanted = numbers(sizes, size)
     new = len(wanted) - len(x.extents)
     own = (*[1] * new, *x.extents)
     shape = tuple(
-        old if type(size) is int and size == -1 else extent_from(size)
-        for old, size in zip(own, wanted, strict=True)
+        old if type(n) is int and n == -1 else extent_from(n)
+        for old, n in zip(own, wanted, strict=True)
     )
 
     def compute() -> Tensor:
@@ -269,28 +282,36 @@ def expand(op: Op) -> Any:
     return op.give(shape, where, compute)
 
 
-@rule("torch.broadcast_tensors", composite=True)
-def broadcast_tensors(op: Op) -> Any:
-    operands, shape, where = broadcast(op, op.tensors)
+@rule(torch.broadcast_tensors, composite=True)
+def broadcast_tensors(op: Op, *tensors: Tensor) -> Result:
+    """Expand each tensor to the shape that they share."""
+    operands, shape, where, _ = broadcast(op, tensors)
     sizes = Sequences.make(op.batch, op.followed[0].held, shape, where).sizes()
-    return tuple(follow(Tensor.expand, each, sizes) for each in operands)
+    return tuple(follow(Tensor.expand, operand, sizes) for operand in operands)
 
 
-@rule("torch.meshgrid", composite=True)
-def meshgrid(op: Op) -> Any:
+@rule(torch.meshgrid, composite=True)
+def meshgrid(op: Op, *tensors: object, indexing: str | None = None) -> Result:
+    """Expand each vector along the others' axes."""
     vectors = op.tensors
-    if op.kwargs.get("indexing") not in ("ij", None) or any(x.dim() != 1 for x in vectors):
+    if indexing not in ("ij", None) or any(vector.dim() != 1 for vector in vectors):
         decline()
-    sizes = [each.shape[0] for each in vectors]
-    columns = [each[(..., *[None] * (len(sizes) - i - 1))] for i, each in enumerate(vectors)]
-    return tuple(follow(Tensor.expand, each, sizes) for each in columns)
+    sizes = [vector.shape[0] for vector in vectors]
+    columns = [vector[(..., *[None] * (len(sizes) - i - 1))] for i, vector in enumerate(vectors)]
+    return tuple(follow(Tensor.expand, column, sizes) for column in columns)
 
 
-@rule("T.repeat tile", cellwise=True)
-def repeat(op: Op) -> Any:
-    x = op.x
-    times = op.numbers("repeats" if op.name == "repeat" else "dims")
-    times = [*[1] * (len(x.extents) - len(times)), *times] if op.name == "tile" else times
+@rule(torch.tile, cellwise=True)
+def tile(op: Op, x: Sequences, *counts: Count, dims: object = None) -> Sequences:
+    """A `repeat` that may leave out the first axes."""
+    times = numbers(counts, dims)
+    return repeat(op, x, *[1] * (len(x.extents) - len(times)), *times)
+
+
+@rule(Tensor.repeat, cellwise=True)
+def repeat(op: Op, x: Sequences, *counts: Count, repeats: object = None) -> Sequences:
+    """Along a ragged axis, each sequence starts again at its own end."""
+    times = numbers(counts, repeats)
     new = len(times) - len(x.extents)
     x = x[(None,) * new] if new else x  # type: ignore[assignment]
     shape = tuple(extent_from(a * b) for a, b in zip(x.sizes(), times, strict=True))
@@ -314,10 +335,11 @@ def repeat(op: Op) -> Any:
     return op.give(shape, where, compute)
 
 
-@rule("repeat_interleave", cellwise=True)
-def repeat_interleave(op: Op) -> Any:
-    x = op.x
-    repeats, dim, _ = op.parse(repeats=REQUIRED, dim=REQUIRED, output_size=None)
+@rule(torch.repeat_interleave, cellwise=True)
+def repeat_interleave(
+    op: Op, x: Sequences, repeats: Tensor | Count, dim: int, output_size: Count | None = None
+) -> Sequences:
+    """Repeat all cells equally often, or each as often as a tensor says."""
     axis = axis_in(x, dim)
     if isinstance(repeats, Tensor) and extents_of(repeats) not in ((), (1,)):
         return _repeat_cells(op, x, axis, op.lift(matched(op, repeats, 0, x.extents[axis])))
@@ -330,7 +352,7 @@ def repeat_interleave(op: Op) -> Any:
     return op.give(replaced(x.extents, axis, extent), x.batch_axis, compute)
 
 
-def _repeat_cells(op: Op, x: Sequences, axis: int, repeats: Sequences) -> Any:
+def _repeat_cells(op: Op, x: Sequences, axis: int, repeats: Sequences) -> Sequences:
     """Each cell as often as the data says, as for the durations in speech synthesis."""
     counts = np.array(filled(repeats.padded(), repeats.extents, 0).tolist(), np.int64)
     extent = ragged(counts.sum(1).tolist(), is_merged=True)
@@ -341,47 +363,50 @@ def _repeat_cells(op: Op, x: Sequences, axis: int, repeats: Sequences) -> Any:
     return op.give(shape, x.batch_axis, lambda: remapped(x, axis, extent, lambda i, n: cells))
 
 
-@rule("flip roll")
-def reorder(op: Op) -> Any:
-    x = op.x
-    if op.name == "flip":
-        axes = axes_in(x, op.numbers("dims"))
-        shifts: Any = [None] * len(axes)
-    else:
-        given, dims = op.parse(shifts=REQUIRED, dims=REQUIRED)
-        axes, shifts = axes_in(x, dims), given if isinstance(given, list | tuple) else [given]
-    op.mixes_rows = holds_batch(x, axes)
+@rule(torch.flip)
+def flip(op: Op, x: Sequences, *axes: int, dims: object = None) -> Found:
+    """Reverse each sequence's real cells."""
+    return _reordered(op, x, dict.fromkeys(axes_in(x, numbers(axes, dims)), lambda i, n: n - 1 - i))
 
+
+@rule(torch.roll)
+def roll(op: Op, x: Sequences, shifts: Count | Sequence[Count], dims: int | Sequence[int]) -> Found:
+    """Wrap around at each sequence's own end."""
+
+    def shifted(shift: Count) -> Positions:
+        by = per_row(shift, op.count)
+        return lambda i, n: (i - by) % n.clip(1)
+
+    pairs = zip(axes_in(x, dims), numbers([shifts]), strict=True)
+    return _reordered(op, x, {axis: shifted(shift) for axis, shift in pairs})
+
+
+def _reordered(op: Op, x: Sequences, orders: dict[int, Positions]) -> Found:
     def compute() -> Tensor:
         y = x
-        for axis, shift in zip(axes or decline(), shifts, strict=True):
-            by = None if shift is None else per_row(number(shift), op.count)
-
-            def positions(i: Any, n: Any, by: Any = by) -> Any:
-                return n - 1 - i if by is None else (i - by) % n.clip(1)
-
+        for axis, positions in orders.items() or decline():
             y = op.wrap(remapped(y, axis, y.extents[axis], positions), x.extents, None)
         return y.padded(may_share=True)
 
-    return op.give(x.extents, x.batch_axis, compute)
+    return Found(op.give(x.extents, x.batch_axis, compute), mixes_rows=holds_batch(x, orders))
 
 
-@rule("torch.view_as_real", aliasing="maybe", cellwise=True)
-def view_as_real(op: Op) -> Any:
-    x = op.x
-    return op.give((*x.extents, 2), x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
+@rule(torch.view_as_real, aliasing="maybe", cellwise=True)
+def view_as_real(op: Op, x: Sequences) -> Sequences:
+    """The result has a new last axis of size 2."""
+    return op.give((*x.extents, 2), x.batch_axis, lambda: op.call(x.padded(may_share=True)))
 
 
-@rule("torch.view_as_complex", aliasing="maybe", cellwise=True)
-def view_as_complex(op: Op) -> Any:
-    x = op.x
-    return op.wrap(op.run_on(x.padded(may_share=True).contiguous()), x.extents[:-1], x.batch_axis)
+@rule(torch.view_as_complex, aliasing="maybe", cellwise=True)
+def view_as_complex(op: Op, x: Sequences) -> Sequences:
+    """The result loses the last axis."""
+    return op.wrap(op.call(x.padded(may_share=True).contiguous()), x.extents[:-1], x.batch_axis)
 
 
-@rule("tril triu")
-def triangle(op: Op) -> Any:
-    x = op.x
-    op.mixes_rows = holds_batch(x, range(len(x.extents))[-2:])
+@rule(torch.tril, torch.triu)
+def triangle(op: Op, x: Sequences, diagonal: int = 0) -> Found:
+    """The diagonal starts at the first cell, so padding does not move it."""
     if len(x.extents) < 2:
         decline()
-    return op.give(x.extents, x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
+    y = op.give(x.extents, x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
+    return Found(y, mixes_rows=holds_batch(x, range(len(x.extents))[-2:]))

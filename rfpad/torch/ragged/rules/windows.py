@@ -19,7 +19,7 @@ from rfpad.settings import SETTING
 from rfpad.torch import masked
 from rfpad.torch.ragged.dispatch import strategy
 from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline
-from rfpad.torch.ragged.dispatch.registry import RULES, Rule, rule
+from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
@@ -230,7 +230,7 @@ def _on_engine(op: Op, x: Sequences, spatial: range) -> Any:
     return sliding(op, x, layer, behavior, spatial, weight, run, alone), None
 
 
-RULES[rfpad_op] = Rule(_rfpad_op, "rfpad_op", "never", is_cellwise=False, is_composite=False)
+rule(rfpad_op)(lambda op, *args, **kwargs: _rfpad_op(op))  # OLD FORM
 
 
 def _keep_old_behavior(op: Op, layer: Layer, behavior: Behavior, *, is_masked: bool) -> None:
