@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from behavior_versions import ConfigError
 from rfpad.cli.status import FAILURE
@@ -72,6 +73,13 @@ class _Version(argparse.Action):
 
         print("rfpad", version("rfpad"))
         parser.exit()
+
+
+class _Script(argparse.Action):
+    """Stores a script and its arguments, without the "--" that may stand in front of them."""
+
+    def __call__(self, parser: object, namespace: Any, words: Any, option: object = None) -> None:
+        namespace.script = words[1:] if words[0] == "--" else words
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -141,29 +149,19 @@ def _parser() -> argparse.ArgumentParser:
         help="audit this script, with all the arguments after it, and pin only what it needs",
     )
     audit = command("audit", "run a script and check each conv and pool call", has_verdict=True)
-    audit.add_argument("--output", metavar="FILE", help="for the report (default: standard error)")
-    # One argument for both: as two, argparse would swallow a "--" that is meant for the script.
-    audit.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments")
+    _add_script(audit, "for the report (default: standard error)")
     bisect = command("bisect", "run a script under mixtures of two behaviors, and find the flags")
     bisect.epilog = _MEASURED_STATUSES
     bisect.add_argument("--from", dest="old", metavar="B", help="default: the script's own")
     bisect.add_argument("--to", dest="new", metavar="B", help="default: the newest version")
-    bisect.add_argument(
-        "--output", metavar="FILE", help="for the report (default: standard output)"
-    )
-    bisect.add_argument(
-        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
-    )
+    _add_script(bisect)
     upgrade = command("upgrade", "say what an upgrade of any package changes in a script")
     _add_upgrade(upgrade)
     summary = "run a script once, and store its results"
     snapshot = commands.add_parser(
         "snapshot", help=summary, description=summary, allow_abbrev=False
     )
-    snapshot.add_argument("--output", metavar="FILE", required=True, help="for the snapshot")
-    snapshot.add_argument(
-        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
-    )
+    _add_script(snapshot, "for the snapshot", needs_output=True)
     compare = command("compare", "compare two snapshots, and name the module that changed")
     compare.epilog = _MEASURED_STATUSES
     compare.add_argument("old", type=Path, metavar="OLD")
@@ -189,8 +187,8 @@ def _parser() -> argparse.ArgumentParser:
     versions.add_argument("history", nargs="?", metavar="HISTORY")
     explain = command("explain", "say what a flag does, and why")
     explain.add_argument("flag", metavar="FLAG", help="a flag's name, or HISTORY:NAME")
-    for each in (check, migrate, versions, explain):
-        each.add_argument(
+    for naming_a_toolkit in (check, migrate, versions, explain):
+        naming_a_toolkit.add_argument(
             "--import",
             dest="imports",
             action="append",
@@ -220,9 +218,17 @@ def _add_upgrade(upgrade: argparse.ArgumentParser) -> None:
     upgrade.add_argument(
         "--first", action="store_true", help="find the first release that changes the results"
     )
-    upgrade.add_argument(
-        "--output", metavar="FILE", help="for the report (default: standard output)"
-    )
-    upgrade.add_argument(
-        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its arguments"
+    _add_script(upgrade)
+
+
+def _add_script(
+    command: argparse.ArgumentParser,
+    output_help: str = "for the report (default: standard output)",
+    *,
+    needs_output: bool = False,
+) -> None:
+    command.add_argument("--output", metavar="FILE", required=needs_output, help=output_help)
+    # One argument for both: as two, argparse would swallow a "--" that is meant for the script.
+    command.add_argument(
+        "script", nargs=argparse.PARSER, action=_Script, metavar="SCRIPT", help="with its arguments"
     )

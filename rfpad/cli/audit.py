@@ -14,12 +14,11 @@ from rfpad.upgrade.reports import render
 
 def run(args: argparse.Namespace) -> int:
     # All that can be refused is refused first: the run may take hours.
-    command = args.script[args.script[0] == "--" :]
-    script, upgrade = command[0], Upgrade(args.old, args.new).checked()
+    script, upgrade = args.script[0], Upgrade(args.old, args.new).checked()
     check_script(script)
-    output = None if args.output is None else writable(args.output, *command)
+    output = None if args.output is None else writable(args.output, *args.script)
 
-    findings, failure = watch_script(command, upgrade)
+    findings, failure = watch_script(args.script, upgrade)
     report = summarize(findings, script, failure)
     text = render([report], args.format, [f"{script} {failure}"] if failure else [])
     if output is None:

@@ -18,15 +18,14 @@ from rfpad.runs.script import interrupted_by_signals
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.script[args.script[0] == "--" :]
-    script = command[0]
+    script = args.script[0]
     check_script(script)  # What can be refused is refused before the first run.
     # A flag such as an epsilon can move a result by less than rounding does.
     rules = Rules(args.ignore, args.padding, is_exact=True)
-    path = None if args.output is None else output.writable(args.output, *command)
+    path = None if args.output is None else output.writable(args.output, *args.script)
     with interrupted_by_signals(), tempfile.TemporaryDirectory(prefix="rfpad-") as folder:
         show_error("run 1: the script as it is")
-        search = ScriptSearch(command, Path(folder), rules)
+        search = ScriptSearch(args.script, Path(folder), rules)
         if failure := search.first_run.run.failure:
             show_last_lines(search.first_run.run.error_output())
             if args.old is None:

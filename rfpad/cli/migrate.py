@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             "diff": diff,
             "written": migration.written,
             "notes": migration.notes,
-            "obstacles": [each._asdict() for each in migration.obstacles],
+            "obstacles": [obstacle._asdict() for obstacle in migration.obstacles],
         }
         print(json.dumps(without_infinity(result)))
     elif diff and not args.write:

@@ -14,11 +14,10 @@ from rfpad.runs import check_script
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.script[args.script[0] == "--" :]
-    check_script(script := command[0])
+    check_script(script := args.script[0])
     target = Target(args.output)
     with tempfile.TemporaryDirectory(prefix="rfpad-", ignore_cleanup_errors=True) as folder:
-        done, recording = record_script(command, Path(folder), output="shown")
+        done, recording = record_script(args.script, Path(folder), output="shown")
         if recording is None:
             raise ConfigError(f"{script} {done.failure}, so no snapshot was written.")
         target.write(recording.path)

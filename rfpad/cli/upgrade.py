@@ -16,15 +16,14 @@ from rfpad.runs.script import interrupted_by_signals
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.script[args.script[0] == "--" :]
-    check_script(command[0])  # What can be refused is refused before the first install.
-    path = None if args.output is None else output.writable(args.output, *command)
+    check_script(args.script[0])  # What can be refused is refused before the first install.
+    path = None if args.output is None else output.writable(args.output, *args.script)
     if path and path.exists() and any(map(path.samefile, requirement_files(args.old + args.new))):
         raise output.unwritable(args.output, "a requirement names that file")
     with interrupted_by_signals(), tempfile.TemporaryDirectory(prefix="rfpad-") as folder:
         try:
             report = Upgrade(
-                command,
+                args.script,
                 (args.old, args.new),
                 Path(folder),
                 show_error,

@@ -124,8 +124,8 @@ class _AfterImport:
             return None
         # Only the finders after this one are asked. An earlier one of this kind has asked us.
         later = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else []
-        others = (each for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec, self._done)  # type: ignore[assignment]
         return spec

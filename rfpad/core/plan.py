@@ -64,6 +64,13 @@ class Plan(NamedTuple):
     needs_real_cells: bool = False
     """Whether to refuse a window with no real cell, for which the toolkit returns nonsense."""
 
+    @property
+    def depends_on_padding(self) -> bool:
+        """Whether a batch changes a sequence's result, even if the lengths are given."""
+        splits = [axis.before for axis in self.axes if isinstance(axis, SlidingAxis)]
+        follows_batch = any(isinstance(split, Split) and not split.per_sequence for split in splits)
+        return follows_batch or self.past_length is not PastLength.PADDING
+
     def as_called(self, ragged: int) -> "Plan":
         """Return the plan for a call with `ragged` ragged axes, without what has no effect."""
         if ragged:

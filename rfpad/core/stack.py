@@ -31,6 +31,11 @@ def package_of(frame: FrameType) -> str:
     return module_of(frame).partition(".")[0]
 
 
+def self_of(frame: FrameType) -> object:
+    """Return the object whose method a frame runs, or None if it runs no method."""
+    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
 def first_outside(frame: FrameType, packages: Collection[str]) -> FrameType:
     """Return the innermost frame outside these packages and modules, or else the outermost."""
     while frame.f_back is not None and (

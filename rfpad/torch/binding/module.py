@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from behavior_versions import Choice
 from behavior_versions.errors import printable
 from rfpad import advice
-from rfpad.torch import checkpoints
+from rfpad.torch import checkpoints, libraries
 from rfpad.torch.binding.kept import KEY_PREFIX, Kept, parse, supported
 from rfpad.torch.binding.methods import scoped_members
 from rfpad_torch import internals
@@ -202,8 +202,7 @@ def _record_above(state_dict: Any, prefix: str, key: str) -> Tensor | None:
 
 
 def _toolkit_classes(kind: type) -> list[type]:
-    stock = ("torch", "rfpad", "builtins", "abc", "typing")
-    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in stock]
+    return [base for base in kind.__mro__ if not libraries.is_foundation(base.__module__)]
 
 
 def _become_bound(module: nn.Module) -> None:

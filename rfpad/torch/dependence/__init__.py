@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rfpad.measure.dependence import DependenceReport
 from rfpad.measure.dependence.batch import Side, check_side
 from rfpad.measure.dependence.driver import check_tolerance, find_dependence
 from rfpad.torch.dependence.runner import TorchRunner, evaluation, without_tf32
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged.boundary.options import Names, checked_options
-from rfpad_torch import internals
 
 __all__ = ["batch_dependence"]
 
@@ -64,7 +63,10 @@ def batch_dependence(
         >>> report.module, report.fix
         ('1', 'Run the model inside rfpad.torch.lengths(model, n).')
     """
-    _check_model(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    for name, module in model.named_modules():
+        kinds.refuse_hidden_layers(module, name or "the model")
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}. Pass the model's first input, a tensor.")
     check_tolerance(tolerance)
@@ -72,16 +74,3 @@ def batch_dependence(
     options = checked_options(axes, shared=shared, per_row=per_row)
     with evaluation(model), without_tf32():
         return find_dependence(TorchRunner(model, x, n, args, kwargs, options, side), tolerance)
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    for name, module in model.named_modules():
-        is_compiled = internals.is_compiled(module)
-        is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-        if is_compiled or is_spread or isinstance(module, torch.jit.ScriptModule):
-            raise ValueError(
-                f"{name or 'the model'} is compiled, scripted or in DataParallel, so rfpad cannot "
-                "see its layers run. Pass the plain module; DistributedDataParallel works too."
-            )

@@ -1,7 +1,6 @@
 """Running a torch model on a batch or on one of its sequences, and leaving it as it was."""
 
 import contextlib
-import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +12,8 @@ from rfpad import given_lengths
 from rfpad.measure.dependence.batch import PaddedBatch, Side, with_side
 from rfpad.measure.dependence.driver import Advice, Culprit
 from rfpad.torch.dependence import advice
-from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Options
 from rfpad.torch.ragged.boundary.splitting import Splitter
 from rfpad.torch.ragged.calls import patches
@@ -48,9 +47,12 @@ class TorchRunner:
         self._is_scoped = scope is not None
         self.is_exact = bool(SCOPES.get())
         if scope is not None:
-            axes = scope.axes if options.axes is None else options.axes
+            axes = scope.options.axes if options.axes is None else options.axes
             shared, per_row = (getattr(options, k) or getattr(scope.options, k) for k in _NAMES)
-            options, side = Options(axes, shared=shared, per_row=per_row), side or scope.side
+            options, side = (
+                Options(axes, shared=shared, per_row=per_row),
+                side or scope.options.side,
+            )
         self._names_axes, self._options = options.axes is not None, options
         with patches.installed(), using(()), self.state_kept():
             self.batch, self._splitter = self._take_apart(plain, given_lengths.read(n), side)
@@ -120,11 +122,8 @@ class TorchRunner:
         self.model(*args, **kwargs)
 
     def _named_tensors(self) -> dict[str, Any]:
-        names = list(inspect.signature(self.model.forward).parameters)[1:]
-        given = dict(zip(names, self._args, strict=False)) | self._kwargs
-        return {
-            name: _as_array(value) for name, value in given.items() if isinstance(value, Tensor)
-        }
+        _, *given = by_name(self.model.forward, (self._x, *self._args), self._kwargs).items()
+        return {name: _as_array(value) for name, value in given if isinstance(value, Tensor)}
 
 
 def _cloned(value: Any) -> Any:
@@ -172,7 +171,7 @@ def evaluation(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-            if module.training and isinstance(module, kinds.BATCH_NORM):
+            if module.training and isinstance(module, internals.BatchNorm):
                 stack.enter_context(module.register_forward_pre_hook(spare_single_cells))
                 stack.enter_context(module.register_forward_hook(train_again, always_call=True))
                 continue

@@ -1,10 +1,8 @@
 """Keeps a trace from changing the model, and notices the state that a graph could not keep."""
 
 import contextlib
-import operator
 import pickle
 import random
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,37 +11,27 @@ import torch
 from torch import nn
 
 from rfpad import engine
-from rfpad.core.axes import SlidingAxis, Split
-from rfpad.core.plan import PastLength, Plan
 from rfpad.torch.export.refusal import CannotFollowError, named, refused
 from rfpad.torch.export.tensors import Traced
 from rfpad.torch.export.tracing import Tracer
 from rfpad.torch.export.watching import Watch
+from rfpad.torch.ragged.values.journal import SavedItems, containers_of
 from rfpad_torch import internals
-
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
     """After this block, the attributes of each module are what they were."""
-    containers: list[Any] = [vars(module) for module in model.modules()]
-    containers += [
-        x for container in containers for x in container.values() if type(x) in _CONTAINERS
+    saved = [
+        SavedItems(container)
+        for module in model.modules()
+        for container in containers_of(module, is_changing=True)
     ]
-    saved = [(container, container.copy()) for container in containers]
     try:
         yield
     finally:
-        for container, content in saved:
-            if not isinstance(content, dict):
-                if len(container) != len(content) or any(map(operator.is_not, container, content)):
-                    container.clear()
-                    (container.update if type(container) is set else container.extend)(content)
-                continue
-            container.update(content)
-            for key in container.keys() - content.keys():
-                del container[key]
+        for restore in saved:
+            restore()
 
 
 @contextlib.contextmanager
@@ -98,7 +86,7 @@ def _refuse_state(tracer: Tracer, name: str, module: nn.Module, before: dict[str
 
 def _refuse_old_layers(layer: Any, behavior: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """An rfpad layer at an old version reads its padded batch, which one input cannot show."""
-    if isinstance(x, Traced) and x.value.ragged() and _depends_on_batch(behavior.plan(layer)):
+    if isinstance(x, Traced) and x.value.ragged() and behavior.plan(layer).depends_on_padding:
         raise CannotFollowError(
             f'under behavior "{behavior}" this {layer.op} depends on the padding of its batch, so '
             "with_lengths would change its numbers",
@@ -110,10 +98,3 @@ def _refuse_old_layers(layer: Any, behavior: Any, x: Any, *args: Any, **kwargs: 
     ]
     run = others[-1] if others and not isinstance(x, Traced) else engine.run_observed
     return run(layer, behavior, x, *args, **kwargs)
-
-
-def _depends_on_batch(plan: Plan) -> bool:
-    return plan.past_length is not PastLength.PADDING or any(
-        isinstance(axis, SlidingAxis) and isinstance(axis.before, Split) and not axis.per_sequence
-        for axis in plan.axes
-    )

@@ -1,23 +1,15 @@
 """Says why a model is refused, and where."""
 
 import linecache
-import os
 from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
-import rfpad
-import rfpad_torch
 from behavior_versions.errors import printable
-from rfpad.core.stack import columns_of
+from rfpad.core.stack import columns_of, package_of, self_of
 
-_LIBRARIES = tuple(
-    os.path.dirname(package.__file__ or "") + os.sep for package in (rfpad, rfpad_torch)
-)
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _ADVICE = "Change that code, or run the model eagerly inside rfpad.torch.lengths."
 NAME_THE_AXES = "If that axis has no lengths, name those that have with axes=."
 
@@ -57,6 +49,7 @@ class Step(NamedTuple):
     function: str
     module: int
     """The id of the module whose method this is, or 0."""
+    is_in_torch: bool
 
 
 Site = tuple[Step, ...]
@@ -73,11 +66,11 @@ class Places:
         """`frames` has each frame of the model's call with its line number, innermost first."""
         steps = []
         for frame, line in frames:
-            code = frame.f_code
-            owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
+            code, package, owner = frame.f_code, package_of(frame), id(self_of(frame))
             owner = owner if owner in self._modules else 0
-            if owner or not code.co_filename.startswith(_LIBRARIES):
-                steps.append(Step(code.co_filename, line, columns_of(frame), code.co_name, owner))
+            if owner or package not in ("rfpad", "rfpad_torch"):
+                place = code.co_filename, line, columns_of(frame), code.co_name
+                steps.append(Step(*place, owner, package == "torch"))
         return tuple(steps)
 
     def __call__(self, frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -88,11 +81,11 @@ class Places:
         for step in site:
             lines.append(step)
             owner = step.module or owner
-            if step.module and (step.function == "forward" or not step.file.startswith(_TORCH)):
+            if step.module and (step.function == "forward" or not step.is_in_torch):
                 break
         place = named(*self._modules[owner])
         if lines:
-            file, number, *_ = next((x for x in lines if not x[0].startswith(_TORCH)), lines[-1])
+            file, number, *_ = next((step for step in lines if not step.is_in_torch), lines[-1])
             code = linecache.getline(file, number).strip()
             place += f" at {file}:{number}" + (f", `{code}`" if code else "")
         return printable(place)

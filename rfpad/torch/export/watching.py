@@ -30,10 +30,9 @@ from behavior_versions.errors import printable
 from rfpad.core.stack import package_of
 from rfpad.histories import Behavior
 from rfpad.torch.export.tensors import Traced
+from rfpad.torch.libraries import is_foundation
 from rfpad_torch import internals
 
-_LIBRARIES = {"torch", "numpy", "sympy", "rfpad", "rfpad_torch", "behavior_versions"}
-_LIBRARIES |= sys.stdlib_module_names - {"__main__"}
 _READ_THEIR_OWN_FILES = ("importlib", "linecache", "logging", "rfpad")
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -47,10 +46,6 @@ class Opaque:
 
 
 _NOT_FOLLOWED = (Opaque, Behavior, logging.Logger, CodeType, FrameType, GeneratorType)
-
-
-def _is_library(name: Any) -> bool:
-    return str(name).partition(".")[0] in _LIBRARIES
 
 
 class Code:
@@ -92,7 +87,7 @@ class Code:
                 package = package_of(caller)
                 if package in _READ_THEIR_OWN_FILES:
                     break
-                if not _is_library(package):
+                if not is_foundation(package):
                     self.opens_file = printable(f"{caller.f_code.co_filename}:{line}")
                     break
 
@@ -124,7 +119,9 @@ class Watch:
         self._values, self._contents = self._read_values(), self._read_contents()
 
     def _globals(self) -> list[Any]:
-        own = [(code, at) for code, at in self._ran.values() if not _is_library(at.get("__name__"))]
+        own = [
+            (code, at) for code, at in self._ran.values() if not is_foundation(at.get("__name__"))
+        ]
         self._names = {name for code, _ in own for name in (*code.co_names, *code.co_consts)}
         named = {(id(at), name): at for code, at in own for name in code.co_names}
         self._named += [(at, name) for (_, name), at in named.items()]
@@ -143,12 +140,12 @@ class Watch:
             return self._follow_names(vars(value))
         if issubclass(kind, ModuleType):
             found = self._follow_names(vars(value))
-            if _is_library(vars(value).get("__name__")):  # Its functions may be patched.
+            if is_foundation(vars(value).get("__name__")):  # Its functions may be patched.
                 return [part for part in found if type(part) is ModuleType]
             return found
         if issubclass(kind, type):
             is_layer = issubclass(value, nn.Module) and value is not nn.Module
-            if _is_library(value.__module__) and not is_layer:
+            if is_foundation(value.__module__) and not is_layer:
                 return []
             self._dicts.append(namespace := gc.get_referents(vars(value))[0])
             return [
@@ -185,7 +182,7 @@ class Watch:
 
     def _follow_function(self, function: Any) -> list[Any]:
         has_run = (id(function.__code__), id(function.__globals__)) in self._ran
-        if not has_run or _is_library(function.__globals__.get("__name__")):
+        if not has_run or is_foundation(function.__globals__.get("__name__")):
             return []
         self._readers.append(lambda: (function.__code__, _identity(function.__defaults__)))
         return [

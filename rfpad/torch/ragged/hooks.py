@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import BackwardHook
 
+from rfpad.torch import libraries
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.values.journal import Journal, SavedItems
@@ -102,8 +103,7 @@ def with_changing_hooks(
 
 def is_users(hook: internals.Hook) -> bool:
     """Whether a hook is not a library's own part of the model."""
-    package = str(getattr(hook.function, "__module__", "")).partition(".")[0]
-    return package not in ("torch", "transformers", "rfpad")
+    return not libraries.is_from_framework(hook.function)
 
 
 def has_users_pre_hook(model: nn.Module) -> bool:

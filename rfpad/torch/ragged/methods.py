@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rfpad.core.patches import Wrap, wrapped
-from rfpad.core.stack import frames_from
+from rfpad.core.stack import frames_from, self_of
+from rfpad.torch import libraries
 from rfpad.torch.ragged import generating, trees
 from rfpad.torch.ragged.boundary.arguments import by_name
 from rfpad.torch.ragged.boundary.options import Options
@@ -81,7 +82,7 @@ def public_methods(kind: type) -> list[str]:
 def has_own_call(kind: type) -> bool:
     """Whether a class has a `__call__` that may compute. Those of these libraries only pass on."""
     owner = next(base for base in kind.__mro__ if "__call__" in vars(base))
-    return owner.__module__.partition(".")[0] not in ("torch", "keras", "transformers", "rfpad")
+    return not libraries.is_from_framework(owner)
 
 
 def call_around(scope: Scope, own_call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -300,8 +301,7 @@ def _running_modules() -> list[nn.Module]:
     """The modules whose methods are running inside the innermost method that is watched."""
     frames = frames_from(sys._getframe())
     inside = itertools.takewhile(lambda frame: frame.f_code is not MethodCall.run.__code__, frames)
-    owners = [f.f_locals.get("self") for f in inside if f.f_code.co_varnames[:1] == ("self",)]
-    return [owner for owner in owners if isinstance(owner, nn.Module)]
+    return [owner for owner in map(self_of, inside) if isinstance(owner, nn.Module)]
 
 
 def _has_submodule(part: nn.Module, model: nn.Module) -> bool:

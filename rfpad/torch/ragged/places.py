@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from rfpad.core.stack import columns_of, first_outside, frames_from, package_of
+from rfpad.core.stack import columns_of, first_outside, frames_from, module_of, package_of
+from rfpad.torch import libraries
 
 Site = tuple[tuple[CodeType, tuple[int | None, ...]], ...]
 """The code and columns of each call in the running module's `forward`, the innermost first."""
@@ -40,7 +41,7 @@ def line_of_function(function: Callable[..., Any]) -> str:
 
 def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     for frame, line in frames:
-        if package_of(frame) not in ("rfpad", "rfpad_torch", "torch", "numpy", "contextlib"):
+        if not libraries.is_foundation(module_of(frame)):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from rfpad import given_lengths
-from rfpad.torch.layers.kinds import NORMS, WINDOWS
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import hooks, methods, trees
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.calls import nesting, patches
@@ -39,7 +39,6 @@ class LengthsScope:
 
     def __init__(self, model: nn.Module, n: NDArray[Any], options: Options) -> None:
         self.model, self.n, self.options = model, n, options
-        self.axes, self.side = options.axes, options.side
         self.one_by_one: dict[str, str] = {}
         self._opened_in = THREAD.run
         self._wants_gradients = torch.is_grad_enabled()
@@ -90,7 +89,7 @@ class LengthsScope:
         if internals.compiled_original(module) is self.model:
             refuse_to_compile()
         if not internals.is_in_backward() and module in self._names:
-            if isinstance(module, WINDOWS + NORMS):
+            if isinstance(module, kinds.WINDOWS + kinds.NORMS):
                 raise self._refusal(module)
             self._outside_call = module
 
@@ -193,11 +192,5 @@ def checked_model(model: object) -> nn.Module:
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return checked_model(model.module)
-    is_spread = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
-    if internals.is_compiled(model) or is_spread or isinstance(model, torch.jit.ScriptModule):
-        raise LengthsError(
-            "the model is compiled, scripted or in DataParallel, so rfpad cannot see its layers "
-            "run. Pass the plain module; DistributedDataParallel works too. To compile or export "
-            "a model with its lengths, use rfpad.torch.with_lengths."
-        )
+    kinds.refuse_hidden_layers(model, "the model")
     return model

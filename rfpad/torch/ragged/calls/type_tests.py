@@ -3,26 +3,23 @@
 No followed value can answer that truly. Such a module runs once per sequence, on plain values.
 """
 
-import dis
 import functools
-import itertools
-import sys
 import types
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from rfpad.torch import libraries
+from rfpad.torch.ragged import bytecode
+
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
-_TRUSTED = {"torch", "numpy", "rfpad", "einops", *sys.stdlib_module_names}
 _OF_TORCH = {
     vars(kind)["forward"]
     for kind in vars(nn).values()
     if "forward" in getattr(kind, "__dict__", ())
 }
-_REACH = 12
-"""How many instructions may lie between the name `type` and the type that it is compared with."""
+_METHODS = (types.MethodType, staticmethod, classmethod)
 
 
 def tests_exact_types(module: nn.Module, forward: Any) -> bool:
@@ -37,11 +34,6 @@ def tests_exact_types(module: nn.Module, forward: Any) -> bool:
     return known[name]
 
 
-def is_in(code: types.CodeType) -> bool:
-    """Whether this very code does."""
-    return _read(code)[0]
-
-
 def _search(module: nn.Module, pending: list[Any]) -> bool:
     seen: set[types.FunctionType] = set()
     while pending:
@@ -52,24 +44,15 @@ def _search(module: nn.Module, pending: list[Any]) -> bool:
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)
-        pending += closed_over(function)
-        if str(function.__module__).partition(".")[0] not in _TRUSTED:
-            is_testing, names = _read(function.__code__)
-            if is_testing:
-                return True
-            pending += _named(names, function, module)
-    return False
-
-
-_METHODS = (types.MethodType, staticmethod, classmethod)
-
-
-def closed_over(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # the variable has no value yet
+        pending += bytecode.closed_over(function)
+        is_einops = libraries.package_of(function) == "einops"  # It works with either answer.
+        if is_einops or libraries.is_foundation(function.__module__):
             continue
+        names = bytecode.names_in(function.__code__)
+        if "type" in names and bytecode.read(function.__code__).tests_exact_types:
+            return True
+        pending += _named(names, function, module)
+    return False
 
 
 def _named(names: frozenset[str], function: types.FunctionType, module: nn.Module) -> list[Any]:
@@ -78,23 +61,3 @@ def _named(names: frozenset[str], function: types.FunctionType, module: nn.Modul
     found = [space[name] for space in spaces for name in names if name in space]
     inner = [vars(value) for value in found if isinstance(value, types.ModuleType | type)]
     return found + [space[name] for space in inner for name in names if name in space]
-
-
-@functools.lru_cache(maxsize=4096)
-def _read(code: types.CodeType) -> tuple[bool, frozenset[str]]:
-    """Whether the code compares a type with `int`, `float` or `Tensor`, and its names."""
-    inner = [_read(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    names = frozenset(code.co_names).union(*(names for _, names in inner))
-    is_testing = any(found for found, _ in inner)
-    if "type" in code.co_names and {"int", "float", "Tensor"} & names:
-        steps = list(enumerate(dis.get_instructions(code)))
-        loads = [(place, step.argval) for place, step in steps if step.opname == "LOAD_GLOBAL"]
-        calls = [place for place, name in loads if name == "type"]
-        kinds = [place for place, name in loads if name in ("int", "float")]
-        kinds += [
-            place
-            for (place, step), (_, after) in itertools.pairwise(steps)
-            if step.argval == "Tensor" and after.opname in ("IS_OP", "COMPARE_OP")
-        ]
-        is_testing |= any(0 < kind - call <= _REACH for call in calls for kind in kinds)
-    return is_testing, names

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rfpad import engine, given_lengths
-from rfpad.torch.layers.base import VersionedLayer
+from rfpad import given_lengths
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.boundary import (
     checking,
@@ -41,7 +41,6 @@ from rfpad.torch.ragged.errors import (
 from rfpad.torch.ragged.fallback.habits import habits_of
 from rfpad.torch.ragged.fallback.module_run import SequenceError
 from rfpad.torch.ragged.fallback.trials import findings_about
-from rfpad.torch.ragged.rules.windows import depends_on_padding
 from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.shapes import has_values
@@ -168,11 +167,7 @@ class WholeCall:
     def _has_old_layers(self) -> bool:
         """A guess that saves a restart. Each call with padding corrects it."""
         if "old layers" not in self._findings:
-            self._findings["old layers"] = any(
-                depends_on_padding(engine.cached_plan(layer.behavior, layer._recipe.layer))
-                for layer in self._model.modules()
-                if isinstance(layer, VersionedLayer) and hasattr(layer, "_recipe")
-            )
+            self._findings["old layers"] = any(map(kinds.is_old_layer, self._model.modules()))
         return bool(self._findings["old layers"])
 
     def _run_any_way(self, splitter: Splitter, turn: Turn, way: _Way) -> Results:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import loop
 from rfpad.torch.ragged.errors import LengthsError, is_final
@@ -21,7 +22,6 @@ from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems
 from rfpad.torch.ragged.values.tensor import Sequences
-from rfpad_torch import internals
 
 
 class SequenceError(Exception):
@@ -167,7 +167,7 @@ def _run_all(
             "a scripted module has a batch norm in training, which rfpad cannot give the "
             "statistics of the whole batch. Use the plain module, or call eval()."
         )
-    if not any(map(_uses_batch_statistics, layers)):
+    if not any(map(kinds.uses_batch_statistics, layers)):
         with contextlib.suppress(_NeedsLockstep):
             runs = [new_run(row) for row in range(batch.count)]
             for run in runs:
@@ -181,12 +181,6 @@ def _run_all(
 
 def _ask_for_lockstep(run: SequenceRun, x: Tensor, given: Any) -> NoReturn:
     raise _NeedsLockstep
-
-
-def _uses_batch_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, internals.BatchNorm):
-        return False
-    return layer.training or layer.running_mean is None
 
 
 def _hides_batch_statistics(layer: nn.Module) -> bool:

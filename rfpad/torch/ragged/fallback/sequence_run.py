@@ -239,7 +239,7 @@ class SequenceRun(OwnMode):
             loop.refuse_across_processes(func.__name__)
         if func is windows.rfpad_op:
             layer, behavior = args[:2]
-            if self.why_alone and windows.depends_on_padding(engine.cached_plan(behavior, layer)):
+            if self.why_alone and engine.cached_plan(behavior, layer).depends_on_padding:
                 raise windows.refusal_of_old_layer(behavior, f", because {self.why_alone}")
             return engine.run_observed(*args, **kwargs)
         given = norms.NormArguments.of(func, args, kwargs)

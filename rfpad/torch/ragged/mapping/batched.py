@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import hooks, trees
 from rfpad.torch.ragged.calls import patches
 from rfpad.torch.ragged.calls.model_call import ModelCall
@@ -30,7 +31,6 @@ from rfpad.torch.ragged.values.journal import SavedValues
 from rfpad.torch.ragged.values.shapes import Ragged, ragged, sizes_of
 from rfpad.torch.ragged.values.storage import Apart, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
-from rfpad_torch import internals
 
 _MOST_KEPT_BYTES = 256 << 20
 _TEXTS = (Tensor.__repr__, Tensor.__format__)
@@ -286,8 +286,7 @@ class Call(ModelCall):
     def alone(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, reason: str
     ) -> Any:
-        norms = [layer for layer in module.modules() if isinstance(layer, internals.BatchNorm)]
-        if any(norm.training or norm.running_mean is None for norm in norms):
+        if any(map(kinds.uses_batch_statistics, module.modules())):
             self.mode.stop()
         if 2 * count_weights(module.parameters()) > self._state.weight_cells:
             self.batch.diverge(f"the loop is faster, since {reason}", whole_model=True)

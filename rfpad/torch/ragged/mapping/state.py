@@ -4,17 +4,14 @@ import array
 import collections
 import contextlib
 import contextvars
-import dis
 import enum
 import functools
-import itertools
 import logging
 import operator
 import os
 import queue
 import random
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged.calls import type_tests
+from rfpad.torch import libraries
+from rfpad.torch.ragged import bytecode
 from rfpad.torch.ragged.dispatch.loop import memory_of
 from rfpad.torch.ragged.values.journal import SavedItems
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
@@ -51,7 +49,7 @@ _OUTSIDE = frozenset(
 """The packages through which a function reaches the world outside the process."""
 _MOST_CONTAINERS = 100_000
 _LARGEST_ARRAY = 4 << 20
-_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[3]}{os.sep}", "<frozen")
+_LIBRARIES = (libraries.STANDARD_LIBRARY, f"{Path(__file__).parents[3]}{os.sep}", "<frozen")
 _UNSET = object()
 
 
@@ -149,7 +147,7 @@ class State:
         if _is_library(function.__code__.co_filename):
             return parts
         names, code = function.__globals__, function.__code__
-        for name in _globals_named(code):
+        for name in bytecode.read(code).globals:
             read = functools.partial(names.get, name, _UNSET)
             parts.append(self._watch(read, functools.partial(_set_item, names, name)))
             # As in `helpers.count += 1`.
@@ -242,16 +240,6 @@ def _is_data(name: str, member: Any) -> bool:
     return not name.startswith("__") and not hasattr(type(member), "__get__")
 
 
-@functools.lru_cache(maxsize=1024)
-def _globals_named(code: types.CodeType) -> tuple[str, ...]:
-    if _is_library(code.co_filename):
-        return ()
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    return tuple(
-        {*names, *(name for function in _inner(code) for name in _globals_named(function))}
-    )
-
-
 def _function_in(member: Any) -> types.FunctionType | None:
     if isinstance(member, staticmethod | classmethod):
         member = member.__func__
@@ -270,48 +258,31 @@ def _in_use(
     found, pending = set(), [*called, *by_name.pop("forward", ()), *by_name.pop("__call__", ())]
     while pending:
         found.add(function := pending.pop())
-        pending += [named for name in _names(function.__code__) for named in by_name.pop(name, ())]
+        for name in bytecode.names_in(function.__code__):
+            pending += by_name.pop(name, ())
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> frozenset[str]:
-    return frozenset(code.co_names).union(*map(_names, _inner(code)))
 
 
 def _needs_each_call(function: types.FunctionType) -> bool:
     """Whether a function of the user's does something that one call for a batch cannot do."""
     if _is_library(function.__code__.co_filename):
         return False
-    named = [function.__globals__.get(name) for name in _globals_named(function.__code__)]
-    homes = [
-        part.__name__ if type(part) is types.ModuleType else getattr(part, "__module__", "")
-        for part in (*named, *type_tests.closed_over(function))
-    ]
-    is_outside = any(str(home).partition(".")[0] in _OUTSIDE for home in homes)
-    return is_outside or _has_hidden_steps(function.__code__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_hidden_steps(code: types.CodeType) -> bool:
-    """Whether code writes text, makes a generator, uses `id`, or could catch one input's error."""
-    steps = [step.opname for step in dis.get_instructions(code)]
-    imports = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
-    catches = "CHECK_EXC_MATCH" in steps or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(
-        steps
-    )
+    code, names = bytecode.read(function.__code__), bytecode.names_in(function.__code__)
+    packages = {
+        part.__name__.partition(".")[0]
+        if type(part) is types.ModuleType
+        else libraries.package_of(part)
+        for part in (*map(function.__globals__.get, code.globals), *bytecode.closed_over(function))
+    }
     return (
-        catches
-        or not {"print", "open", "id"}.isdisjoint(_globals_named(code))
-        or not _OUTSIDE.isdisjoint(imports)
-        or type_tests.is_in(code)
-        or not {"suppress", *_NEW_GENERATORS}.isdisjoint(code.co_names)
-        or any(map(_has_hidden_steps, _inner(code)))
+        not _OUTSIDE.isdisjoint(packages | code.imports)
+        or not {"print", "open", "id"}.isdisjoint(code.globals)
+        or not _NEW_GENERATORS.isdisjoint(names)
+        or code.tests_exact_types
+        # In a batch, it would handle one input's error for all of them.
+        or code.catches_errors
+        or "suppress" in names
     )
-
-
-def _inner(code: types.CodeType) -> list[types.CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
 
 
 @functools.lru_cache(maxsize=1024)

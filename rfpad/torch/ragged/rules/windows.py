@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from rfpad import advice, engine
-from rfpad.core.axes import SlidingAxis, Split
+from rfpad.core.axes import Split
 from rfpad.core.layer import Layer, describe
-from rfpad.core.plan import PastLength, Plan
 from rfpad.engine.padded import ignores_tails, neutral_value, reads_tails
 from rfpad.histories import Behavior
 from rfpad.settings import SETTING
@@ -59,13 +58,6 @@ def rfpad_op(*args: Any, **kwargs: Any) -> Any:
     if is_followed or (THREAD.run is not None and isinstance(args[2], Tensor)):
         return torch.overrides.handle_torch_function(rfpad_op, args[2:], *args, **kwargs)
     return engine.run_observed(*args, **kwargs)
-
-
-def depends_on_padding(plan: Plan) -> bool:
-    """Whether an old behavior gives a sequence another result in a padded batch than alone."""
-    splits = [axis.before for axis in plan.axes if isinstance(axis, SlidingAxis)]
-    follows_size = any(isinstance(each, Split) and not each.per_sequence for each in splits)
-    return plan.past_length is not PastLength.PADDING or follows_size
 
 
 class _Slide(NamedTuple):
@@ -202,7 +194,7 @@ def _rfpad_op(op: Op) -> Any:
     layer, behavior, x, _, _, given = op.args
     x, first = op.lift(x), 1 if op.kwargs.get("channels_last") else 2
     spatial = range(first, first + layer.rank)
-    is_old = depends_on_padding(engine.cached_plan(behavior, layer))
+    is_old = engine.cached_plan(behavior, layer).depends_on_padding
     if not is_old or not has_padding(x.extents[first : first + layer.rank]):
         return _on_engine(op, x, spatial)
     _keep_old_behavior(op, layer, behavior, is_masked=given is not None)

@@ -95,11 +95,6 @@ class _ThreadState(threading.local):
     is_in_checkpoint = False
     """Whether a reentrant checkpoint is running that will open the same scopes again."""
 
-    @property
-    def is_trying(self) -> bool:
-        """Whether rfpad runs the model only to learn about it. Tools that observe it look away."""
-        return bool(self.run.is_silent if self.run else self.call and self.call.is_rehearsal)
-
 
 THREAD = _ThreadState()
 
