@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from behavior_versions.registry import Behavior, on_new_registry, registries
@@ -139,6 +139,9 @@ def _get_attribute(behavior: Behavior, name: str) -> Any:
     return super(Behavior, behavior).__getattribute__(name)  # torch.compile knows this form
 
 
+_GET_ATTRIBUTE = _get_attribute.__code__
+
+
 def _notify_of_all(behavior: Behavior) -> None:
     # These look in `__dict__` for entries of their own, as `functools.cached_property` does.
     if _package(sys._getframe(2)) not in ("behavior_versions", "functools", "torch"):
@@ -159,16 +162,22 @@ def _interceptor(name: str) -> property:
 
 
 def _notify(behavior: Behavior, name: str) -> None:
+    if getattr(_thread, "is_notifying", False):  # a watcher may look at the behavior too
+        return
     frame: FrameType | None = sys._getframe(2)
     called = None  # the function of this library that the reading code has called, if any
-    while frame is not None and (_is_ours(frame) or _package(frame) in _GO_BETWEENS):
-        if (_is_ours(frame) or called) and frame.f_code is not _get_attribute.__code__:
-            called = frame.f_code.co_name
+    while frame is not None:
+        code, package = frame.f_code, _package(frame)
+        is_ours = package == "behavior_versions" or _is_generated(code)
+        if not is_ours and package not in _GO_BETWEENS:
+            break
+        if (is_ours or called) and code is not _GET_ATTRIBUTE:
+            called = code.co_name
         frame = frame.f_back
     is_read = called in (None, *_REVEALING) or (called == "__eq__" and name == "version")
-    if frame is None or not is_read or getattr(_thread, "is_notifying", False):
+    if frame is None or not is_read:
         return
-    _thread.is_notifying = True  # a watcher may look at the behavior too
+    _thread.is_notifying = True
     try:
         for watcher in tuple(_watchers):
             watcher(behavior, name, frame)
@@ -187,8 +196,6 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
-def _is_ours(frame: FrameType) -> bool:
-    """Whether a frame is this library's, or that of a method that dataclasses has generated."""
-    code = frame.f_code
-    is_generated = code.co_name in ("__eq__", "__hash__") and code.co_filename == "<string>"
-    return is_generated or _package(frame) == "behavior_versions"
+def _is_generated(code: CodeType) -> bool:
+    """Whether this is a method that dataclasses has generated."""
+    return code.co_name in ("__eq__", "__hash__") and code.co_filename == "<string>"

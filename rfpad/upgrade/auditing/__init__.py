@@ -69,6 +69,7 @@ def audit(
             process.end()
             watch.wait_for_processes(_GRACE_SECONDS)
             watch.collect()
+            process.undo.close()  # The prover reads many flags, and the probe would trace each.
             vars(report).update(vars(summarize(gather(watch, upgrade, directory), _PATH, failure)))
 
     with watching_here(upgrade.probes) as (watch, process):
