@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import sys
 
@@ -11,6 +13,9 @@ from tests.support.backends import NAMES, Backend
 from tests.support.shared import ROOT
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# The tensors are tiny, so a second thread only spins on the core of another worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -34,6 +39,34 @@ QUICK_PATHS = [
 ]
 """The tests that can be collected without importing torch or TensorFlow."""
 
+LAST = ("test_docs.py", "cli", "measure", "runs", "upgrade")
+"""These watch runs, which leaves an audit hook in the process. It slows every `id()` and frame
+access, and so each later trace of a model. `upgrade` ends with short files, which even out the
+workers."""
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files of many tests
+
+
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, every child process would compile rfpad again.
+    for package in ("rfpad", "behavior_versions", "backends"):
+        compileall.compile_dir(ROOT / package, quiet=2)
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _the_collector_skips_what_was_there_before():
+    """The frameworks hold millions of objects, and one pass over them takes a second."""
+    gc.freeze()
+    yield
+    gc.collect()
+
+
+def top_folder(item):
+    return item.path.relative_to(ROOT / "tests").parts[0]
+
 
 def is_in_quick_path(path):
     return any(map(path.is_relative_to, QUICK_PATHS))
@@ -46,17 +79,19 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.markexpr == "quick" and not is_wanted else None
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     """Mark each test with its framework, by its folder or its backend, and mark the quick ones."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        name = parameters.get("backend", item.path.relative_to(ROOT / "tests").parts[0])
+        name = parameters.get("backend", top_folder(item))
         framework = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}.get(name)
         if framework:
             item.add_marker(framework)
         elif is_in_quick_path(item.path) and not item.get_closest_marker("slow"):
             item.add_marker("quick")
+    yield
+    items.sort(key=lambda item: LAST.index(top_folder(item)) if top_folder(item) in LAST else -1)
 
 
 @pytest.fixture(params=NAMES, scope="session")

@@ -190,6 +190,7 @@ if (now.version, now.gain, now.b) == (3, 1.5, False):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
+@pytest.mark.survey
 def test_the_pins_for_a_conformer_in_training_keep_its_output_in_the_real_returnn(
     tmp_path, monkeypatch
 ):

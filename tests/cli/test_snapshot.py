@@ -85,6 +85,7 @@ def test_a_bad_output_is_refused_before_the_script_runs(snapshot, output):
     assert "Name another" in outcome.err
 
 
+@pytest.mark.survey
 def test_returnns_version_29_changes_the_conformers_batch_norm(tmp_path):
     script = shared("samples/returnn_conformer.py")
     for version in ("28", "29"):
@@ -95,6 +96,7 @@ def test_returnns_version_29_changes_the_conformers_batch_norm(tmp_path):
     assert (report["cause"], report["behavior"]) == ("computation", ["returnn:28", "returnn:29"])
 
 
+@pytest.mark.survey
 @pytest.mark.parametrize("workers", [0, 1])
 def test_two_training_runs_of_the_real_returnn_are_the_same(tmp_path, workers):
     (tmp_path / "rnn.py").write_text(RNN_PY)

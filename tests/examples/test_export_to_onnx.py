@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.shared import ROOT, unavailable
 
+pytestmark = pytest.mark.survey
+
 
 @pytest.mark.parametrize("name", ["wav2vec2", "resnet"])
 def test_no_batch_size_changes_an_answer(name, monkeypatch):

@@ -8,6 +8,8 @@ import torch
 from rfpad.torch import attach, batch_dependence, convert, lengths
 from tests.support.shared import ROOT, unavailable
 
+pytestmark = pytest.mark.survey
+
 
 @pytest.fixture
 def example(monkeypatch):

@@ -17,6 +17,7 @@ CASES = int(os.environ.get("RFPAD_TESTS_RETURNN_CASES", 800))
 RAMP = np.array([[[1.0, 2.0, 3.0, 4.0]]], np.float32)
 
 
+@pytest.mark.survey
 @pytest.mark.parametrize("history", FRAMEWORKS)
 def test_the_history_gives_what_real_returnn_gives_on_random_calls(history, tmp_path):
     file = tmp_path / "results.pickle"

@@ -7,6 +7,8 @@ import pytest
 import rfpad.keras as rk
 from tests.support.keras_models import sequence_mask
 
+pytestmark = pytest.mark.survey
+
 SIZES = [(96, 80), (77, 91)]
 NETWORKS = """ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionV3 MobileNet
     MobileNetV2 MobileNetV3Large MobileNetV3Small ResNet50 VGG16 Xception""".split()  # noqa: SIM905

@@ -17,6 +17,8 @@ from tests.support.planted import fault_in_module, fault_in_node
 from tests.support.ports import record
 from tests.support.shared import unavailable
 
+pytestmark = pytest.mark.survey
+
 
 def photo(size):
     """A cat, as `[1, size, size, 3]`."""

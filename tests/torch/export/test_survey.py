@@ -9,6 +9,8 @@ import pytest
 
 from tests.survey import ARCHITECTURES, through_export
 
+pytestmark = pytest.mark.survey
+
 BRANCH, NUMBER, DATA = "branches on a size", "as a Python number", "tensor's value|on the data"
 REFUSED = {
     **dict.fromkeys(["SEW", "SEWD", "Bit", "MobileNetV1", "FocalNet", "Swin", "Swinv2"], BRANCH),

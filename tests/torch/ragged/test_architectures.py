@@ -26,6 +26,7 @@ X, MASK = padded((3, 313), N, [1]), (torch.arange(313) < N[:, None]).long()
 LABELS = torch.tensor([[3, 4, 5, 6], [7, 7, -100, -100], [9, 8, 7, -100]])
 
 
+@pytest.mark.survey
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_architecture_matches_its_result_alone_and_most_run_batched():
     outcomes = {name: through_lengths(each) for name, each in ARCHITECTURES.items()}

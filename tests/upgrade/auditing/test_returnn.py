@@ -32,6 +32,7 @@ def pool(**own):
     return call(TORCH, "avg_pool", RAMPS, lengths={0: [4, 3]}, kernel=[3], **own)
 
 
+@pytest.mark.survey
 def test_the_conformers_six_calls_are_found_and_only_the_strided_convs_blamed(tmp_path):
     script, output = shared("samples/returnn_conformer.py"), tmp_path / "report.json"
     options = ["--from", f"{TORCH}:21", "--to", f"{TORCH}:24", "--format", "json"]
@@ -130,6 +131,7 @@ def test_the_users_own_question_about_masks_is_a_doubt():
     assert "rf.use_mask_default" in report.doubts[0]
 
 
+@pytest.mark.survey
 def test_the_tensorflow_backend_is_seen_while_it_builds_its_graph():
     program = """
 import rfpad
@@ -156,6 +158,7 @@ def audit_of(tmp_path, body, *options):
     return json.loads(done.stderr.splitlines()[-1])["files"][0]
 
 
+@pytest.mark.survey
 def test_the_report_leads_with_the_verdict_the_flags_and_the_pins():
     conformer = runpy.run_path(str(shared("samples/returnn_conformer.py")))["run"]
     with returnn_at(TORCH, 21), rfpad.audit() as report:
@@ -248,6 +251,7 @@ def test_a_nested_option_is_pinned_where_returnn_reads_it_and_a_key_must_reach_i
     assert "shard_workers=False" in str(report)
 
 
+@pytest.mark.survey
 def test_a_check_that_only_a_data_loading_process_meets_is_seen(tmp_path):
     body = """
         def work():
@@ -266,6 +270,7 @@ def test_a_check_that_only_a_data_loading_process_meets_is_seen(tmp_path):
     assert report["pins"] == {"rf_moments_use_fixed_masking": False}
 
 
+@pytest.mark.survey
 def test_a_net_dict_shows_the_old_changes_that_it_meets(tmp_path):
     body = """
         from returnn.config import Config

@@ -16,6 +16,7 @@ from tests.support.returnn_frontend import returnn_at
 from tests.support.shared import ROOT, shared
 
 pytestmark = [
+    pytest.mark.survey,
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
     pytest.mark.usefixtures("tensorflow_hidden"),
 ]
