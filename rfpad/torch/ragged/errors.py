@@ -1,6 +1,6 @@
 """The errors that users see, and the signals that make rfpad take a slower path."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,8 +29,12 @@ class Divergence(BaseException):
     `except Exception` does not catch it.
     """
 
-    def __init__(self, reason: str, *, whole_model: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, whole_model: bool = False, answers: tuple[Any, ...] | None = None
+    ) -> None:
         super().__init__(reason)
+        self.answers = answers
+        """If a question in Python is the cause, each sequence's answer to it."""
         self.reason, self.line = reason, places.current_line()
         self.whole_model = whole_model
         """Whether no smaller part than the whole model can be trusted to run per sequence."""

@@ -12,8 +12,7 @@ from tests.support.batches import Function
 
 
 def padding_mask(n):
-    """As torchaudio's Conformer makes it."""
-    return torch.arange(int(n.max().item())).expand(n.shape[0], -1) >= n[:, None]
+    return torch.tensor([*range(n.max())]).expand(n.shape[0], -1) >= n[:, None]
 
 
 def numbered(x):

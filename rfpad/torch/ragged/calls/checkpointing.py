@@ -41,6 +41,8 @@ def _steered(patches: Patches, given: Checkpoint) -> Checkpoint | None:
         return None if THREAD.run.is_in_lockstep else given
     if THREAD.call is None:
         return given._replace(function=_in_same_scopes(patches, given.function))
+    if THREAD.call.is_in_lockstep:
+        return None
     with watched_by(None):
         repeat, tensors = _followed_again(*given)
     return Checkpoint(_in_same_scopes(patches, repeat), tuple(tensors), {})

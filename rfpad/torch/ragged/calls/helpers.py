@@ -9,7 +9,7 @@ import inspect
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -52,23 +52,19 @@ def _caller() -> CodeType:
     return first_outside(sys._getframe(1), (__name__,)).f_code
 
 
-@contextlib.contextmanager
-def as_parts(helpers: Sequence[Helper], call: Any) -> Iterator[None]:
-    """Let these calls by the running module count as parts of the model, as submodules do."""
+def as_part(helper: Helper, call: Any) -> contextlib.AbstractContextManager[None]:
+    """Let this call by the running module count as a part of the model, as a submodule does."""
     depth = len(call.stack)
 
-    def wrap(caller: CodeType, function: Callable[..., Any]) -> Any:
+    def wrap(function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def part(*args: Any, **kwargs: Any) -> Any:
             is_followed = THREAD.call is call and THREAD.run is None and len(call.stack) == depth
-            if is_followed and _caller() is caller:
+            if is_followed and _caller() is helper.caller:
                 return call.call_helper(function, args, kwargs)
             return function(*args, **kwargs)
 
         vars(part).setdefault("helper", function)
         return part
 
-    with contextlib.ExitStack() as stack:
-        for owner, name, caller in helpers:
-            stack.enter_context(patches.wrapped(owner, name, functools.partial(wrap, caller)))
-        yield
+    return patches.wrapped(helper.owner, helper.name, wrap)

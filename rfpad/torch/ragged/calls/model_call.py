@@ -1,16 +1,19 @@
 """Follows the modules of one model call, and falls back where they cannot be followed."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import hooks, places, trees
-from rfpad.torch.ragged.calls import helpers, showing, type_tests
+from rfpad.torch.ragged.calls import helpers, showing, type_tests, whole_numbers
 from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function, recovered
 from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
+from rfpad.torch.ragged.fallback.group_run import GroupRun
+from rfpad.torch.ragged.fallback.groups import UngroupableError, run_in_groups
 from rfpad.torch.ragged.fallback.module_run import SequenceError, mutable_parts, run_alone
 from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.rules import recurrent
@@ -47,6 +50,10 @@ class ModelCall:
         self.has_repeated_hooks = False
         self._helper = 0, ""
         """The depth in `stack` and the name of the helper function that is running as a part."""
+        self.int_depth = 0
+        """The depth in `stack` at which `int()` may give a number for each sequence."""
+        self.is_in_lockstep = False
+        """Whether the call has only some of the sequences, and meets the others at batch norms."""
         self._failure: BaseException | None = None
         self.line = ""
         """The line of the model that made the most recent module run once per sequence."""
@@ -66,7 +73,7 @@ class ModelCall:
         return {module: name for name, module in self.model.named_modules()}
 
     def _running_name(self) -> str:
-        name = next(self._names[each] for each in reversed(self.stack) if each in self._names)
+        name = next(self._names[part] for part in reversed(self.stack) if part in self._names)
         depth, helper = self._helper
         return f"{name}.{helper}".lstrip(".") if depth == len(self.stack) else name
 
@@ -88,8 +95,8 @@ class ModelCall:
     def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
         if is_changing:
             self.before_change()
-        for each in containers_of(module, is_changing=is_changing):
-            self.batch.journal.add(SavedItems(each))
+        for container in containers_of(module, is_changing=is_changing):
+            self.batch.journal.add(SavedItems(container))
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not hooks.has_hooks(module):
@@ -169,29 +176,72 @@ class ModelCall:
         `born` is when the caller started, whose containers the arguments are.
         """
         batch = self.batch
-        found: list[helpers.Helper] = []
         mark, size_was_read = len(batch.journal.changes), batch.size_was_read
         result, first = self._attempt_once(module, forward, args, kwargs, born)
-        reason, line = first, self.line
-        while reason is not None:
-            helper, self._failure = helpers.behind(self._failure, module), None
-            may_repeat = self.may_fall_back and self._hooks == self._hooks_before[-1]
-            may_repeat = may_repeat and batch.is_one_call and batch.before_layer is None
-            if helper is None or helper in found or not may_repeat:
-                self.line = line
-                return None, first
-            found.append(helper)
+        if first is None:
+            return result, None
+
+        def undo() -> None:
             with watched_by(None):
                 batch.journal.undo_since(mark)
             batch.size_was_read = size_was_read
-            with helpers.as_parts(found, self):
+
+        line, tried = self.line, list[Any]()
+        with contextlib.ExitStack() as remedies:
+            while (remedy := self._remedy(module, tried)) is not None:
+                undo()
+                remedies.enter_context(remedy)
                 result, reason = self._attempt_once(module, forward, args, kwargs, born)
-        return result, None
+                if reason is None:
+                    return result, None
+        self.line, answers, self._failure = line, getattr(self._failure, "answers", None), None
+        needs_whole = batch.keeps_padding or batch.keeps_rows or batch.shadows
+        if answers is not None and self._may_fall_back_in_part() and not needs_whole:
+            undo()
+            with contextlib.suppress(UngroupableError), watched_by(None):
+                return self._in_groups(module, forward, (args, kwargs), first, answers), None
+        return None, first
+
+    def _may_repeat(self) -> bool:
+        """Whether the running module can start again on the batch, unnoticed by any hook."""
+        return self._hooks == self._hooks_before[-1] and self.batch.before_layer is None
+
+    def _may_fall_back_in_part(self) -> bool:
+        return self.may_fall_back and self.batch.is_one_call and self._may_repeat()
+
+    def _remedy(
+        self, module: nn.Module, tried: list[Any]
+    ) -> contextlib.AbstractContextManager[None] | None:
+        """A block in which the running module may get past the place where it has just failed."""
+        function = whole_numbers.behind(self._failure) if self._may_repeat() else None
+        if function is not None and function.__qualname__ not in tried:
+            tried.append(function.__qualname__)
+            return whole_numbers.followed_in(function, self)
+        helper = helpers.behind(self._failure, module) if self._may_fall_back_in_part() else None
+        if helper is not None and helper not in tried:
+            tried.append(helper)
+            return helpers.as_part(helper, self)
+        return None
+
+    def _in_groups(
+        self, module: nn.Module, forward: Any, arguments: Any, reason: str, answers: Any
+    ) -> Any:
+        def follow(run: GroupRun) -> Any:
+            call = _GroupCall(self, run)
+            with watched_by(run, call=call, batch=run.group):
+                return call._part(module, forward, *run.arguments)
+
+        self.refuse_shards(module, reason)
+        arguments = trees.map_leaves(functools.partial(recovered, self.batch), arguments)
+        is_root = len(self.stack) == 1
+        result = run_in_groups(self.batch, module, follow, arguments, answers, is_root=is_root)
+        self.report(reason)
+        return result
 
     def _attempt_once(
         self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], born: int
     ) -> tuple[Any, str | None]:
-        batch = self.batch
+        batch, self._failure = self.batch, None
         self.save_module(module, is_changing=False)
         for argument in (*args, *kwargs.values()):
             for part in () if type(argument) in _ATOMS else mutable_parts(argument):
@@ -227,7 +277,7 @@ class ModelCall:
     def _alone_inside(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, reason: str
     ) -> Any:
-        arguments = trees.map_leaves(lambda each: recovered(self.batch, each), arguments)
+        arguments = trees.map_leaves(functools.partial(recovered, self.batch), arguments)
         try:
             return self.alone(module, forward, arguments, reason)
         except SequenceError as error:
@@ -244,8 +294,8 @@ class ModelCall:
         if self._helper[0] != len(self.stack):
             self.ran_alone[module] = reason
         self.has_repeated_hooks |= self._hooks > self._hooks_before[-1]
-        inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
-        is_padded = any(has_padding(each.extents) for each in inputs)
+        inputs = [x for x in trees.tensors_in(arguments) if type(x) is Sequences]
+        is_padded = any(has_padding(x.extents) for x in inputs)
         why, scopes = f"{self.place()} does, since {reason}", list(self.scopes)
 
         def prepare(run: SequenceRun) -> None:
@@ -255,6 +305,44 @@ class ModelCall:
 
         is_root = len(self.stack) == 1
         return run_alone(self.batch, module, forward, arguments, prepare, is_root=is_root)
+
+
+class _GroupCall(ModelCall):
+    """Follows the sequences that take one branch. No module falls back by itself in here."""
+
+    def __init__(self, outer: ModelCall, run: GroupRun) -> None:
+        super().__init__(outer.model, run.group, may_fall_back=False)
+        self.stack = run.stack = outer.stack[:-1]
+        self.scopes, self.before_change = list(outer.scopes), outer.before_change
+        self.is_rehearsal, self.is_in_lockstep = outer.is_rehearsal, run.is_in_lockstep
+        self.batch.report = lambda reason: None
+
+    def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        def refuse(*_: Any) -> NoReturn:
+            self.batch.diverge("a hook could not tell which sequences it gets")
+
+        return hooks.call_with_hooks(
+            module, args, kwargs, self._forward, refuse, self.batch.journal
+        )
+
+    def _split_state(self, state: Tensor, axis: int, rows: int) -> Tensor:
+        if rows == 1 and state.shape[axis] == self.batch.whole.count:
+            self.batch.diverge("it keeps a state with a row for each sequence")
+        return state
+
+    def _part(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self.batch.has_gradients and is_in_custom_function():
+            self.batch.diverge("it calls a custom autograd Function")
+        self.stack.append(module)
+        try:
+            result, reason = self._attempt_once(module, forward, args, kwargs, born=1)
+        finally:
+            self.stack.pop()
+        if reason is not None:
+            self.batch.diverge(reason, answers=getattr(self._failure, "answers", None))
+        return result
 
 
 def is_observed(module: nn.Module) -> bool:

@@ -107,6 +107,8 @@ def generator_of(kwargs: dict[str, Any]) -> Generator:
 def note_draw(*, for_each_row: bool) -> None:
     """Record how a followed model has drawn numbers that may be meant for its rows."""
     batch = THREAD.batch
+    if batch is not None and batch.whole is not batch:
+        batch.diverge("it draws random numbers for the whole batch")
     if batch is not None and batch.size_was_read and batch.is_one_call:
         site = current_site()
         batch.unsure_draws[site] = for_each_row

@@ -1,6 +1,6 @@
-"""Advances the sequences together to each batch norm in training.
+"""Advances the runs of a module together to each batch norm in training.
 
-Each sequence has a thread, so that it can wait in the middle of the model's code. Only one thread
+Each run has a thread, so that it can wait in the middle of the model's code. Only one thread
 runs at a time, in a fixed order.
 """
 
@@ -9,14 +9,22 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from rfpad.torch.layers import kinds
 from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.fallback.group_run import GroupRun
 from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.rules.norms import NormArguments, batch_norm_of_all
+
+_Run = TypeVar("_Run", SequenceRun, GroupRun)
+
+
+class _NeedsLockstep(BaseException):
+    """A run has reached a batch norm in training that no module showed."""
 
 
 class _Cancelled(BaseException):
@@ -31,7 +39,7 @@ class _Request(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, run: SequenceRun, work: Callable[[SequenceRun], None]) -> None:
+    def __init__(self, run: SequenceRun | GroupRun, work: Callable[[Any], None]) -> None:
         self.request: _Request | None = None
         self._run, self._work, self._settings = run, work, _thread_settings()
         self._normalized: Tensor | None = None
@@ -53,7 +61,7 @@ class _Worker:
         finally:
             self._pause.release()
 
-    def _meet(self, run: SequenceRun, x: Tensor, given: NormArguments) -> Tensor:
+    def _meet(self, run: SequenceRun | GroupRun, x: Tensor, given: NormArguments) -> Tensor:
         run.suspend()
         self.request = _Request(x, given, run.stack[-1], torch.is_grad_enabled())
         self._pause.release()
@@ -88,26 +96,55 @@ def _thread_settings() -> list[Callable[[], Any]]:
     return settings
 
 
-def run_in_lockstep(
-    runs: Sequence[SequenceRun], work: Callable[[SequenceRun], None], module: nn.Module
-) -> None:
-    """Call `work` for each run. Each batch norm gets the cells of all sequences that reach it."""
-    order = {each: place for place, each in enumerate(module.modules())}
+def run_all(
+    new_runs: Callable[[], list[_Run]], work: Callable[[_Run], None], module: nn.Module
+) -> list[_Run]:
+    """Call `work` for each run. A batch norm gets the cells of all sequences that reach it."""
+    runs = new_runs()
+    is_alone = runs[0].batch.count == 1
+    layers = [] if is_alone else list(module.modules())
+    if any(map(_hides_batch_statistics, layers)):
+        raise LengthsError(
+            "a scripted module has a batch norm in training, which rfpad cannot give the "
+            "statistics of the whole batch. Use the plain module, or call eval()."
+        )
+    if not any(map(kinds.uses_batch_statistics, layers)):
+        with contextlib.suppress(_NeedsLockstep):
+            for run in runs:
+                run.meet = None if is_alone else _ask_for_lockstep
+                work(run)
+            return runs
+        runs = new_runs()
+    _run_in_lockstep(runs, work, module)
+    return runs
+
+
+def _ask_for_lockstep(run: Any, x: Tensor, given: NormArguments) -> NoReturn:
+    raise _NeedsLockstep
+
+
+def _hides_batch_statistics(layer: nn.Module) -> bool:
+    is_scripted = isinstance(layer, torch.jit.ScriptModule)
+    return is_scripted and "BatchNorm" in getattr(layer, "original_name", "") and layer.training
+
+
+def _run_in_lockstep(runs: Sequence[_Run], work: Callable[[_Run], None], module: nn.Module) -> None:
+    order = {layer: place for place, layer in enumerate(module.modules())}
     workers = [_Worker(run, work) for run in runs]
     try:
         for worker in workers:
             worker.advance()
-        while waiting := {each: each.request for each in workers if each.request}:
+        while waiting := {worker: worker.request for worker in workers if worker.request}:
             # Where the sequences take different branches, the later layers wait for the others.
             first = min(waiting.values(), key=lambda request: order.get(request.layer, -1))
-            group = {each: own for each, own in waiting.items() if own.layer is first.layer}
+            group = {worker: own for worker, own in waiting.items() if own.layer is first.layer}
             if not all(_is_same(own.given, first.given) for own in group.values()):
                 raise LengthsError(
                     f"the sequences give one batch norm in {type(first.layer).__name__} different "
                     "weights, so it has no statistics for the batch. Use nn.BatchNorm layers."
                 )
-            for each in first.given.statistics:
-                runs[0].batch.journal.save_tensor(each)
+            for statistic in first.given.statistics:
+                runs[0].batch.journal.save_tensor(statistic)
             with torch.set_grad_enabled(first.has_gradients):
                 results = batch_norm_of_all([own.x for own in group.values()], first.given)
             for worker, result in zip(group, results, strict=True):

@@ -1,20 +1,16 @@
 """Runs a module once for each sequence."""
 
-import contextlib
-import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import loop
-from rfpad.torch.ragged.errors import LengthsError, is_final
+from rfpad.torch.ragged.errors import is_final
+from rfpad.torch.ragged.fallback import lockstep
 from rfpad.torch.ragged.fallback.habits import habits_of
 from rfpad.torch.ragged.fallback.joining import Joiner
-from rfpad.torch.ragged.fallback.lockstep import run_in_lockstep
 from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.fallback.shared_draws import Draws, Tape
 from rfpad.torch.ragged.fallback.trials import Trials
@@ -29,10 +25,6 @@ class SequenceError(Exception):
 
     def __init__(self, row: int) -> None:
         self.row = row
-
-
-class _NeedsLockstep(BaseException):
-    """A run has reached a batch norm in training that no module showed."""
 
 
 class _NeedsSurvey(BaseException):
@@ -92,7 +84,9 @@ def run_alone(
         run.enter(module)
         return run
 
-    run_all = functools.partial(_run_all, batch, module, work=work)
+    def run_all(new_run: Callable[[int], SequenceRun]) -> list[SequenceRun]:
+        return lockstep.run_all(lambda: list(map(new_run, range(batch.count))), work, module)
+
     if batch.is_one_call and batch.count > 1:
         first = min(set(range(batch.count)) - empty)
         every = _as_one_call(batch, module, new_run, run_all, (function, *arguments), first)
@@ -153,36 +147,3 @@ def _as_one_call(
             sites = {site for run in runs for site in run.draws.amounts}
             batch.unsure_draws |= {site: not habits.draws_once.get(site) for site in sites}
         return runs
-
-
-def _run_all(
-    batch: SequenceBatch,
-    module: nn.Module,
-    new_run: Callable[[int], SequenceRun],
-    work: Callable[[SequenceRun], None],
-) -> list[SequenceRun]:
-    layers = list(module.modules()) if batch.count > 1 else []
-    if any(map(_hides_batch_statistics, layers)):
-        raise LengthsError(
-            "a scripted module has a batch norm in training, which rfpad cannot give the "
-            "statistics of the whole batch. Use the plain module, or call eval()."
-        )
-    if not any(map(kinds.uses_batch_statistics, layers)):
-        with contextlib.suppress(_NeedsLockstep):
-            runs = [new_run(row) for row in range(batch.count)]
-            for run in runs:
-                run.meet = _ask_for_lockstep if batch.count > 1 else None
-                work(run)
-            return runs
-    runs = [new_run(row) for row in range(batch.count)]
-    run_in_lockstep(runs, work, module)
-    return runs
-
-
-def _ask_for_lockstep(run: SequenceRun, x: Tensor, given: Any) -> NoReturn:
-    raise _NeedsLockstep
-
-
-def _hides_batch_statistics(layer: nn.Module) -> bool:
-    is_scripted = isinstance(layer, torch.jit.ScriptModule)
-    return is_scripted and "BatchNorm" in getattr(layer, "original_name", "") and layer.training

@@ -142,8 +142,10 @@ def by_rows(op: Op, tensor: Tensor, axis: int) -> Tensor:
         return tensor  # as in `zeros(len(x), 3)`, it was made for a batch of one
     if type(tensor) is Sequences or isinstance(internals.base_of(tensor), nn.Parameter):
         return tensor
-    if not -tensor.dim() <= axis < tensor.dim() or tensor.shape[axis] != op.count:
+    if not -tensor.dim() <= axis < tensor.dim() or tensor.shape[axis] != op.batch.whole.count:
         return tensor
+    if op.batch.whole is not op.batch:
+        op.batch.diverge("it uses a tensor with a row for each sequence of the whole batch")
     rows = split(op.batch, tensor, {}, axis % tensor.dim(), left=False)
     rows.is_cellwise = True
     op.replace(tensor, rows)

@@ -21,6 +21,8 @@ class SequenceBatch:
 
     def __init__(self, count: int, *, left: bool = False, keeps_padding: bool = False) -> None:
         self.count = count
+        self.whole = self
+        """If these are the sequences that take one branch, the batch that they come from."""
         self.left = left
         """Whether the caller puts the padding in front. Inside rfpad it always comes last."""
         self.keeps_padding = keeps_padding
@@ -77,8 +79,10 @@ class SequenceBatch:
         reason = "a layer runs after a branch on a value of the whole batch"
         self.before_layer = lambda _: self.diverge(reason, whole_model=True)
 
-    def diverge(self, reason: str, *, whole_model: bool = False) -> NoReturn:
-        self.divergence = Divergence(reason, whole_model=whole_model)
+    def diverge(
+        self, reason: str, *, whole_model: bool = False, answers: tuple[Any, ...] | None = None
+    ) -> NoReturn:
+        self.divergence = Divergence(reason, whole_model=whole_model, answers=answers)
         raise self.divergence
 
 
@@ -101,7 +105,10 @@ THREAD = _ThreadState()
 
 def row_of(batch: SequenceBatch) -> int | None:
     """The sequence of this batch that is running alone in this thread, if one is."""
-    return THREAD.row if THREAD.batch is batch else None
+    running = THREAD.batch
+    if running is not None and running is not batch and running.whole is batch.whole:
+        running.diverge("it uses a value that stands for other sequences", whole_model=True)
+    return THREAD.row if running is batch else None
 
 
 def is_followed(batch: SequenceBatch) -> bool:

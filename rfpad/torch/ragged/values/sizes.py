@@ -2,7 +2,7 @@
 
 A `Size` is not an `int`, so Python cannot use its value without asking for it. Arithmetic gives
 another `Size`. Any other use gets the answer that all sequences give alone. If they disagree, the
-module runs once per sequence.
+module runs once for each answer.
 """
 
 import math
@@ -20,6 +20,9 @@ from rfpad.torch.ragged.values.batch import SequenceBatch, is_followed, row_of
 from rfpad_torch import internals
 
 Numbers = tuple[Any, ...]
+
+DIFFERENT_SIZES = "its Python code uses a size that differs between the sequences"
+DIFFERENT_DATA = "its Python code uses a value from the data that differs between the sequences"
 
 
 class Size:
@@ -74,9 +77,9 @@ class Size:
         if self.is_ragged:
             self.batch.on_question()
         first, *others = map(question, self.values)
-        if any(each != first for each in others):
-            what = "a value from the data" if self.padded is None else "a size"
-            self.batch.diverge(f"its Python code uses {what} that differs between the sequences")
+        if any(other != first for other in others):
+            reason = DIFFERENT_DATA if self.padded is None else DIFFERENT_SIZES
+            self.batch.diverge(reason, answers=(first, *others))
         if self.is_ragged and self.padded not in (None, *self.values):
             self.batch.has_answered_unpadded |= _or_else(None, question, self.padded) != first
         if self.together is not None and _or_else(None, question, self.combined) != first:
@@ -203,8 +206,8 @@ def make_size(
 
 def batch_size(batch: SequenceBatch, size: int = 1) -> Any:
     """The size of an axis that holds the batch: 1 for each sequence, if it holds nothing else."""
-    count = batch.count
-    return make_size(batch, (size,) * count, size, (size * count,) * (count + 1), is_ragged=False)
+    together = (size * batch.whole.count,) * (batch.count + 1)
+    return make_size(batch, (size,) * batch.count, size, together, is_ragged=False)
 
 
 def derive(op: Callable[..., Any], *operands: Any) -> Any:
@@ -272,7 +275,7 @@ def _comparison(op: Callable[[Any, Any], bool]) -> Any:
         if number is None:
             return NotImplemented
         if _asks_for_several_rows(self, op, number):
-            return op(self.batch.count, number)
+            return op(self.batch.whole.count, number)
         return bool(derive(lambda a, b: int(op(a, b)), self, number))
 
     return method
@@ -283,8 +286,8 @@ def _asks_for_several_rows(size: Size, op: Callable[[Any, Any], bool], number: A
     batch = size.batch
     if size.is_ragged or size.together is None or type(number) is not int:
         return False
-    is_batch_size = size.values[0] == 1 and size.together[0] == batch.count
-    is_that_question = op(1, number) != op(2, number) == op(batch.count + 2, number)
+    is_batch_size = size.values[0] == 1 and size.together[0] == batch.whole.count
+    is_that_question = op(1, number) != op(2, number) == op(batch.whole.count + 2, number)
     return is_batch_size and is_that_question and is_followed(batch) and batch.is_training()
 
 
