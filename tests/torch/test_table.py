@@ -24,15 +24,23 @@ class Shifted(nn.Module):
         return self.function(x * self.gain + self.gain / 8)
 
 
+class Twice(Shifted):
+    """The second run meets arguments of the same kinds, as a model's second layer does."""
+
+    def forward(self, x):
+        super().forward(x * 2)
+        return super().forward(x)
+
+
 def rows_of(case, lengths):
     noise = torch.Generator().manual_seed(0)
     shapes = [(1, case.channels, *sizes) for sizes in lengths]
     return [torch.randn(shape, generator=noise, dtype=torch.float64) for shape in shapes]
 
 
-def compare(name, engine, lengths=None, extra=0):
+def compare(name, engine, lengths=None, extra=0, kind=Shifted):
     case = CASES[name]
-    model, rows = Shifted(case.function), rows_of(case, lengths or case.lengths)
+    model, rows = kind(case.function), rows_of(case, lengths or case.lengths)
     axes = list(range(2, rows[0].dim()))
     return compare_with_alone(model, rows, axes, list(model.parameters()), extra, engine=engine)
 
@@ -41,6 +49,11 @@ def compare(name, engine, lengths=None, extra=0):
 def test_a_case_is_right_inside_lengths_and_runs_batched_unless_it_is_listed(name, strategy):
     one_by_one = compare(name, eager, extra=2 * (strategy == "batched"))
     assert bool(one_by_one) == (name in ONE_BY_ONE), one_by_one
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ONE_BY_ONE])
+def test_a_case_is_right_when_its_steps_are_repeated(name):
+    assert not compare(name, eager, extra=1, kind=Twice)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("wide")])

@@ -211,6 +211,7 @@ class WholeCall:
                 batch.shadows.clear()
                 batch.escaped.clear()
                 batch.tables.clear()
+                batch.steps.clear()
                 batch.journal.changes.clear()
 
     def _follow(self, call: ModelCall, arguments: Any) -> tuple[Any, str | None]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.dispatch import combining, draws, loop, statistics, writes
-from rfpad.torch.ragged.dispatch.op import Found, Op, follow
+from rfpad.torch.ragged.dispatch import combining, draws, loop, statistics, steps, writes
+from rfpad.torch.ragged.dispatch.op import Found, Op
 from rfpad.torch.ragged.dispatch.registry import RULES, Rule, name_of
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, is_final
 from rfpad.torch.ragged.modes import OwnMode
@@ -18,7 +18,7 @@ from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch, is_followed, 
 from rfpad.torch.ragged.values.padding import to_user
 from rfpad.torch.ragged.values.roles import Role, role_after
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
-from rfpad.torch.ragged.values.tensor import Aliases, Sequences, View
+from rfpad.torch.ragged.values.tensor import Aliases, Sequences
 from rfpad_torch import internals
 
 QUERIES: dict[Any, Callable[..., Any]] = {}
@@ -42,13 +42,16 @@ def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     query = QUERIES.get(func)
     if query is not None and args and type(args[0]) is Sequences and is_followed(args[0].batch):
         return query(*args, **kwargs)
+    running = THREAD.batch if THREAD.row is None else None
+    may_repeat = running is not None and func in running.steps and _is_undisturbed(running)
+    if may_repeat and (result := steps.repeated(running, func, args, kwargs)) is not None:  # type: ignore[arg-type]
+        return result
     tensors: list[Any] = []
     symbols: list[Any] = []
     trees.collect_arguments(args, tensors, symbols)
     if kwargs:
         trees.collect_arguments(kwargs.values(), tensors, symbols)
     sizes = [each for each in symbols if type(each) in SIZE_TYPES] if symbols else symbols
-    running = THREAD.batch if THREAD.row is None else None
     if running is not None and running.escaped and any(t in running.escaped for t in tensors):
         args, kwargs = trees.map_arguments(lambda t: recovered(running, t), (args, kwargs))
         return dispatch(func, args, kwargs)
@@ -92,6 +95,13 @@ Sequences.dispatch = dispatch
 
 
 is_in_custom_function = internals.is_in_custom_function
+
+
+def _is_undisturbed(batch: SequenceBatch) -> bool:
+    """Whether nothing but an op's arguments could change what its rule does."""
+    if batch.escaped or batch.shadows or batch.before_layer is not None or not batch.is_live:
+        return False
+    return not (batch.has_gradients and is_in_custom_function())
 
 
 def recovered(batch: SequenceBatch, value: Any) -> Any:
@@ -231,6 +241,8 @@ def _record(op: Op, rule: Rule, found: Found) -> None:
         is_combined = is_combined or operand.combine is not None
     if is_combined:
         combining.record(op, found, results, is_cellwise=rule.is_cellwise)
+    elif found.step is not None and type(found.result) is Sequences:
+        steps.remember(op, rule, found.step, found.result)
     for value in results:
         if rule.is_cellwise and op.followed:
             value.is_cellwise = is_cellwise
@@ -240,10 +252,7 @@ def _record(op: Op, rule: Rule, found: Found) -> None:
 
 def _share_memory(op: Op, value: Sequences, *, is_certain: bool) -> None:
     x = op.args[0] if op.args else op.kwargs["input"]
-    if type(x) is not Sequences:
+    if type(x) is Sequences:
+        value.share_memory(x, (op.func, op.args[1:], op.kwargs) if is_certain and op.args else None)
+    else:
         value.aliases = Aliases(-1)
-        return
-    value.aliases, value.writes_seen = x.aliases, x.aliases.writes
-    if is_certain and op.args:
-        func, rest, kwargs = op.func, op.args[1:], op.kwargs
-        value.view_of = View(x, lambda parent: follow(func, parent, *rest, **kwargs))

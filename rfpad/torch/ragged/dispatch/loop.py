@@ -260,7 +260,7 @@ def _note_aliasing(op: Op, value: Sequences, *, is_operand: bool) -> None:
         return
     sources = [each for each in op.tensors if each.dtype == value.dtype or is_view]
     if len(sources) == 1 and type(sources[0]) is Sequences:
-        value.aliases, value.writes_seen = sources[0].aliases, sources[0].aliases.writes
+        value.share_memory(sources[0], None)
     elif sources:
         value.aliases = Aliases(-1)
 

@@ -28,6 +28,9 @@ def decline() -> NoReturn:
 Count = int | Size
 """A number of cells, which may differ between the sequences."""
 Result = Tensor | tuple[Tensor, ...]
+Step = Callable[..., Tensor | None]
+"""Gets an op's arguments with `padded(may_share=True)` for each followed tensor, and returns the
+padded result. `None` stands for the first argument itself."""
 
 
 class Found(NamedTuple):
@@ -44,6 +47,8 @@ class Found(NamedTuple):
     """Whether the op computes with the batch size as a number, as in `x / len(x)`."""
     is_copy: bool = False
     """Whether the result has its own memory, although the function can return a view."""
+    step: Step | None = None
+    """What gives the result for any arguments of the same kinds. See `steps.py`."""
 
 
 class Op:
@@ -187,6 +192,29 @@ class Op:
             rows = map(alone or self.row_runner(), range(self.count))
             return self.wrap(Apart(list(rows)), shape, batch_axis)
         return self.wrap(compute(), shape, batch_axis)
+
+    def by_step(
+        self,
+        shape: Shape,
+        batch_axis: BatchAxis | None,
+        step: Callable[..., Tensor],
+        *,
+        work: float = 0,
+        alone: Callable[[int], Tensor] | None = None,
+    ) -> Found:
+        """The same as `give`, by a `Step` that later ops repeat without their rule.
+
+        The step may rely on shapes, types and constants. It must not refer to the `Op` or to a
+        tensor among the arguments, because it is kept.
+        """
+
+        def compute() -> Tensor:
+            args = [self.x, *self.args[1:]]
+            padded = [x.padded(may_share=True) if type(x) is Sequences else x for x in args]
+            return step(*padded, **{k: v for k, v in self.kwargs.items() if k != "input"})
+
+        y = self.give(shape, batch_axis, compute, work=work, alone=alone)
+        return Found(y, step=step if type(y.held) is Padded else None)
 
     def give_any(
         self, shape: Shape, batch_axis: BatchAxis | None, compute: Callable[[], Any]

@@ -35,7 +35,7 @@ class Traits(TypedDict, total=False):
 class Rule:
     def __init__(self, compute: Callable[..., Any], member: object, traits: Traits) -> None:
         self.compute, self.aliasing = compute, traits.get("aliasing")
-        self.is_cellwise, self.is_fresh = traits.get("cellwise", False), traits.get("fresh")
+        self.is_cellwise, self.is_fresh = traits.get("cellwise", False), traits.get("fresh", False)
         self.is_composite = traits.get("composite")
         self._member = () if member is _NO_MEMBER else (member,)
         self._signature = inspect.signature(compute)

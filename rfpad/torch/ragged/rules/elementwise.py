@@ -125,8 +125,8 @@ def elementwise(op: Op, kind: _Kind, *args: object, **kwargs: object) -> Found |
         decline()  # the old form add(alpha, other), which needs alpha to stay a number
     if kind.takes_numbers and any(operand is not op.x for operand in op.followed):
         decline()
-    if kind.stays_finite and not op.sizes and (y := _on_alike(op)) is not None:
-        return y
+    if kind.stays_finite and not op.sizes and _are_plain_and_alike(op):
+        return op.by_step(op.x.extents, op.x.batch_axis, op.func)
     uses_batch_size, varies = op.uses_batch_size, not all(size.is_uniform for size in op.sizes)
     if not op.tensors:
         y = follow(op.func, follow(torch.tensor, op.args[0]), *op.args[1:], **op.kwargs)
@@ -161,21 +161,12 @@ def extreme_of_two(op: Op) -> Found | Sequences:
     return elementwise(op, _Kind(promotes=True), *op.args, **op.kwargs)
 
 
-def _on_alike(op: Op) -> Sequences | None:
-    """The commonest case: one or two padded operands that need no lining up."""
-    args, count = op.args, len(op.tensors)
-    if not args or args[0] is not op.tensors[0] or not are_alike(op.tensors):
-        return None
-    x = op.followed[0]
-    if not x.extents or (
-        count > 1 and (len(args) != 2 or count > 2 or args[1] is not op.tensors[1])
-    ):
-        return None
-    held = [*map(Sequences.current, op.followed)]
-    if type(held[0]) is not Padded or type(held[-1]) is not Padded:
-        return None
-    y = op.func(held[0].tensor, *(args[1:] if count == 1 else [held[1].tensor]), **op.kwargs)
-    return op.wrap(y, x.extents, x.batch_axis)
+def _are_plain_and_alike(op: Op) -> bool:
+    """The commonest case: padded operands that need no lining up."""
+    operands = op.args[: len(op.tensors)]
+    if len(operands) < len(op.tensors) or not are_alike(operands) or not operands[0].extents:
+        return False
+    return all(type(x.current()) is Padded for x in operands)
 
 
 def _on_packed(op: Op, shape: Shape) -> Packed | None:
@@ -303,9 +294,9 @@ def clone(op: Op, x: Sequences, memory_format: object = None) -> Sequences:
 
 
 @rule(Tensor.contiguous, aliasing="maybe", cellwise=True)
-def contiguous(op: Op, x: Sequences, memory_format: object = None) -> Sequences:
+def contiguous(op: Op, x: Sequences, memory_format: object = None) -> Found:
     """A memory format changes no value, and would not fit the storage's rank."""
-    return _mapped(x, Tensor.contiguous)
+    return Found(_mapped(x, Tensor.contiguous), step=lambda padded, **_: padded.contiguous())
 
 
 @rule(torch.real, torch.imag, torch.conj, aliasing="maybe", cellwise=True)
@@ -370,10 +361,10 @@ def dropout(
     training: bool = False,
     inplace: bool = False,
     train: bool = False,
-) -> Sequences:
+) -> Found | Sequences:
     """Drop cells of any storage. `torch.dropout` spells `training` as `train`."""
     if not (training or train) or not p:
-        return x
+        return Found(x, step=lambda *_, **__: None)
     if type(x.current()) is Padded:
         return op.wrap(op.run_on(x.padded(may_share=op.draws_once)), x.extents, x.batch_axis)
     return _mapped(x, op.run_on)

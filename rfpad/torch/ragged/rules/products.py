@@ -45,10 +45,11 @@ def linear(op: Op, given: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     features(op, x, -1)
     shape = (*x.extents[:-1], weight.shape[0])
     if type(x.extents[-1]) is int and strategy.packing_is_faster(op.batch, x, weight.shape[0]):
-        y = op.wrap(Packed(op.call(x.packed(), weight, bias)), shape, x.batch_axis)
+        y, step = op.wrap(Packed(op.call(x.packed(), weight, bias)), shape, x.batch_axis), None
     else:
         y = op.wrap(op.call(x.padded(may_share=True), weight, bias), shape, x.batch_axis)
-    return Found(y, mixes_rows=holds_batch(x, [len(x.extents) - 1]))
+        step = op.func
+    return Found(y, mixes_rows=holds_batch(x, [len(x.extents) - 1]), step=step)
 
 
 @family({torch.matmul: None, Tensor.__matmul__: None})

@@ -64,7 +64,7 @@ from rfpad.torch.ragged.values.tensor import Sequences
 @rule(torch.transpose, torch.swapaxes, torch.swapdims, aliasing="always", cellwise=True)
 @rule(torch.permute, torch.movedim, torch.moveaxis, aliasing="always", cellwise=True)
 @rule(torch.t, Tensor.T, Tensor.mT, aliasing="always", cellwise=True)
-def permute(op: Op, x: Sequences, *axes: object, **named_axes: object) -> Sequences:
+def permute(op: Op, x: Sequences, *axes: object, **named_axes: object) -> Found:
     """Move the axes of the padded batch."""
     if named_axes or op.sizes or len(op.tensors) > 1:
         order = _order(len(x.extents), op.run_on)
@@ -74,7 +74,7 @@ def permute(op: Op, x: Sequences, *axes: object, **named_axes: object) -> Sequen
     if where is not None and where != STACKED:
         where = where._replace(axis=order.index(where.axis))
     shape, places = tuple(map(x.extents.__getitem__, order)), [axis + 1 for axis in order]
-    return op.give(shape, where, lambda: x.padded(may_share=True).permute(0, *places))
+    return op.by_step(shape, where, lambda padded, *_, **__: padded.permute(0, *places))
 
 
 def _order(rank: int, func: Any, *arguments: Any) -> list[int]:
@@ -87,7 +87,7 @@ _known_order = functools.lru_cache(maxsize=1024, typed=True)(_order)
 
 
 @rule(torch.unsqueeze, aliasing="always", cellwise=True)
-def unsqueeze(op: Op, x: Sequences, dim: int) -> Sequences:
+def unsqueeze(op: Op, x: Sequences, dim: int) -> Found:
     """A new first axis brings back a batch axis that the model has dropped."""
     axis, where = axis_in(x, dim, extra=1), x.batch_axis
     if where == STACKED and axis == 0:
@@ -98,7 +98,7 @@ def unsqueeze(op: Op, x: Sequences, dim: int) -> Sequences:
 
 
 @rule(torch.squeeze, aliasing="always", cellwise=True)
-def squeeze(op: Op, x: Sequences, dim: int | Sequence[int] | None = None) -> Sequences:
+def squeeze(op: Op, x: Sequences, dim: int | Sequence[int] | None = None) -> Found:
     """Drop the axes that have size 1 in every sequence."""
     named = range(len(x.extents)) if dim is None or not x.extents else axes_in(x, dim)
     is_one = {axis: {n == 1 for n in lengths_along(x.extents[axis], op.count)} for axis in named}
@@ -113,7 +113,7 @@ def squeeze(op: Op, x: Sequences, dim: int | Sequence[int] | None = None) -> Seq
 
 
 @rule(torch.flatten, torch.ravel, aliasing="maybe", cellwise=True)
-def flatten(op: Op, x: Sequences, start_dim: int = 0, end_dim: int = -1) -> Sequences:
+def flatten(op: Op, x: Sequences, start_dim: int = 0, end_dim: int = -1) -> Found:
     """The merged axis is ragged if one of its parts was."""
     if not x.extents:
         return _reshaped(op, x, (1,), x.batch_axis and BatchAxis(0))
@@ -126,7 +126,7 @@ def flatten(op: Op, x: Sequences, start_dim: int = 0, end_dim: int = -1) -> Sequ
 
 
 @rule(torch.unflatten, aliasing="maybe", cellwise=True)
-def unflatten(op: Op, x: Sequences, dim: int, sizes: Sequence[Count]) -> Sequences:
+def unflatten(op: Op, x: Sequences, dim: int, sizes: Sequence[Count]) -> Found:
     """A reshape of one axis."""
     axis, own = axis_in(x, dim), x.sizes()
     return _reshape(op, x, [*own[:axis], *map(number, sizes), *own[axis + 1 :]])
@@ -135,18 +135,18 @@ def unflatten(op: Op, x: Sequences, dim: int, sizes: Sequence[Count]) -> Sequenc
 @rule(Tensor.view, torch.reshape, aliasing="maybe", cellwise=True)
 def reshape(
     op: Op, x: Sequences, *sizes: Count, shape: object = None, size: object = None
-) -> Sequences:
+) -> Found:
     """Keep each sequence's cells in their order."""
     return _reshape(op, x, numbers(sizes, size if shape is None else shape))
 
 
 @rule(Tensor.view_as, Tensor.reshape_as, aliasing="maybe", cellwise=True)
-def reshape_as(op: Op, x: Sequences, other: Tensor) -> Sequences:
+def reshape_as(op: Op, x: Sequences, other: Tensor) -> Found:
     """A reshape to another tensor's sizes."""
     return _reshape(op, x, list(op.lift(other).sizes()))
 
 
-def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Sequences:
+def _reshape(op: Op, x: Sequences, wanted: list[Any]) -> Found:
     if torch.dtype in map(type, wanted):
         decline()
     given = [None if getattr(n, "values", (n,))[0] == -1 else extent_from(n) for n in wanted]
@@ -181,7 +181,7 @@ def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Ext
     return ragged(lengths, math.prod(sizes_of(old)) // max(math.prod(sizes_of(new)), 1))
 
 
-def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Sequences:
+def _reshaped_to(op: Op, x: Sequences, shape: Shape, spelt: BatchAxis | None) -> Found:
     where = _batch_axis_after(x.extents, x.batch_axis, shape)
     if spelt is not None and where is not None and spelt.axis != where.axis:
         where = spelt
@@ -204,28 +204,29 @@ def _batch_axis_after(old: Shape, where: BatchAxis | None, shape: Shape) -> Batc
     return BatchAxis(axis, max(before // max(starts[axis], 1), 1))
 
 
-def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Sequences:
+def _reshaped(op: Op, x: Sequences, shape: Shape, where: BatchAxis | None) -> Found:
     """The same cells in the same order, in another shape."""
     shape, keeps_places = _marked(x.extents, shape)
-    held = x.current()
-
-    def compute() -> Any:
-        if keeps_places and type(held) is not Packed:
-            padded = x.padded(may_share=True)
-            return padded.reshape(padded.shape[0], *padded_sizes(shape))
-        outer, inner = split_for_packing(shape)
-        cells = x.packed().reshape(sum(cell_counts(outer, op.count)), *inner)
-        return Packed(cells) if outer else Padded(cells)
-
-    if type(held) is Packed:
-        return op.wrap(compute(), shape, where)
+    is_packed, sizes = type(x.current()) is Packed, padded_sizes(shape)
     rows: list[Tensor] = []
 
     def alone(row: int) -> Tensor:
         rows.extend(() if rows else x.rows())
         return rows[row].reshape(shape_alone(shape, row))
 
-    return op.give(shape, where, compute, alone=alone)
+    def step(padded: Tensor, *args: object, **kwargs: object) -> Tensor:
+        return padded.reshape(padded.shape[0], *sizes)
+
+    def repacked() -> Padded | Packed:
+        outer, inner = split_for_packing(shape)
+        cells = x.packed().reshape(sum(cell_counts(outer, op.count)), *inner)
+        return Packed(cells) if outer else Padded(cells)
+
+    if is_packed:
+        return Found(op.wrap(repacked(), shape, where))
+    if keeps_places:
+        return op.by_step(shape, where, step, alone=alone)
+    return Found(op.give(shape, where, repacked, alone=alone))
 
 
 @functools.lru_cache(maxsize=256)

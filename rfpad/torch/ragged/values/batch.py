@@ -36,6 +36,8 @@ class SequenceBatch:
         self.journal = Journal()
         self.tables: dict[Any, Any] = {}
         """The masks and other small tensors that this call has made."""
+        self.steps: dict[Any, dict[Any, Any]] = {}
+        """For each torch function, the steps that its rule has handed over."""
         self.dispatch_modes = internals.count_dispatch_modes()
         self.divergence: Divergence | None = None
         """Kept here as well as raised, because C++ code or a bare `except` may swallow it."""

@@ -41,7 +41,12 @@ class View(NamedTuple):
     """How a tensor is made from the one whose memory it would certainly share."""
 
     parent: "Sequences"
-    make: Callable[["Sequences"], "Sequences"]
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self, parent: "Sequences") -> "Sequences":
+        return Sequences.dispatch(self.func, (parent, *self.args), self.kwargs)  # type: ignore[no-any-return]
 
 
 class Sequences(Tensor):
@@ -110,6 +115,12 @@ class Sequences(Tensor):
             self.held, self.role = fresh.held, fresh.role
             self.writes_seen = self.aliases.writes
         return self.held
+
+    def share_memory(self, parent: "Sequences", call: tuple[Any, Any, Any] | None) -> None:
+        """Note that this may be a view of `parent`. It certainly is if `call` says how."""
+        self.aliases, self.writes_seen = parent.aliases, parent.aliases.writes
+        if call is not None:
+            self.view_of = View(parent, *call)
 
     def frozen(self) -> "Sequences":
         """A copy that later writes do not reach."""
