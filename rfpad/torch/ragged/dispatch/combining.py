@@ -40,8 +40,8 @@ class Scaled:
 
     def __init__(self, op: Op, place: int, *, by_size: bool) -> None:
         self._op, self._place, self._has_gradients = _frozen(op), place, torch.is_grad_enabled()
-        marks = [each.combine for each in op.followed if isinstance(each.combine, Scaled)]
-        self.by_size: bool = by_size or any(each.by_size for each in marks)
+        marks = [x.combine for x in op.followed if isinstance(x.combine, Scaled)]
+        self.by_size: bool = by_size or any(mark.by_size for mark in marks)
         """Whether that value is the batch size. Any other may be meant for each sequence alone."""
 
     def __call__(self) -> Sequences:
@@ -58,7 +58,7 @@ class Scaled:
 
 def _frozen(op: Op) -> Op:
     """The op with its operands as they are now. An in-place op may replace them later."""
-    args, kwargs = op.mapped(lambda each: each.frozen() if type(each) is Sequences else each)
+    args, kwargs = op.mapped(lambda value: value.frozen() if type(value) is Sequences else value)
     return Op(op.batch, op.func, args, kwargs, trees.tensors_in((args, kwargs)), op.sizes)
 
 
@@ -70,12 +70,12 @@ def has_whole(value: Sequences) -> bool:
 
 def record(op: Op, found: Found, results: list[Sequences], *, is_cellwise: bool = False) -> None:
     """Give the results a way to compute their combined value, if they have one."""
-    marks = [each.combine for each in op.followed if each.combine is not None]
+    marks = [x.combine for x in op.followed if x.combine is not None]
     if not (marks or found.mixes_rows or found.combine):
         return
-    is_scaled = any(isinstance(each, Scaled) for each in marks)
+    is_scaled = any(isinstance(mark, Scaled) for mark in marks)
     is_whole = all(map(has_whole, op.followed)) and not is_scaled
-    dropped = [each for each in op.followed if each.batch_axis == STACKED and each.combine]
+    dropped = [x for x in op.followed if x.batch_axis == STACKED and x.combine]
     has_gradients, kept, combine = torch.is_grad_enabled(), _frozen(op), found.combine
 
     @functools.cache

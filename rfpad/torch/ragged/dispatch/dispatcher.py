@@ -51,31 +51,31 @@ def dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     trees.collect_arguments(args, tensors, symbols)
     if kwargs:
         trees.collect_arguments(kwargs.values(), tensors, symbols)
-    sizes = [each for each in symbols if type(each) in SIZE_TYPES] if symbols else symbols
+    sizes = [symbol for symbol in symbols if type(symbol) in SIZE_TYPES] if symbols else symbols
     if running is not None and running.escaped and any(t in running.escaped for t in tensors):
         args, kwargs = trees.map_arguments(lambda t: recovered(running, t), (args, kwargs))
         return dispatch(func, args, kwargs)
     if (
         running is not None
         and running.shadows
-        and any(statistics.shadowed(running, each) is not each for each in tensors)
+        and any(statistics.shadowed(running, tensor) is not tensor for tensor in tensors)
     ):
         own = trees.map_arguments(lambda t: statistics.shadowed(running, t), (args, kwargs))
         return dispatch(func, *own)
 
     batch = None
-    for each in (*tensors, *sizes):
-        if type(each) is Sequences or type(each) in SIZE_TYPES:
-            if each.batch is batch:
+    for operand in (*tensors, *sizes):
+        if type(operand) is Sequences or type(operand) in SIZE_TYPES:
+            if operand.batch is batch:
                 continue
-            if not is_followed(each.batch):
+            if not is_followed(operand.batch):
                 if running is not None:
                     running.diverge("it uses a tensor or a size that an earlier call has left")
                 args, kwargs = trees.map_arguments(plain, (args, kwargs))
                 return dispatch(func, args, kwargs)
             if batch is not None:
                 raise LengthsError("tensors of two calls that are running at once were combined.")
-            batch = each.batch
+            batch = operand.batch
     targets = writes.targets_of(func, args, kwargs)
     if batch is None:
         return _run_plain(
@@ -138,8 +138,8 @@ def _run_plain(
         return func(*args, **kwargs)
     if func is internals.set_grad_enabled:
         batch.has_gradients |= bool(args[0])
-    for each in targets:
-        batch.journal.save_tensor(each)
+    for target in targets:
+        batch.journal.save_tensor(target)
     result = func(*args, **kwargs)
     if batch.size_was_read and draws.is_draw(func):
         draws.note_draw(for_each_row=False)

@@ -56,7 +56,7 @@ def run_per_sequence(op: Op) -> Found:
     places, refusals = iter(range(len(tensors))), []
 
     def join(path: trees.Path, leaves: Sequence[Any]) -> Any:
-        if not all(isinstance(each, Tensor) for each in leaves):
+        if not all(isinstance(leaf, Tensor) for leaf in leaves):
             return join_plain(op.batch, dict(zip(results, leaves, strict=True)))
         place, rows = next(places), dict(zip(results, leaves, strict=True))
         sizes = padded[place] if padded and len(padded) == len(tensors) else None
@@ -82,8 +82,8 @@ def _has_cells(result: Any) -> bool:
 
 def empty_rows(values: Sequence[Sequences], count: int) -> set[int]:
     """The sequences with no cells. Where the model cannot run one, it gets zeros."""
-    counts = [cell_counts(each.extents, count) for each in values if ragged_axes(each.extents)]
-    empty = {row for each in counts for row, cells in enumerate(each) if not cells}
+    counts = [cell_counts(value.extents, count) for value in values if ragged_axes(value.extents)]
+    empty = {row for own in counts for row, cells in enumerate(own) if not cells}
     return empty if len(empty) < count else set()
 
 
@@ -91,9 +91,9 @@ def join_plain(batch: SequenceBatch, rows: dict[int, Any]) -> Any:
     """Join values that are not tensors."""
     values = list(rows.values())
     kinds = set(map(type, values))
-    if len(kinds) == 1 and not any(isinstance(each, Tensor) for each in values):
+    if len(kinds) == 1 and not any(isinstance(value, Tensor) for value in values):
         with contextlib.suppress(ValueError):  # arrays have no truth value
-            if all(each is values[0] or each == values[0] for each in values):
+            if all(value is values[0] or value == values[0] for value in values):
                 return values[0]
     if kinds == {np.ndarray} and all(np.array_equal(array, values[0]) for array in values):
         return values[0]
@@ -111,7 +111,7 @@ def join_tensors(
     """Join the results of the sequences. `padded` is the shape that the padded batch would get."""
     tensors = list(rows.values())
     like = tensors[0]
-    if len({(each.dim(), each.dtype, each.device) for each in tensors}) > 1:
+    if len({(tensor.dim(), tensor.dtype, tensor.device) for tensor in tensors}) > 1:
         raise trees.StructureError("a tensor's rank or dtype differs between the sequences")
     if like.layout != torch.strided or like.is_nested or like.is_quantized:
         raise trees.StructureError("a tensor is sparse, nested or quantized")
@@ -121,7 +121,9 @@ def join_tensors(
         for axis in range(like.dim())
     )
     if len(rows) < batch.count:
-        nothing = like.new_zeros([0 if isinstance(each, Ragged) else each for each in extents])
+        nothing = like.new_zeros(
+            [0 if isinstance(extent, Ragged) else extent for extent in extents]
+        )
         tensors = [rows.get(row, nothing) for row in range(batch.count)]
     return Sequences.make(batch, Apart(tensors), extents, None)
 
@@ -130,7 +132,7 @@ def _extent(
     count: int, rows: dict[int, Tensor], axis: int, inputs: Sequence[Sequences], padded: int | None
 ) -> Extent:
     lengths = tuple(rows[row].shape[axis] if row in rows else 0 for row in range(count))
-    found = {each.shape[axis] for each in rows.values()}
+    found = {tensor.shape[axis] for tensor in rows.values()}
     if padded is not None:
         return padded if found == {padded} else ragged(lengths, padded)
     rank = next(iter(rows.values())).dim()
@@ -154,14 +156,16 @@ def _trial(op: Op, change: Any) -> list[torch.Size] | None:
             result = op.func(*args, **kwargs)
     except Exception:
         return None
-    return [each.shape for each in trees.tensors_in(result)]
+    return [tensor.shape for tensor in trees.tensors_in(result)]
 
 
 def _padded_sizes(op: Op) -> list[torch.Size] | None:
     """Where no sequence fills the batch, only the op can tell what size its padded result has."""
-    axes = [each for value in op.followed for each in value.extents if isinstance(each, Ragged)]
+    axes = [
+        extent for value in op.followed for extent in value.extents if isinstance(extent, Ragged)
+    ]
     is_filled = any(all(axis.lengths[row] == axis.size for axis in axes) for row in range(op.count))
-    if is_filled and all(each.padded in (None, *each.values) for each in op.sizes):
+    if is_filled and all(size.padded in (None, *size.values) for size in op.sizes):
         return None
 
     def padded(value: Any) -> Any:
@@ -176,13 +180,13 @@ def _padded_sizes(op: Op) -> list[torch.Size] | None:
 
 def _probe(op: Op, row: int) -> list[list[int]] | None:
     """For each result, the axes that grow when the op gets two copies of a sequence."""
-    held = [each for each in op.followed if each.batch_axis not in (None, STACKED)]
-    if not held and all(each.together is None for each in op.sizes):
+    held = [x for x in op.followed if x.batch_axis not in (None, STACKED)]
+    if not held and all(size.together is None for size in op.sizes):
         return None
 
     def outline(value: Any) -> Any:
         if type(value) is Sequences:
-            return [each == 1 for each in value.extents], value.batch_axis
+            return [extent == 1 for extent in value.extents], value.batch_axis
         if type(value) in SIZE_TYPES:
             return "size", value.together is None
         return ("tensor", value.dim()) if isinstance(value, Tensor) else value
@@ -219,7 +223,7 @@ def grown_axes(one: Sequence[int], two: Sequence[int]) -> list[int]:
 
 def _place_batch(op: Op, value: Sequences, grown: list[int] | None) -> bool:
     """Give a result its batch axis. Return whether it can have a value for the whole batch."""
-    known = [each.batch_axis for each in op.followed if each.batch_axis is not None]
+    known = [x.batch_axis for x in op.followed if x.batch_axis is not None]
     is_dense = all(map(combining.has_whole, op.followed))
     op.batch.has_guessed_layout = True
     if grown is not None and len(grown) == 1:
@@ -252,13 +256,15 @@ def _note_aliasing(op: Op, value: Sequences, *, is_operand: bool) -> None:
     """Note a result that is a view. The loop ran on copies, so the op's schema counts too."""
     packet = getattr(torch.ops.aten, name_of(op.func).strip("_"), None)
     schemas = (
-        [internals.schema(getattr(packet, each)) for each in packet.overloads()] if packet else []
+        [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
+        if packet
+        else []
     )
-    returns = [each.alias_info for schema in schemas for each in schema.returns]
-    is_view = any(each is not None and not each.is_write for each in returns)
+    returns = [returned.alias_info for schema in schemas for returned in schema.returns]
+    is_view = any(alias is not None and not alias.is_write for alias in returns)
     if schemas and not (is_view or is_operand or name_of(op.func).endswith("_tensors")):
         return
-    sources = [each for each in op.tensors if each.dtype == value.dtype or is_view]
+    sources = [tensor for tensor in op.tensors if tensor.dtype == value.dtype or is_view]
     if len(sources) == 1 and type(sources[0]) is Sequences:
         value.share_memory(sources[0], None)
     elif sources:

@@ -73,7 +73,7 @@ class Op:
     ) -> None:
         self.batch, self.count, self.func = batch, batch.count, func
         self.args, self.kwargs, self.tensors, self.sizes = args, kwargs, tensors, sizes
-        self.followed: list[Sequences] = [each for each in tensors if type(each) is Sequences]
+        self.followed: list[Sequences] = [x for x in tensors if type(x) is Sequences]
 
     @property
     def x(self) -> Sequences:
@@ -108,7 +108,7 @@ class Op:
         """An argument that is one sequence, or is spread over the last positions."""
         given = self.args[start:] or [self.kwargs.get(name, ())]
         items = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
-        return [number(each) for each in items]
+        return [number(item) for item in items]
 
     def require_constant(self, *arguments: Any) -> None:
         """Decline unless these arguments are the same for all sequences."""
@@ -118,13 +118,15 @@ class Op:
         tensors: list[Any] = []
         sizes: list[Any] = []
         trees.collect_arguments(arguments, tensors, sizes)
-        if any(type(each) is Sequences for each in tensors) or not all(s.is_uniform for s in sizes):
+        if any(type(tensor) is Sequences for tensor in tensors) or not all(
+            s.is_uniform for s in sizes
+        ):
             decline()
 
     def replace(self, old: Tensor, new: Sequences) -> None:
-        self.args, self.kwargs = self.mapped(lambda each: new if each is old else each)
-        self.tensors = [new if each is old else each for each in self.tensors]
-        self.followed = [each for each in self.tensors if type(each) is Sequences]
+        self.args, self.kwargs = self.mapped(lambda value: new if value is old else value)
+        self.tensors = [new if tensor is old else tensor for tensor in self.tensors]
+        self.followed = [x for x in self.tensors if type(x) is Sequences]
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
         kwargs = trees.map_arguments(change, self.kwargs) if self.kwargs else {}
@@ -152,7 +154,7 @@ class Op:
 
     def row_runner(self, given: dict[int, Sequence[Tensor]] | None = None) -> Callable[[int], Any]:
         """A function that calls the op on one sequence."""
-        rows = given or {id(each): each.rows() for each in self.followed}
+        rows = given or {id(x): x.rows() for x in self.followed}
         places = [place for place, arg in enumerate(self.args) if type(arg) is Sequences]
         is_flat = not self.sizes and len(places) == len(self.followed)
 
@@ -238,7 +240,7 @@ class Op:
             if found[1:] != padded_sizes(shape) or found[0] not in (1, self.count):
                 decline()
         elif type(held) is Apart and any(
-            list(each.shape) != shape_alone(shape, row) for row, each in enumerate(held.tensors)
+            list(tensor.shape) != shape_alone(shape, row) for row, tensor in enumerate(held.tensors)
         ):
             decline()
         return Sequences.make(self.batch, held, shape, batch_axis)
@@ -282,11 +284,12 @@ def axis_in(x: Sequences, axis: Any, extra: int = 0) -> int:
 
 
 def axes_in(x: Sequences, axes: Any) -> list[int]:
-    found = [axis_in(x, each) for each in (axes if isinstance(axes, Sequence) else [axes])]
+    found = [axis_in(x, axis) for axis in (axes if isinstance(axes, Sequence) else [axes])]
     return found if len(set(found)) == len(found) else decline()
 
 
 def needs_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(
-        each.needs_gradient if type(each) is Sequences else each.requires_grad for each in tensors
+        tensor.needs_gradient if type(tensor) is Sequences else tensor.requires_grad
+        for tensor in tensors
     )

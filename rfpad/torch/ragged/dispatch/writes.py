@@ -68,8 +68,8 @@ def targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return []
     found = [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
     found += [args[0] if kwargs.get("inplace") and args else None, kwargs.get("out")]
-    flat = [t for each in found for t in (each if isinstance(each, list | tuple) else [each])]
-    return [each for each in flat if isinstance(each, Tensor)]
+    flat = [t for given in found for t in (given if isinstance(given, list | tuple) else [given])]
+    return [item for item in flat if isinstance(item, Tensor)]
 
 
 def assign(x: Tensor, index: Any, value: Any) -> Tensor:
@@ -191,22 +191,22 @@ def write(target: Sequences, value: Sequences) -> None:
     updates = [(target, value)]
     while (view := updates[-1][0].view_of) is not None:
         updates.append((view.parent, scatter(view.parent, view.make, updates[-1][1])))
-    saved = [(each, dict(vars(each))) for each, _ in updates]
-    stored = [_storage_for(each, new) for each, new in updates]
+    saved = [(tensor, dict(vars(tensor))) for tensor, _ in updates]
+    stored = [_storage_for(tensor, new) for tensor, new in updates]
     writes = aliases.writes
 
     def undo() -> None:
         aliases.writes = writes
-        for each, state in saved:
-            vars(each).clear()
-            vars(each).update(state)
+        for tensor, state in saved:
+            vars(tensor).clear()
+            vars(tensor).update(state)
 
     batch.journal.add(undo, aliases.born)
     aliases.writes += 1
-    for (each, new), held in zip(updates, stored, strict=True):
-        each.held, each.writes_seen, each._sizes = held, aliases.writes, None
-        each.batch_axis = new.batch_axis or each.batch_axis
-        each.combine, each.is_cellwise, each.role = new.combine, new.is_cellwise, value.role
+    for (tensor, new), held in zip(updates, stored, strict=True):
+        tensor.held, tensor.writes_seen, tensor._sizes = held, aliases.writes, None
+        tensor.batch_axis = new.batch_axis or tensor.batch_axis
+        tensor.combine, tensor.is_cellwise, tensor.role = new.combine, new.is_cellwise, value.role
 
 
 def _storage_for(target: Sequences, value: Sequences) -> Storage:
@@ -216,7 +216,7 @@ def _storage_for(target: Sequences, value: Sequences) -> Storage:
         for axis, size in enumerate(sizes_of(target.extents)):
             padded = resized(padded, axis, size)
         held = Padded(padded)
-    return held if value.dtype == target.dtype else held.map(lambda each: each.to(target.dtype))
+    return held if value.dtype == target.dtype else held.map(lambda tensor: tensor.to(target.dtype))
 
 
 def scatter(x: Sequences, select: Callable[[Sequences], Sequences], value: Any) -> Sequences:

@@ -171,12 +171,12 @@ def _are_plain_and_alike(op: Op) -> bool:
 
 def _on_packed(op: Op, shape: Shape) -> Packed | None:
     """The result on real cells only, if an operand is packed and the others can be."""
-    if not any(type(each.current()) is Packed for each in op.followed):
+    if not any(type(x.current()) is Packed for x in op.followed):
         return None
     outer, inner = split_for_packing(shape)
-    for each in op.tensors:
-        own = extents_of(each)
-        if type(each) is Sequences:
+    for operand in op.tensors:
+        own = extents_of(operand)
+        if type(operand) is Sequences:
             if len(own) != len(shape) or own[: len(outer)] != outer:
                 return None
         elif any(size != 1 for size in own[: max(len(own) - len(inner), 0)]):
@@ -234,21 +234,19 @@ def _as_tensor(like: Tensor, value: Any) -> Any:
 
 def _has_scalars(op: Op) -> bool:
     """A tensor with no axes yields to the dtype of others, but in the batch it has an axis."""
-    return any(not each.extents for each in op.followed) and len(op.tensors) > 1
+    return any(not x.extents for x in op.followed) and len(op.tensors) > 1
 
 
 def _common_dtype(op: Op, kind: _Kind) -> torch.dtype | None:
     """The dtype in which the op computes for a sequence alone."""
-    numeric = [each for each in op.tensors if not kind.has_condition or each.dtype != torch.bool]
-    if not op.sizes and len({each.dtype for each in numeric}) < 2:
+    numeric = [x for x in op.tensors if not kind.has_condition or x.dtype != torch.bool]
+    if not op.sizes and len({x.dtype for x in numeric}) < 2:
         return None
     if not kind.promotes:
         decline()
-    values: list[Any] = [
-        torch.empty((1,) * bool(extents_of(each)), dtype=each.dtype) for each in numeric
-    ]
-    values += [each.values[0] for each in op.sizes]
-    values += [each for each in op.args if type(each) is float]
+    values: list[Any] = [torch.empty((1,) * bool(extents_of(x)), dtype=x.dtype) for x in numeric]
+    values += [size.values[0] for size in op.sizes]
+    values += [value for value in op.args if type(value) is float]
     if not isinstance(values[0], Tensor):
         decline()
     dtype: torch.dtype = functools.reduce(_promoted, values).dtype

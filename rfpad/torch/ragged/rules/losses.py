@@ -56,8 +56,8 @@ def _reduced(op: Op, cells: Tensor, reduction: str, divisor: Any = None) -> Tens
         y = cells.sum() if reduction == "sum" else cells.sum() / divisor
     else:
         decline()
-    is_dense = not any(ragged_axes(each.extents) for each in op.followed)
-    if is_dense and any(each.combine is not None for each in op.followed):
+    is_dense = not any(ragged_axes(x.extents) for x in op.followed)
+    if is_dense and any(x.combine is not None for x in op.followed):
         combining.record(op, Found(y), [op.lift(y)])  # scores that compare the sequences
     return y
 

@@ -85,9 +85,9 @@ def einsum(op: Op, equation: str, *operands: object) -> Found:
     left, _, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if "->" not in equation:
-        letters = sorted(each for each in left if each.isalpha() and left.count(each) == 1)
+        letters = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
         output = "..." * ("..." in left) + "".join(letters)
-    row, *spare = (each for each in string.ascii_letters if each not in equation)
+    row, *spare = (letter for letter in string.ascii_letters if letter not in equation)
     pairs = zip(op.tensors, terms, strict=True)
     widths = [len(extents_of(x)) - len(term.replace("...", "")) for x, term in pairs]
     dots = "".join(spare[: max(widths)])
@@ -130,7 +130,7 @@ def _contract(
                     decline()  # weights have a fixed size
             if extents_of(x)[axis] != 1 or letter in strict:
                 tensors[place] = matched(op, x, axis, extents[letter])
-    operands = [op.lift(each) for each in tensors]
+    operands = [op.lift(tensor) for tensor in tensors]
     places, mixes_rows, combine = [], False, None
     for x, term in zip(operands, terms, strict=True):
         where = x.batch_axis
@@ -143,11 +143,11 @@ def _contract(
     mixes_rows |= is_crossed
     if mixes_rows and not ragged_axes(shape):
         where = None
-        if any(ragged_axes(each.extents) for each in operands):
+        if any(ragged_axes(x.extents) for x in operands):
             combine = functools.partial(_combined, op, operands, terms, output)
 
     def compute() -> Tensor:
-        summed = [[i for i, each in enumerate(term) if each not in output] for term in terms]
+        summed = [[i for i, letter in enumerate(term) if letter not in output] for term in terms]
         pairs = zip(operands, summed, strict=True)
         return product(*(filled(x.padded(may_share=True), x.extents, 0, axes) for x, axes in pairs))
 

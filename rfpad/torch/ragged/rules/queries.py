@@ -88,7 +88,7 @@ def requires_grad(x: Sequences) -> bool:
 @query(Tensor.requires_grad_)
 def set_requires_grad(x: Sequences, requires_grad: bool = True) -> Sequences:
     if x.needs_gradient != requires_grad:
-        x.held = x.current().map(lambda each: each.detach().requires_grad_(requires_grad))
+        x.held = x.current().map(lambda tensor: tensor.detach().requires_grad_(requires_grad))
     return x
 
 
@@ -167,7 +167,7 @@ def fraction(x: Sequences) -> float:
 @query(Tensor.tolist)
 def to_list(x: Sequences) -> Any:
     rows = x.rows()
-    if len({each.shape for each in rows}) > 1:
+    if len({row.shape for row in rows}) > 1:
         x.batch.diverge("it makes a list of a ragged tensor")
     if not x.extents:
         return item(x)
@@ -176,12 +176,12 @@ def to_list(x: Sequences) -> Any:
 
     def joined(values: Any) -> Any:
         if isinstance(values[0], list):
-            return [joined(each) for each in zip(*values, strict=True)]
+            return [joined(column) for column in zip(*values, strict=True)]
         if isinstance(values[0], bool):
             return bool(make_size(x.batch, list(map(int, values))))
         return make_size(x.batch, values)
 
-    return joined([each.tolist() for each in rows])
+    return joined([row.tolist() for row in rows])
 
 
 @query(Tensor.__iter__)

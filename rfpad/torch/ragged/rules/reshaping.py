@@ -108,7 +108,7 @@ def squeeze(op: Op, x: Sequences, dim: int | Sequence[int] | None = None) -> Fou
     if dim is None and op.count > 1 and holds_batch(x, gone):
         op.batch.has_squeezed_rows = True
         gone = [axis for axis in gone if not (op.batch.keeps_rows and holds_batch(x, [axis]))]
-    shape = tuple(each for axis, each in enumerate(x.extents) if axis not in gone)
+    shape = tuple(extent for axis, extent in enumerate(x.extents) if axis not in gone)
     return _reshaped(op, x, shape, without(x.batch_axis, gone))
 
 
@@ -175,7 +175,7 @@ def _completed(old: Shape, given: tuple[Extent | None, ...], count: int) -> Shap
 def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Extent:
     """The axis that -1 stands for."""
     lengths = [cells // part if part else 0 for cells, part in zip(total, known, strict=True)]
-    found = {each for each, part in zip(lengths, known, strict=True) if part}
+    found = {length for length, part in zip(lengths, known, strict=True) if part}
     if len(found) == 1 and len(ragged_axes(old)) <= len(ragged_axes(new)):
         return found.pop()
     return ragged(lengths, math.prod(sizes_of(old)) // max(math.prod(sizes_of(new)), 1))
@@ -249,7 +249,7 @@ def _outline(shape: Shape) -> list[Any]:
             outline[-1] *= size_of(extent)
         else:
             (lengths, size), times = outline[-1], size_of(extent)
-            outline[-1] = tuple(each * times for each in lengths), size * times
+            outline[-1] = tuple(length * times for length in lengths), size * times
     return outline
 
 

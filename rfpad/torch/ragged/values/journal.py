@@ -15,7 +15,7 @@ _Value = TypeVar("_Value")
 
 MUTABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
 _MUTABLE = frozenset(MUTABLE)
-_PLAIN_LAYERS = {each for each in vars(nn).values() if isinstance(each, type)}
+_PLAIN_LAYERS = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
@@ -43,7 +43,7 @@ class TensorMap(Generic[_Value]):
 
     def tensors(self) -> list[Tensor]:
         found = [reference() for reference, _ in list(self._entries.values())]
-        return [each for each in found if each is not None]
+        return [tensor for tensor in found if tensor is not None]
 
     def clear(self) -> None:
         self._entries.clear()
@@ -72,7 +72,7 @@ class SavedItems:
 def refill(target: Any, items: Any) -> None:
     if isinstance(target, dict):
         # It is never empty on the way, because another thread may be reading a module.
-        for key in [each for each in target if each not in items]:
+        for key in [stale for stale in target if stale not in items]:
             del target[key]
         target.update(items)
     else:
@@ -102,7 +102,7 @@ def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
     """A module's own lists, sets and dicts. If it is about to change, also those of torch."""
     attributes = vars(module)
     if is_changing:
-        return [attributes, *(each for each in attributes.values() if type(each) in MUTABLE)]
+        return [attributes, *(value for value in attributes.values() if type(value) in MUTABLE)]
     if type(module) in _PLAIN_LAYERS:
         return []
     own = map(attributes.__getitem__, attributes.keys() - _TORCHS_OWN)
@@ -147,4 +147,6 @@ class Journal:
     def forget_since(self, mark: int) -> None:
         """Drop what no running module needs. An undo keeps a tensor's old values alive."""
         if len(self.changes) > mark:
-            self.changes[mark:] = [each for each in self.changes[mark:] if each.born < self.started]
+            self.changes[mark:] = [
+                change for change in self.changes[mark:] if change.born < self.started
+            ]

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     role: Role = Role.PLAIN
 
     def lengths(self) -> Tensor | None:
-        columns = [each.lengths for each in self.extents if isinstance(each, Ragged)]
+        columns = [extent.lengths for extent in self.extents if isinstance(extent, Ragged)]
         if not columns:
             return None
         return torch.tensor(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
@@ -54,8 +54,8 @@ class Layout(NamedTuple):
             return torch.ones([1] * len(self.extents), dtype=torch.bool, device=device)
         held = -1 if self.batch_axis is None else self.batch_axis.axis
         shape = tuple(
-            each if isinstance(each, Ragged) or axis == held else 1
-            for axis, each in enumerate(self.extents)
+            extent if isinstance(extent, Ragged) or axis == held else 1
+            for axis, extent in enumerate(self.extents)
         )
         real = real_cells(shape, device)
         real = torch.ones((), dtype=torch.bool, device=device) if real is None else real
@@ -138,7 +138,7 @@ def _filler(fill: Fill, padded: Tensor, extents: Shape) -> Any:
         return scalar_like(padded, 0)
     if not value.dim():
         return scalar_like(padded, value.to(padded.dtype).item())
-    axis = max(axis for axis, each in enumerate(extents) if each == len(value))
+    axis = max(axis for axis, extent in enumerate(extents) if extent == len(value))
     return upload(value.to(padded.dtype), padded.device).view(-1, *[1] * (len(extents) - axis - 1))
 
 

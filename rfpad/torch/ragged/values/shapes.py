@@ -58,7 +58,7 @@ def size_of(extent: Extent) -> int:
 
 
 def sizes_of(shape: Sequence[Extent]) -> list[int]:
-    return [each if type(each) is int else each[1] for each in shape]  # type: ignore[index]
+    return [extent if type(extent) is int else extent[1] for extent in shape]  # type: ignore[index]
 
 
 padded_sizes = functools.lru_cache(maxsize=1024)(lambda shape: tuple(sizes_of(shape)))
@@ -70,11 +70,11 @@ def lengths_along(extent: Extent, count: int) -> tuple[int, ...]:
 
 
 def shape_alone(shape: Shape, row: int) -> list[int]:
-    return [each.lengths[row] if isinstance(each, Ragged) else each for each in shape]
+    return [extent.lengths[row] if isinstance(extent, Ragged) else extent for extent in shape]
 
 
 def ragged_axes(shape: Sequence[Extent]) -> list[int]:
-    return [axis for axis, each in enumerate(shape) if type(each) is Ragged]
+    return [axis for axis, extent in enumerate(shape) if type(extent) is Ragged]
 
 
 def is_padded(extent: Extent) -> bool:
@@ -82,8 +82,8 @@ def is_padded(extent: Extent) -> bool:
 
 
 def has_padding(shape: Sequence[Extent]) -> bool:
-    for each in shape:  # noqa: SIM110 (this runs several times for each op)
-        if type(each) is Ragged and min(each[0]) < each[1]:
+    for extent in shape:  # noqa: SIM110 (this runs several times for each op)
+        if type(extent) is Ragged and min(extent[0]) < extent[1]:
             return True
     return False
 
@@ -95,8 +95,8 @@ def cell_counts(shape: Sequence[Extent], count: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _cell_counts(shape: Shape, count: int) -> tuple[int, ...]:
-    dense = math.prod(each for each in shape if isinstance(each, int))
-    columns = [each.lengths for each in shape if isinstance(each, Ragged)]
+    dense = math.prod(extent for extent in shape if isinstance(extent, int))
+    columns = [extent.lengths for extent in shape if isinstance(extent, Ragged)]
     return tuple(map(math.prod, zip((dense,) * count, *columns, strict=True)))
 
 

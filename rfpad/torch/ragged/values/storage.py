@@ -83,18 +83,18 @@ class Apart(NamedTuple):
         return self.tensors[0]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Apart":
-        return Apart([change(each) for each in self.tensors])
+        return Apart([change(tensor) for tensor in self.tensors])
 
     def padded(self, shape: Shape, count: int) -> Tensor:
         sizes = sizes_of(shape)
         if not has_padding(shape):
             return torch.stack(list(self.tensors))
-        if torch.is_grad_enabled() and any(each.requires_grad for each in self.tensors):
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors):
             # Writing into slices would make the backward pass copy the whole batch for each.
-            return torch.stack([_grown(each, sizes) for each in self.tensors])
+            return torch.stack([_grown(tensor, sizes) for tensor in self.tensors])
         result = self.tensor.new_zeros(count, *sizes)
-        for row, each in enumerate(self.tensors):
-            result[row][tuple(map(slice, each.shape))] = each
+        for row, tensor in enumerate(self.tensors):
+            result[row][tuple(map(slice, tensor.shape))] = tensor
         return result
 
     def rows(self, shape: Shape, count: int) -> Sequence[Tensor]:
@@ -103,7 +103,7 @@ class Apart(NamedTuple):
     def packed(self, shape: Shape, count: int) -> Tensor:
         outer, inner = split_for_packing(shape)
         pairs = zip(self.tensors, cell_counts(outer, count), strict=True)
-        return torch.cat([each.reshape(cells, *inner) for each, cells in pairs])
+        return torch.cat([tensor.reshape(cells, *inner) for tensor, cells in pairs])
 
 
 Storage = Padded | Packed | Apart

@@ -157,7 +157,7 @@ class Sequences(Tensor):
     @property
     def needs_gradient(self) -> bool:
         if type(self.held) is Apart:
-            return any(each.requires_grad for each in self.held.tensors)
+            return any(tensor.requires_grad for tensor in self.held.tensors)
         return self.held.tensor.requires_grad
 
     def sizes(self) -> torch.Size:
@@ -174,8 +174,8 @@ class Sequences(Tensor):
     def _sizes_alone(self) -> list[Any]:
         batch = self.batch
         sizes = [
-            make_size(batch, each.lengths, each.size) if isinstance(each, Ragged) else each
-            for each in self.extents
+            make_size(batch, extent.lengths, extent.size) if isinstance(extent, Ragged) else extent
+            for extent in self.extents
         ]
         if self.batch_axis is not None and (axis := self.batch_axis.axis) >= 0:
             own = sizes[axis]
@@ -222,7 +222,7 @@ class Sequences(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Only C++ code gets here. It may ask for a shape that is the same for all sequences."""
-        self = next(each for each in internals.leaves((args, kwargs)) if type(each) is cls)
+        self = next(leaf for leaf in internals.leaves((args, kwargs)) if type(leaf) is cls)
         name = func.overloadpacket.__name__.removeprefix("sym_")
         if name == "dim":
             return len(self.extents)
