@@ -39,7 +39,7 @@ def sum_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: 
     padding = _pool_padding(x, kernel, stride, pads)
     if padding is None:
         x, padding = pad(x, pads, 0), [0] * len(pads)
-    if is_tracing():  # ONNX has no divisor_override
+    if is_tracing() and x.is_floating_point():  # ONNX has no divisor_override
         return _mean_pool(x, kernel, stride, padding, True) * math.prod(kernel)
     return _mean_pool(x, kernel, stride, padding, True, divisor=1)
 

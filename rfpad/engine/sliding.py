@@ -63,7 +63,7 @@ def avg_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
         y = backend.native_mean_pool(prepared.x, kernel, stride, prepared.pads, plan.zero_padding)
     if y is None:
         sums = backend.sum_pool(prepared.x, kernel, stride, dilation, prepared.pads)
-        y = sums / backend.cast(_divisors(plan, batch, sums), backend.dtype(sums))
+        y = sums / backend.cast(divisors(plan, batch, sums), backend.dtype(sums))
     return backend.cast(_drop_spare_window(plan, batch, y, prepared), backend.dtype(batch.x))
 
 
@@ -138,9 +138,9 @@ def _source_cells(batch: MaskedBatch, cells: Tensor, end: Any, size: Any, mode: 
     return backend.where(end > 0, cells, size)
 
 
-def _divisors(plan: Plan, batch: MaskedBatch, sums: Tensor) -> Tensor:
+def divisors(plan: Plan, batch: MaskedBatch, sums: Tensor) -> Tensor:
     """Count the cells of each window. The least count is 1, so that an empty window gives 0."""
-    backend, divisors = batch.backend, 1
+    backend, counts = batch.backend, 1
     ends = batch.ends(plan.past_length is PastLength.PADDING)
     for index, (axis, size) in enumerate(zip(_axes(plan), batch.sizes, strict=True)):
         kernel, stride, dilation = axis.window
@@ -154,8 +154,8 @@ def _divisors(plan: Plan, batch: MaskedBatch, sums: Tensor) -> Tensor:
             backend.clip((bound - starts + dilation - 1) // dilation, 0, kernel)
             for bound in (low, high)
         )
-        divisors = divisors * (below_high - below_low)
-    return backend.clip(divisors, 1)
+        counts = counts * (below_high - below_low)
+    return backend.clip(counts, 1)
 
 
 def _drop_spare_window(plan: Plan, batch: MaskedBatch, y: Tensor, prepared: _KernelInput) -> Tensor:

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from rfpad.torch.export.rules import registry as traced_registry
 from tests.support.alone import compare_with_alone
 from tests.support.engines import DeclinedError, eager, traced
 from tests.support.table import CASES, ONE_BY_ONE, REFUSED
@@ -69,9 +68,3 @@ def test_a_case_is_right_under_with_lengths_or_is_listed_as_refused(name):
             compare(name, traced, extra=2)
     else:
         compare(name, traced, extra=2)
-
-
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="other releases lack some ops")
-@pytest.mark.parametrize("registry", [traced_registry])
-def test_each_name_in_a_rule_is_an_op_of_torch(registry):
-    assert registry.UNKNOWN_NAMES == []

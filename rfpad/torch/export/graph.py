@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rfpad.torch.export import kernels
+from rfpad.torch.arithmetic import slicing
 from rfpad.torch.export.provenance import NO_SOURCES
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.sizes.domain import Domain
@@ -18,6 +18,8 @@ from rfpad_torch.modes import widest_float
 Node = Any
 """A tensor or a number in the graph: an `fx.Proxy`, or a constant."""
 Shape = tuple[Term, ...]
+AtenOp = Any
+"""An op such as `aten.sum.dim_IntList`, or all overloads of one, such as `aten.sum`."""
 
 
 def device_of_lengths(device: torch.device) -> torch.device:
@@ -118,6 +120,10 @@ class Value:
             a for a in (range(self.rank) if axes is None else axes) if varies(self.shape[a])
         )
 
+    def resized(self, axis: int, size: Term) -> Shape:
+        """The shape with another size on one axis."""
+        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
+
     def axis(self, axis: int) -> int:
         return axis % max(self.rank, 1)
 
@@ -125,7 +131,7 @@ class Value:
 class Builder(Graph):
     """The graph of a model, with what rules need to mask and to move cells."""
 
-    op: Any
+    op: AtenOp
     """The op whose rule is running."""
     example: Any
     """Its result at the traced lengths, with meta tensors."""
@@ -202,11 +208,12 @@ class Builder(Graph):
 
     def along(self, table: Node, axis: int, rank: int) -> Node:
         """Shape `[batch, cells]` to broadcast against the rows of a value of this rank."""
-        return table[(slice(None), *[None] * axis, slice(None), *[None] * (rank - axis - 1))]
+        return self.call(slicing.along, table, axis + 1, rank + 1)
 
     def real(self, x: Value, axes: Iterable[int] | None = None) -> Node:
-        """A mask for `x.rows` that is False on the padding of these axes. One must be ragged."""
-        ragged = x.ragged(axes)
+        """A mask for `x.rows` of the real cells on these axes, or None if none is ragged."""
+        if not (ragged := x.ragged(axes)):
+            return None
         key = tuple(size if axis in ragged else 1 for axis, size in enumerate(x.shape))
         if key not in self._masks:
             *others, last = ragged
@@ -215,7 +222,7 @@ class Builder(Graph):
             self._masks[key] = self.real(x, others) & mask if others else mask
         return self._masks[key]
 
-    def filled(self, x: Value, fill: Any = 0, axes: Iterable[int] | None = None) -> Value:
+    def filled(self, x: Value, fill: float = 0, axes: Iterable[int] | None = None) -> Value:
         """`x` with a number in the padding of these axes. No gradient flows into that padding."""
         if not (ragged := x.ragged(axes)):
             return x
@@ -235,12 +242,19 @@ class Builder(Graph):
         return x.rows.expand(self.batch, *[-1] * x.rank)
 
     def take(self, x: Value, axis: int, index: Node, size: Term) -> Value:
-        """Pick `size` cells along an axis. `index` has the shape `[batch or 1, cells]`."""
-        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
-        index = self.along(index, axis, x.rank)
+        """Pick the cells `[batch or 1, size]` of an axis. One outside of it is moved inside."""
+        rows = self.all_rows(x)
+        inside = index.clamp(min=0).clamp(max=rows.shape[axis + 1] - 1)
         return Value(
-            shape, x.dtype, rows=self.call(kernels.take, self.all_rows(x), axis + 1, index)
+            x.resized(axis, size), x.dtype, rows=self.call(slicing.take, rows, axis + 1, inside)
         )
+
+    def like(self, x: Value, rows: Node) -> Value:
+        """The running op's result, with the shape of `x` and in the form that `x` has."""
+        rows = rows.to(self.dtype)
+        if x.is_folded:
+            return Value(x.shape, self.dtype, folded=rows.squeeze(1))
+        return Value(x.shape, self.dtype, rows=rows)
 
     def on_batch(self, x: Value, shape: Shape, compute: Callable[[Node], Node]) -> Value:
         """Run a kernel that takes the first axis of `x` for the batch."""

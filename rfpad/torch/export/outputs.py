@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from rfpad.torch.export import kernels, rules
+import rfpad_torch
+from rfpad.torch.export import rules
 from rfpad.torch.export.graph import Builder, Node, Value
 from rfpad.torch.export.provenance import Sources
+from rfpad_torch import internals
 
 Fill = float | list[float] | None
 
@@ -55,8 +57,13 @@ def batch_axes(one: list[int], two: list[int]) -> list[int]:
 def with_batch_on(b: Builder, x: Value, axis: int, of_two: Tensor) -> Node:
     rows = b.all_rows(x)
     if x.rank < of_two.dim():
-        return b.call(kernels.squeezed, rows.movedim(0, axis).contiguous(), axis)
+        return b.call(_squeezed, rows.movedim(0, axis).contiguous(), axis)
     return rows.squeeze(axis + 1).movedim(0, axis).contiguous()
+
+
+def _squeezed(x: Tensor, axis: int) -> Tensor:
+    """Drop a batch of one, as the model does. An exported graph must have one rank for all."""
+    return x if rfpad_torch.is_tracing() and internals.is_exporting() else x.squeeze(axis)
 
 
 def write_back(b: Builder, given: Node, x: Value) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rfpad.torch.export import rules
 from rfpad.torch.export.calls import Calls
 from rfpad.torch.export.functions import Functions
-from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.graph import AtenOp, Builder, Value
 from rfpad.torch.export.provenance import Sources, sources_of, values_read
 from rfpad.torch.export.refusal import CannotFollowError, Places, Site
 from rfpad.torch.export.sizes.domain import Domain, Samples
@@ -128,7 +128,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             x.value, x.seen_writes = results[x.origin.index], x.base.writes
         return x.value
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: AtenOp, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = internals.map_only(Tensor, self.traced, (args, kwargs or {}))
         if rules.name_of(op) in LAYOUT_QUESTIONS:
             return args[0].layout_answer(rules.name_of(op), *args[1:])
@@ -144,10 +144,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             return self._write(op, args, kwargs)
         return self._compute(op, args, kwargs)
 
-    def _compute(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _compute(self, op: AtenOp, args: Any, kwargs: Any) -> Any:
         args, kwargs = _with_defaults(op, args, kwargs)
-        rewrite = rules.find(rules.REWRITES, op)
-        if not (rewrite or rules.find(rules.RULES, op)):
+        rewrite = rules.rewrite.find(op)
+        if not (rewrite or rules.rule.find(op)):
             is_shared = self._is_shared(op, args, kwargs)
             # A view is split up even then, because a write through it must find its way back.
             rewrite = internals.decomposition(op) if op.is_view or not is_shared else None
@@ -184,14 +184,14 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         rules.note_known(op, args, results[0])
         return internals.unflatten(results, structure)
 
-    def _device(self, op: Any, args: Any, kwargs: Any, inputs: list[Traced]) -> torch.device:
+    def _device(self, op: AtenOp, args: Any, kwargs: Any, inputs: list[Traced]) -> torch.device:
         named = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.device)]
         devices = [
             tensor.device for tensor in sorted(inputs, key=lambda given: given.meta.dim() == 0)
         ]
         return (named + devices + [torch.device("cpu")])[0]
 
-    def _is_shared(self, op: Any, args: Any, kwargs: Any) -> bool:
+    def _is_shared(self, op: AtenOp, args: Any, kwargs: Any) -> bool:
         """Whether all inputs get the same result, so that the op needs no rule."""
         is_drawn_for_each_row = rules.draws(op, args, kwargs) and not self.builder.draws_once
         if (
@@ -206,7 +206,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             for leaf in leaves
         )
 
-    def _follow(self, op: Any, args: Any, kwargs: Any) -> tuple[list[Value], Any]:
+    def _follow(self, op: AtenOp, args: Any, kwargs: Any) -> tuple[list[Value], Any]:
         """Add an op to the graph. Return its values, and its result with meta tensors."""
         b, is_shared = self.builder, self._is_shared(op, args, kwargs)
         given = internals.map_only(SYMBOLS, lambda size: size.node.term, (args, kwargs))
@@ -218,7 +218,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             for argument in internals.schema(op).arguments
         ):
             example_kwargs["device"] = torch.device("meta")
-        example = (rules.find(rules.EXAMPLES, op) or op)(*example_args, **example_kwargs)
+        example = (rules.example.find(op) or op)(*example_args, **example_kwargs)
         metas = internals.flatten(example)[0]
         if not all(isinstance(meta, Tensor) for meta in metas):
             raise CannotFollowError(f"rfpad has no rule for {op}")
@@ -239,7 +239,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             values = [Value(m.shape, m.dtype, shared=n) for m, n in zip(metas, nodes, strict=True)]
         else:
             b.op, b.example = op, example
-            results = rules.find(rules.RULES, op)(b, *args, **kwargs)
+            results = rules.apply_rule(b, *args, **kwargs)
             values = [results] if isinstance(results, Value) else list(results)
         for value, meta, found in zip(values, metas, sources, strict=True):
             self._check(op, value, meta)
@@ -253,7 +253,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             return torch.device("meta")
         return argument.meta if isinstance(argument, Traced) else self.domain.hint(argument)
 
-    def _check(self, op: Any, value: Value, meta: Tensor) -> None:
+    def _check(self, op: AtenOp, value: Value, meta: Tensor) -> None:
         value.shape = tuple(self.domain.extent(size) for size in value.shape)
         found = tuple(map(self.domain.hint, value.shape)), value.dtype
         if found != (meta.shape, meta.dtype):
@@ -265,7 +265,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
                 sizes = value.folded.shape if value.is_folded else value.rows.shape
                 known[value.shape[axis]] = sizes[axis - value.rank]
 
-    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _write(self, op: AtenOp, args: Any, kwargs: Any) -> Any:
         """Follow an op that works in place, as one that returns a new tensor."""
         pure, (args, kwargs) = rules.out_of_place(op), _with_defaults(op, args, kwargs)
         if (
@@ -302,7 +302,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         return args[0]
 
 
-def _with_defaults(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _with_defaults(op: AtenOp, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """All positional arguments of an op. torch leaves out those that have their default."""
     rest = [arg for arg in internals.schema(op).arguments[len(args) :] if not arg.kwarg_only]
     kwargs = dict(kwargs)

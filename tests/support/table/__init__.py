@@ -37,7 +37,7 @@ def _named(**groups):
 
 ONE_BY_ONE = _named(
     wide="""
-        cat of chunks; max pool with indices; pool as wide as the input; adaptive pools; sorted;
+        cat of chunks; max pool with indices; pool as wide as the input; sorted;
         top three; one variance for each frame; logsumexp of booleans; scaled product of integers;
         quantile; numpy; list; frame by frame; crop by int; crop by len; pad by int;
         divided by float; linspace; window; branch
@@ -46,11 +46,11 @@ ONE_BY_ONE = _named(
         norms; ranks
     """,
     narrow="""
-        adaptive avg to half; adaptive max; linear; argmax; sort; attention over channels;
+        linear; argmax; sort; attention over channels;
         linspace; gather
     """,
     image="""
-        avg pool with a divisor; adaptive; bicubic by little; bilinear by little
+        avg pool with a divisor; bicubic by little; bilinear by little
     """,
 )
 """The cases in which `lengths` runs an op or the function once per sequence."""

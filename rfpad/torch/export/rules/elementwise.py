@@ -1,99 +1,50 @@
 """Ops that work cell by cell."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from rfpad.torch.export.graph import Builder, Node, Shape, Value
+from rfpad.torch.export.graph import AtenOp, Builder, Node, Shape, Value
 from rfpad.torch.export.refusal import CannotFollowError
-from rfpad.torch.export.rules.registry import POINTWISE, RULES, name_of, rewrite, rule
-from rfpad.torch.export.sizes.formulas import SizeExpression, varies
+from rfpad.torch.export.rules.registry import aten, family, rewrite, rule
+from rfpad.torch.export.sizes.formulas import SizeExpression, Term, varies
 
-_TAME = frozenset(
-    [
-        "add",
-        "sub",
-        "subtract",
-        "rsub",
-        "mul",
-        "multiply",
-        "neg",
-        "abs",
-        "sign",
-        "square",
-        "addcmul",
-        "lerp",
-        "where",
-        "clamp",
-        "clip",
-        "clamp_min",
-        "clamp_max",
-        "maximum",
-        "minimum",
-        "max",
-        "min",
-        "floor",
-        "ceil",
-        "round",
-        "trunc",
-        "sin",
-        "cos",
-        "tanh",
-        "erf",
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "selu",
-        "celu",
-        "gelu",
-        "silu",
-        "mish",
-        "sigmoid",
-        "softplus",
-        "hardtanh",
-        "hardswish",
-        "hardsigmoid",
-        "threshold",
-        "nan_to_num",
-        "log_sigmoid",
-        "real",
-        "imag",
-    ]
-)
+Operand = Value | Term
+Options = Mapping[str, object]
+
+_SUMS = {aten.add, aten.sub, aten.subtract, aten.rsub}
+_PRODUCTS = {aten.mul, aten.multiply}
+_QUOTIENTS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+_COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+_CLAMPS = {aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max}
+_ACTIVATIONS = {
+    *(aten.relu, aten.relu6, aten.leaky_relu, aten.threshold, aten.elu, aten.selu, aten.celu),
+    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.sigmoid, aten.log_sigmoid),
+    *(aten.tanh, aten.hardtanh, aten.hardswish, aten.hardsigmoid),
+}
+_TAME = {
+    *(_SUMS | _PRODUCTS | _CLAMPS | _ACTIVATIONS),
+    *(aten.neg, aten.abs, aten.sign, aten.square, aten.addcmul, aten.lerp, aten.real, aten.imag),
+    *(aten.where, aten.maximum, aten.minimum, aten.max, aten.min, aten.nan_to_num),
+    *(aten.floor, aten.ceil, aten.round, aten.trunc, aten.sin, aten.cos, aten.erf),
+}
 """Ops whose values and gradients are finite for finite padding. Others get their padding masked."""
-_TAKE_TENSORS = frozenset(
-    [
-        "add",
-        "sub",
-        "subtract",
-        "rsub",
-        "mul",
-        "multiply",
-        "div",
-        "divide",
-        "true_divide",
-        "floor_divide",
-        "remainder",
-        "fmod",
-        "pow",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "where",
-        "clamp",
-        "clip",
-        "clamp_min",
-        "clamp_max",
-    ]
-)
+_TAKE_TENSORS = {
+    *(_SUMS | _PRODUCTS | _QUOTIENTS | _COMPARISONS | _CLAMPS),
+    *(aten.divide, aten.true_divide, aten.pow, aten.where),
+}
 """Ops that take a tensor in place of a number, which they need if the number is a size."""
+_UNTAGGED = {
+    *(_ACTIVATIONS | {aten.hardshrink, aten.softshrink}),
+    *(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther),
+    *(aten.min.other, aten.max.other, aten.__and__, aten.__or__, aten.__xor__, aten.isfinite),
+    *(aten.rsub, aten.subtract, aten.multiply, aten.divide, aten.true_divide, aten.floor_divide),
+    *(aten.real, aten.imag, aten.complex, aten.polar),
+}
+"""Ops that work cell by cell, although some releases of torch do not tag them as pointwise."""
 
 
 def broadcast_shape(b: Builder, shapes: Sequence[Shape]) -> Shape:
@@ -129,58 +80,56 @@ def cast(b: Builder, x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else cellwise(x, lambda node: node.to(dtype), dtype)
 
 
-@rule("detach")
+@rule(aten.detach)
 def detach(b: Builder, x: Value) -> Value:
+    """Stop the gradient, and keep what is known of the padding."""
     y = cellwise(x, lambda node: node.detach())
     y.sources, y.padding = x.sources, x.padding
     return y
 
 
-@rule("alias clone contiguous resolve_conj resolve_neg")
-def _identity(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
+@rule(aten.alias, aten.clone, aten.contiguous, aten.resolve_conj, aten.resolve_neg)
+def _identity(b: Builder, x: Value, *args: object, **kwargs: object) -> Value:
+    """Do nothing, because a value of the graph is never written to."""
     return cellwise(x, lambda node: node)
 
 
-@rule("to _to_copy type_as")
-def _to(b: Builder, x: Value, *args: Any, device: Any = None, **kwargs: Any) -> Value:
+@rule(aten.to, aten._to_copy, aten.type_as)
+def _to(b: Builder, x: Value, *args: object, device: object = None, **kwargs: object) -> Value:
+    """Change the type. The device must stay the same."""
     devices = [arg for arg in (device, *args) if isinstance(arg, torch.device)]
     if devices and devices[0] not in (b.device, torch.device(b.device.type)):
         raise CannotFollowError(f"it moves a tensor from {b.device} to {devices[0]}")
     return cast(b, _identity(b, x), b.dtype)
 
 
-@rule(
-    """where.self where.Scalar where.ScalarSelf where.ScalarOther min.other max.other __and__ __or__
-    __xor__ rsub multiply divide subtract true_divide floor_divide gelu relu6 leaky_relu elu selu
-    celu silu mish softplus hardtanh hardswish hardsigmoid hardshrink softshrink threshold
-    log_sigmoid real imag complex polar isfinite"""
-)
-def pointwise(b: Builder, *args: Any, **kwargs: Any) -> Value:
-    op = b.op
-    if name_of(op) in ("add", "sub", "rsub") and len(args) == 3:
+@rule(torch.Tag.pointwise, *_UNTAGGED)
+def _pointwise(b: Builder, *args: Operand, **kwargs: object) -> Value:
+    """Run the op on all cells, and keep padding from it if that could become infinite."""
+    op = b.op.overloadpacket
+    if op in (aten.add, aten.sub, aten.rsub) and len(args) == 3:
         args, kwargs = args[:-1], {"alpha": args[-1]}
-    numbers = kwargs.values() if name_of(op) in _TAKE_TENSORS else (*args, *kwargs.values())
-    if torch.Tag.nondeterministic_seeded in op.tags or any(map(varies, numbers)):
-        raise CannotFollowError(f"rfpad has no rule for {op} with these arguments")
-    is_tame = name_of(op) in _TAME or not (b.dtype.is_floating_point or b.dtype.is_complex)
-    is_tame |= name_of(op) == "pow" and args[1] in (2, 3)
-    if name_of(op) in ("div", "remainder", "fmod", "floor_divide"):
+    numbers = kwargs.values() if op in _TAKE_TENSORS else (*args, *kwargs.values())
+    if torch.Tag.nondeterministic_seeded in b.op.tags or any(map(varies, numbers)):
+        raise CannotFollowError(f"rfpad has no rule for {b.op} with these arguments")
+    is_tame = op in _TAME or not (b.dtype.is_floating_point or b.dtype.is_complex)
+    is_tame |= op is aten.pow and args[1] in (2, 3)
+    if op in _QUOTIENTS:
         is_tame = not (isinstance(args[1], Value) and args[1].ragged())
     if not is_tame:
         args = tuple(b.filled(arg, 1) if isinstance(arg, Value) else arg for arg in args)
-    y = combine(b, op, args, kwargs, b.dtype)
+    y = combine(b, b.op, args, kwargs, b.dtype)
     return y if is_tame else b.filled(y)
 
 
-RULES[POINTWISE] = pointwise
-
-
-def combine(b: Builder, op: Any, args: Sequence[Any], kwargs: Any, dtype: torch.dtype) -> Value:
+def combine(
+    b: Builder, op: AtenOp, args: Sequence[Operand], kwargs: Options, dtype: torch.dtype
+) -> Value:
     """Call an op on operands that broadcast."""
     shape = broadcast_shape(b, [arg.shape for arg in args if isinstance(arg, Value)])
     if any(varies(a) or (isinstance(a, Value) and not a.rank and a.shared is None) for a in args):
         args = _with_promoted_scalars(b, args)
-        if any(isinstance(arg, Value) for arg in args[1:]) and name_of(op) in ("clamp", "clip"):
+        if any(isinstance(arg, Value) for arg in args[1:]) and op.overloadpacket in _CLAMPS:
             args = [a if a is None or isinstance(a, Value) else scalar(b, a, dtype) for a in args]
         rows = [_operand(arg, len(shape), folded=False) for arg in args]
         return Value(shape, dtype, rows=b.call(op.overloadpacket, *rows, **kwargs).to(dtype))
@@ -191,7 +140,7 @@ def combine(b: Builder, op: Any, args: Sequence[Any], kwargs: Any, dtype: torch.
     return Value(shape, dtype, folded=y) if folded else Value(shape, dtype, rows=y)
 
 
-def _operand(x: Any, rank: int, *, folded: bool) -> Node:
+def _operand(x: Operand, rank: int, *, folded: bool) -> Node:
     if not isinstance(x, Value):
         return x
     if x.shared is not None:
@@ -199,14 +148,14 @@ def _operand(x: Any, rank: int, *, folded: bool) -> Node:
     return with_rank(x, rank).folded if folded else with_rank(x, rank).rows
 
 
-def scalar(b: Builder, number: Any, dtype: torch.dtype) -> Value:
+def scalar(b: Builder, number: Term, dtype: torch.dtype) -> Value:
     """A number or a formula as a value with no axes."""
     if varies(number):
         return Value((), dtype, rows=b.lengths(number).to(dtype))
     return Value((), dtype, shared=b.call(torch.full, (), number, dtype=dtype, device=b.device))
 
 
-def _with_promoted_scalars(b: Builder, args: Sequence[Any]) -> list[Any]:
+def _with_promoted_scalars(b: Builder, args: Sequence[Operand]) -> list[Operand]:
     """Cast scalars as torch would. With a batch axis they would otherwise decide the type."""
     values = sorted((arg for arg in args if isinstance(arg, Value)), key=lambda x: not x.rank)
     common = torch.empty([1] * bool(values[0].rank), dtype=values[0].dtype, device="meta")
@@ -215,7 +164,7 @@ def _with_promoted_scalars(b: Builder, args: Sequence[Any]) -> list[Any]:
         common = common.to(torch.result_type(common, other))
     wide = torch.float32 if common.dtype in (torch.float16, torch.bfloat16) else common.dtype
 
-    def promoted(operand: Any) -> Any:
+    def promoted(operand: Operand) -> Operand:
         if isinstance(operand, Value) and not operand.rank and operand.dtype != torch.bool:
             return cast(b, operand, wide)
         return scalar(b, operand, wide) if varies(operand) else operand
@@ -223,39 +172,44 @@ def _with_promoted_scalars(b: Builder, args: Sequence[Any]) -> list[Any]:
     return [promoted(arg) for arg in args]
 
 
-@rewrite("masked_fill")
-def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+@rewrite(aten.masked_fill)
+def _masked_fill(x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
+    """Choose between the value and the cells."""
     if isinstance(value, Tensor):
         return torch.where(mask, value.to(x.dtype), x)
     return torch.where(mask, x.new_full((), value), x)
 
 
-@rewrite("prelu")
+@rewrite(aten.prelu)
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
+    """Scale the negative cells by each channel's weight."""
     return torch.where(x > 0, x, x * weight.reshape([-1, *[1] * (x.dim() - 2)][: x.dim()]))
 
 
-@rewrite("glu")
+@rewrite(aten.glu)
 def _glu(x: Tensor, axis: int) -> Tensor:
+    """Gate the first half of an axis by the second."""
     values, gates = x.chunk(2, axis)
     return values * gates.sigmoid()
 
 
-@rule("view_as_real")
+@rule(aten.view_as_real)
 def _view_as_real(b: Builder, x: Value) -> Value:
+    """Add an axis with the two parts."""
     return Value((*x.shape, 2), b.dtype, rows=b.call(torch.view_as_real, x.rows))
 
 
-@rule("view_as_complex")
+@rule(aten.view_as_complex)
 def _view_as_complex(b: Builder, x: Value) -> Value:
+    """Read the last axis as the two parts."""
     b.domain.same(x.shape[-1], 2)
     return Value(x.shape[:-1], b.dtype, rows=b.call(torch.view_as_complex, x.rows.contiguous()))
 
 
-@rule("tril triu")
-def _triangle(b: Builder, x: Value, diagonal: Any) -> Value:
+@family({aten.tril: operator.le, aten.triu: operator.ge})
+def _triangle(b: Builder, keeps: Callable[[Node, Node], Node], x: Value, diagonal: Term) -> Value:
+    """Compare each column with its row's diagonal, which may depend on the length."""
     rows = b.along(b.positions(x.shape[-2]), x.rank - 2, x.rank) + b.per_row(diagonal, x.rank)
     columns = b.along(b.positions(x.shape[-1]), x.rank - 1, x.rank)
-    kept = columns <= rows if name_of(b.op) == "tril" else columns >= rows
     zero = False if x.dtype == torch.bool else 0
-    return Value(x.shape, x.dtype, rows=b.call(torch.where, kept, x.rows, zero))
+    return Value(x.shape, x.dtype, rows=b.call(torch.where, keeps(columns, rows), x.rows, zero))

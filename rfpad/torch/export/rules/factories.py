@@ -1,19 +1,22 @@
 """Ops that make a tensor from sizes."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from rfpad.torch.export.graph import Builder, Shape, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import cast, scalar, with_rank
-from rfpad.torch.export.rules.registry import name_of, rewrite, rule
+from rfpad.torch.export.rules.registry import aten, family, rewrite, rule
 from rfpad.torch.export.rules.shapes import expand
 from rfpad.torch.export.sizes.formulas import SizeExpression, Term, as_float, kind_of, varies
 from rfpad_torch.modes import widest_float
 
 
-def full(b: Builder, shape: Shape, number: Term) -> Value:
+@rule(aten.full, aten.new_full, aten.full_like, aten.fill.Scalar)
+def _full(b: Builder, *args: Value | Shape | Term, **kwargs: object) -> Value:
+    """Repeat the last argument in the shape of the one before it."""
+    *_, like, number = args
+    shape = like.shape if isinstance(like, Value) else tuple(like)
     if varies(number):
         return expand(b, with_rank(scalar(b, number, b.dtype), len(shape)), shape)
     node = b.call(torch.full, b.capacities(shape), number, dtype=b.dtype, device=b.device)
@@ -22,31 +25,33 @@ def full(b: Builder, shape: Shape, number: Term) -> Value:
     return Value(shape, b.dtype, shared=node)
 
 
-@rule(
-    """zeros ones empty.memory_format full new_zeros new_ones new_empty new_full zeros_like
-    ones_like empty_like full_like zero fill.Scalar"""
+@family(
+    dict.fromkeys([aten.empty.memory_format, aten.new_empty, aten.empty_like], 0)
+    | dict.fromkeys([aten.zeros, aten.new_zeros, aten.zeros_like, aten.zero], 0)
+    | dict.fromkeys([aten.ones, aten.new_ones, aten.ones_like], 1)
 )
-def _full(b: Builder, *args: Any, **kwargs: Any) -> Value:
-    name = name_of(b.op)
-    like, *rest = args[1:] if name.startswith("new_") else args
-    number = rest[0] if rest else int("ones" in name)
-    return full(b, like.shape if isinstance(like, Value) else tuple(like), number)
+def _constant(b: Builder, number: int, *args: Value | Shape, **kwargs: object) -> Value:
+    """Repeat the number that the op stands for."""
+    return _full(b, *args, number)
 
 
-@rule("scalar_tensor")
-def _scalar_tensor(b: Builder, number: Term, **kwargs: Any) -> Value:
+@rule(aten.scalar_tensor)
+def _scalar_tensor(b: Builder, number: Term, **kwargs: object) -> Value:
+    """Turn a number or a size into a tensor."""
     return scalar(b, number, b.dtype)
 
 
-@rule("copy fill.Tensor")
-def _copy(b: Builder, x: Value, source: Value, *args: Any) -> Value:
+@rule(aten.copy, aten.fill.Tensor)
+def _copy(b: Builder, x: Value, source: Value, *args: object) -> Value:
+    """Broadcast the source to the target's shape and type."""
     if source.rank > x.rank:
         raise CannotFollowError("it copies into a tensor that has fewer axes")
     return expand(b, cast(b, source, x.dtype), x.shape)
 
 
-@rule("arange")
-def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
+@rule(aten.arange)
+def _arange(b: Builder, *args: Term, **kwargs: object) -> Value:
+    """Count the steps as a formula, and scale the positions."""
     start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     start, step = (
         number if varies(number) or number % 1 else int(number) for number in (start, step)
@@ -68,10 +73,16 @@ def _arange(b: Builder, *args: Term, **kwargs: Any) -> Value:
     return Value((size,), b.dtype, rows=cells.to(b.dtype))
 
 
-@rewrite("eye")
+@rewrite(aten.eye)
 def _eye(
-    rows: Any, columns: Any = None, *, dtype: Any = None, device: Any = None, **kwargs: Any
-) -> Any:
+    rows: int,
+    columns: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **kwargs: object,
+) -> Tensor:
+    """Compare the numbers of the rows with those of the columns."""
     across = torch.arange(rows if columns is None else columns, device=device)
     return (torch.arange(rows, device=device)[:, None] == across).to(
         dtype or torch.get_default_dtype()

@@ -1,26 +1,27 @@
 """Pads, which start at each input's own end."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rfpad.torch.arithmetic import slicing
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError
-from rfpad.torch.export.rules.registry import rewrite, rule
-from rfpad.torch.export.rules.slicing import resized
+from rfpad.torch.export.rules.registry import aten, rewrite, rule
 from rfpad.torch.export.sizes.formulas import Term, at_least, varies
 
 
-@rewrite("constant_pad_nd")
-def _constant_pad(x: Tensor, cells: Sequence[Any], value: Any) -> Tensor:
-    return torch.ops.aten.pad.default(x, cells, "constant", float(value))  # type: ignore[no-any-return]
+@rewrite(aten.constant_pad_nd)
+def _constant_pad(x: Tensor, cells: Sequence[int], value: float) -> Tensor:
+    """Spell it as the general pad."""
+    return aten.pad.default(x, cells, "constant", float(value))  # type: ignore[no-any-return]
 
 
-@rule("pad")
-def pad(b: Builder, x: Value, cells: Sequence[Term], mode: str, value: Any) -> Value:
+@rule(aten.pad)
+def _pad(b: Builder, x: Value, cells: Sequence[Term], mode: str, value: Term) -> Value:
+    """Pad one axis at a time."""
     if varies(value):
         raise CannotFollowError("it pads with a value that depends on the length")
     for place, (before, after) in enumerate(zip(cells[::2], cells[1::2], strict=True)):
@@ -35,7 +36,7 @@ def pad(b: Builder, x: Value, cells: Sequence[Term], mode: str, value: Any) -> V
 
 
 def _with_constant(
-    b: Builder, x: Value, axis: int, before: Term, after: Term, size: Term, value: Any
+    b: Builder, x: Value, axis: int, before: Term, after: Term, size: Term, value: float
 ) -> Value:
     fill = (
         value if x.dtype.is_floating_point else bool(value) if x.dtype == torch.bool else int(value)
@@ -51,7 +52,7 @@ def _with_constant(
         cells = [0, 0] * (x.rank - 1 - axis) + [before, b.capacity(after)]
         folded = x.is_folded and axis > 0
         node = b.call(functional.pad, x.folded if folded else x.rows, cells, value=value)
-        y = Value(resized(x, axis, size), x.dtype, **{"folded" if folded else "rows": node})
+        y = Value(x.resized(axis, size), x.dtype, **{"folded" if folded else "rows": node})
     return y if abs(value) < float("inf") else b.filled(y)
 
 
@@ -65,11 +66,7 @@ def _with_own_cells(
         if not b.domain.always(at_least(cells, 0)):
             raise CannotFollowError(f"it crops with a pad in mode {mode}")
     b.domain.require(at_least(length, 1))
-    index, last = b.positions(size) - b.per_row(before), b.per_row(length - 1)
-    if mode == "reflect":
-        index = last - (last - index.abs()).abs()
-    elif mode == "circular":
-        index = (index + last + 1) % (last + 1)
-    else:
-        index = index.clamp(max=last)
+    index = b.call(
+        slicing.padded_cells, b.positions(size) - b.per_row(before), b.per_row(length), mode
+    )
     return b.take(x, axis, index, size)

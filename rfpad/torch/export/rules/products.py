@@ -2,7 +2,6 @@
 
 import string
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +10,14 @@ from torch.nn import functional
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import broadcast_shape, with_rank
-from rfpad.torch.export.rules.registry import rewrite, rule
+from rfpad.torch.export.rules.registry import aten, rewrite, rule
 from rfpad.torch.export.rules.shapes import permute, reshape
 from rfpad.torch.export.sizes.formulas import Term
 
 
-@rule("linear")
+@rule(aten.linear)
 def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
+    """Use torch's kernel for a weight that all inputs share, and a product otherwise."""
     if weight.shared is None or weight.rank != 2:
         y = _matmul(b, x, permute(b, weight, range(weight.rank)[::-1]))
         return (
@@ -38,8 +38,9 @@ def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
     )
 
 
-@rule("matmul mm bmm mv dot")
+@rule(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot)
 def _matmul(b: Builder, left: Value, right: Value) -> Value:
+    """Multiply as matrices, to which vectors are widened."""
     if left.dtype == torch.bool:
         raise CannotFollowError("torch multiplies matrices of booleans only if they are empty")
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.rank > 1 else ()
@@ -53,16 +54,20 @@ def _matmul(b: Builder, left: Value, right: Value) -> Value:
     return y if rows and columns else reshape(b, y, (*front, *rows, *columns))
 
 
-@rewrite("addmm baddbmm")
-def _add_product(x: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@rewrite(aten.addmm, aten.baddbmm)
+def _add_product(
+    x: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """Multiply, scale and add."""
     if not (x.is_floating_point() or x.is_complex()):  # torch casts the factors to the type.
         beta, alpha = int(beta), int(alpha)
     product = left @ right if isinstance(alpha, int) and alpha == 1 else left @ right * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
 
-@rule("einsum")
-def _einsum(b: Builder, equation: str, factors: Sequence[Value], path: Any = None) -> Value:
+@rule(aten.einsum)
+def _einsum(b: Builder, equation: str, factors: Sequence[Value], path: object = None) -> Value:
+    """Add a letter for the batch to the equation."""
     batch, *spare = (letter for letter in string.ascii_letters if letter not in equation)
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")

@@ -1,7 +1,6 @@
 """Recurrent layers, which run to each input's own end in both directions."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,24 +8,30 @@ from torch.nn import functional
 
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.rules.reductions import require_cells
-from rfpad.torch.export.rules.registry import example, name_of, rule
+from rfpad.torch.export.rules.registry import aten, example, family
 from rfpad.torch.export.rules.shapes import permute, reshape
 from rfpad.torch.export.rules.slicing import cat, flip, select
 
-_LAYERS = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
+_LAYERS = {
+    aten.lstm.input: torch.lstm,
+    aten.gru.input: torch.gru,
+    aten.rnn_tanh.input: torch.rnn_tanh,
+    aten.rnn_relu.input: torch.rnn_relu,
+}
 
 
-@example(_LAYERS)
-def _shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
+@example(*_LAYERS)
+def _shapes(x: Tensor, state: Tensor | Sequence[Tensor], *options: object) -> tuple[Tensor, ...]:
     """On meta tensors, the op itself would take a step for each cell."""
     states = [state] if isinstance(state, Tensor) else state
     y = x.new_empty(*x.shape[:2], states[0].shape[2] * (2 if options[-2] else 1))
     return y, *(state.new_empty(state.shape) for state in states)
 
 
-@rule(_LAYERS)
+@family(_LAYERS)
 def _recurrent(
     b: Builder,
+    kernel: Callable[..., tuple[Tensor, ...]],
     x: Value,
     state: Value | Sequence[Value],
     weights: Sequence[Value],
@@ -37,6 +42,7 @@ def _recurrent(
     both_ways: bool,
     batch_first: bool,
 ) -> list[Value]:
+    """Run each layer and direction by itself, the backward one on flipped inputs."""
     states, directions = [state] if isinstance(state, Value) else state, 1 + both_ways
     x = x if batch_first else permute(b, x, [1, 0, 2])
     b.domain.same(x.shape[2], weights[0].shape[1])
@@ -54,7 +60,7 @@ def _recurrent(
             own = [b.weight(weight) for weight in weights[index * count : (index + 1) * count]]
             steps = b.all_rows(source).flatten(0, 1)
             result = b.call(
-                getattr(torch, name_of(b.op)),
+                kernel,
                 steps,
                 first if len(first) > 1 else first[0],
                 *(own, has_bias, 1, 0.0, train, False, True),

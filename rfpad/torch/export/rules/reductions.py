@@ -1,21 +1,21 @@
 """Ops that combine the cells along some axes."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from rfpad.torch import masked
+from rfpad.torch.arithmetic import reductions
+from rfpad.torch.arithmetic.reductions import Reduction
 from rfpad.torch.export.graph import Builder, Node, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import cast
-from rfpad.torch.export.rules.registry import name_of, rewrite, rule
-from rfpad.torch.export.rules.slicing import resized
-from rfpad.torch.export.sizes.formulas import at_least, varies
+from rfpad.torch.export.rules.registry import aten, family, rewrite, rule
+from rfpad.torch.export.sizes.formulas import Term, at_least, varies
 
 Axes = int | Sequence[int] | None
+DType = torch.dtype | None
 
 
 def _axes(x: Value, axes: Axes) -> list[int]:
@@ -29,13 +29,27 @@ def in_rows(axes: Sequence[int]) -> list[int]:
     return [number + 1 for number in axes]
 
 
-def _reduced(x: Value, axes: list[int], keep: bool, node: Node, dtype: torch.dtype) -> Value:
-    """The value of a node in which the reduced axes were kept."""
+def _results(b: Builder, shape: Sequence[Term], node: Node) -> list[Value]:
+    """The values of a node that has the running op's results, which share this shape."""
+    if isinstance(b.example, Tensor):
+        return [Value(shape, b.dtype, rows=node)]
+    return [Value(shape, meta.dtype, rows=node[i]) for i, meta in enumerate(b.example)]
+
+
+def _reduced(
+    b: Builder, reduce: Reduction, x: Value, axes: list[int], keep: bool, **options: object
+) -> list[Value]:
+    node = b.call(reduce, x.rows, b.real(x, axes), in_rows(axes), **options)
+    results = _results(b, [1 if a in axes else size for a, size in enumerate(x.shape)], node)
     if keep:
-        return Value([1 if a in axes else size for a, size in enumerate(x.shape)], dtype, rows=node)
-    for axis in reversed(axes):
-        node = node.squeeze(axis + 1)
-    return Value([size for a, size in enumerate(x.shape) if a not in axes], dtype, rows=node)
+        return results
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return [Value(shape, y.dtype, rows=y.rows.squeeze(in_rows(axes))) for y in results]
+
+
+def _cleared(b: Builder, x: Value, axes: list[int]) -> Value:
+    """`x` with zeros in the padding of the other axes, where a result could overflow."""
+    return b.filled(x, 0, [axis for axis in range(x.rank) if axis not in axes])
 
 
 def require_cells(b: Builder, x: Value, axes: Sequence[int]) -> None:
@@ -43,188 +57,179 @@ def require_cells(b: Builder, x: Value, axes: Sequence[int]) -> None:
         b.domain.require(at_least(x.shape[axis], 1))
 
 
-def losing(b: Builder, x: Value, axes: Sequence[int], *, lowest: bool) -> Value:
-    """`x` with padding that never wins a maximum, or with `lowest=False` a minimum."""
-    require_cells(b, x, axes)
-    return b.filled(x, masked.extreme(torch.empty(0, dtype=x.dtype), lowest=lowest), axes)
+@family({aten.sum: reductions.total, aten.nansum: reductions.nansum})
+def _sum(
+    b: Builder,
+    reduce: Reduction,
+    x: Value,
+    axes: Axes = None,
+    keep: bool = False,
+    dtype: DType = None,
+) -> list[Value]:
+    """Add the real cells."""
+    return _reduced(b, reduce, x, _axes(x, axes), keep, dtype=dtype)
 
 
-@rule("sum nansum")
-def _sum(b: Builder, x: Value, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Value:
+@rule(aten.prod)
+def _prod(
+    b: Builder, x: Value, axes: Axes = None, keep: bool = False, dtype: DType = None
+) -> list[Value]:
+    """Multiply the real cells."""
     axes = _axes(x, axes)
-    total = b.call(
-        getattr(torch, name_of(b.op)), b.filled(x, 0, axes).rows, in_rows(axes), True, dtype=dtype
-    )
-    return _reduced(x, axes, keep, total, b.dtype)
+    return _reduced(b, reductions.product, _cleared(b, x, axes), axes, keep, dtype=dtype)
 
 
-@rule("prod")
-def _prod(b: Builder, x: Value, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Value:
-    axes = _axes(x, axes)
-    node = b.filled(x, 1).rows
-    for axis in axes:
-        node = node.prod(axis + 1, True, dtype=dtype)
-    return _reduced(x, axes, keep, node, b.dtype)
-
-
-@rule("any all")
-def _any_or_all(b: Builder, x: Value, axes: Axes = None, keep: bool = False) -> Value:
+@family({aten.any: reductions.any_true, aten.all: reductions.all_true})
+def _truth(
+    b: Builder, reduce: Reduction, x: Value, axes: Axes = None, keep: bool = False
+) -> list[Value]:
+    """Test the real cells. Only for these ops, an empty list does not mean all axes."""
     if axes == []:
         raise CannotFollowError(f"rfpad has no rule for {b.op} over no axes")
-    axes, name = _axes(x, axes), name_of(b.op)
-    node = b.filled(x, int(name == "all"), axes).rows
-    for axis in axes:
-        node = getattr(node, name)(axis + 1, True)
-    return _reduced(x, axes, keep, node, b.dtype)
+    return _reduced(b, reduce, x, _axes(x, axes), keep)
 
 
-@rule("mean")
-def mean(b: Builder, x: Value, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Value:
-    axes, x = _axes(x, axes), cast(b, x, b.dtype)
-    if not x.ragged(axes):
-        return _reduced(x, axes, keep, x.rows.mean(in_rows(axes), True), x.dtype)
-    require_cells(b, x, axes)
-    average = b.call(masked.mean, x.rows, b.real(x, axes), in_rows(axes))
-    return _reduced(x, axes, keep, average.to(x.dtype), x.dtype)
+@family(
+    dict.fromkeys([aten.amax, aten.max.default], reductions.maximum)
+    | dict.fromkeys([aten.amin, aten.min.default], reductions.minimum)
+    | {aten.max.dim: reductions.maximum_and_index, aten.min.dim: reductions.minimum_and_index}
+    | {aten.mean: reductions.mean}
+)
+def of_some_cells(
+    b: Builder,
+    reduce: Reduction,
+    x: Value,
+    axes: Axes = None,
+    keep: bool = False,
+    **options: object,
+) -> list[Value]:
+    """Take an extreme or a mean, which needs at least one real cell."""
+    axes = _axes(x, axes)
+    require_cells(b, x, x.ragged(axes))
+    return _reduced(b, reduce, x, axes, keep, **options)
 
 
-@rule("var.correction std.correction var_mean.correction std_mean.correction")
-def _spread(b: Builder, x: Value, axes: Axes, correction: Any = None, keepdim: bool = False) -> Any:
-    axes, name = _axes(x, axes), name_of(b.op)
-    correction, root = 1 if correction is None else correction, name.startswith("std")
-    if x.ragged(axes):
-        require_cells(b, x, axes)
-        pair = b.call(masked.spread, x.rows, b.real(x, axes), in_rows(axes), correction, root=root)
-        spread, average = pair[1], pair[0]
-    else:
-        rows = b.filled(x).rows
-        spread = b.call(
-            torch.std if root else torch.var,
-            rows,
-            in_rows(axes),
-            correction=correction,
-            keepdim=True,
-        )
-        average = rows.mean(in_rows(axes), True)
-    y = b.filled(_reduced(x, axes, keepdim, spread, b.dtype))
-    return [y, _reduced(x, axes, keepdim, average, x.dtype)] if name.endswith("mean") else y
+@family(
+    {
+        aten.var.correction: reductions.var,
+        aten.std.correction: reductions.std,
+        aten.var_mean.correction: reductions.var_mean,
+        aten.std_mean.correction: reductions.std_mean,
+    }
+)
+def _spread(
+    b: Builder,
+    reduce: Reduction,
+    x: Value,
+    axes: Axes,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Value]:
+    """Take a variance, and clear its padding, where too few cells may have made it NaN."""
+    x, correction = _cleared(b, x, _axes(x, axes)), 1 if correction is None else correction
+    y, *mean = of_some_cells(b, reduce, x, axes, keepdim, correction=correction)
+    return [b.filled(y), *mean]
 
 
-@rule("amax amin max.default min.default")
-def _extreme(b: Builder, x: Value, axes: Axes = None, keep: bool = False) -> Value:
-    axes, is_max = _axes(x, axes), "max" in name_of(b.op)
-    rows = losing(b, x, axes, lowest=is_max).rows
-    return _reduced(
-        x,
-        axes,
-        keep,
-        b.call(torch.amax if is_max else torch.amin, rows, in_rows(axes), True),
-        x.dtype,
-    )
-
-
-@rule("max.dim min.dim")
-def _extreme_and_place(b: Builder, x: Value, axis: int, keep: bool) -> list[Value]:
-    axes = _axes(x, axis)
-    pair = b.call(b.op, losing(b, x, axes, lowest=name_of(b.op) == "max").rows, axes[0] + 1, True)
-    return [
-        _reduced(x, axes, keep, pair[i], dtype) for i, dtype in enumerate((x.dtype, torch.int64))
-    ]
-
-
-@rewrite("argmax")
-def _argmax(x: Tensor, axis: int | None, keep: bool) -> Any:
+@rewrite(aten.argmax)
+def _argmax(x: Tensor, axis: int | None, keep: bool) -> Tensor:
+    """Take the index of the maximum."""
     return _place_of(torch.max, x, axis, keep)
 
 
-@rewrite("argmin")
-def _argmin(x: Tensor, axis: int | None, keep: bool) -> Any:
+@rewrite(aten.argmin)
+def _argmin(x: Tensor, axis: int | None, keep: bool) -> Tensor:
+    """Take the index of the minimum."""
     return _place_of(torch.min, x, axis, keep)
 
 
-def _place_of(extreme: Any, x: Tensor, axis: int | None, keep: bool) -> Any:
+def _place_of(
+    extreme: Callable[..., tuple[Tensor, Tensor]], x: Tensor, axis: int | None, keep: bool
+) -> Tensor:
     if axis is None:
         return extreme(x.flatten(), 0)[1].reshape([1] * x.dim() * keep)
     return extreme(x, axis, keep)[1]
 
 
-@rule("logsumexp")
-def _logsumexp(b: Builder, x: Value, axes: Axes, keep: bool) -> Value:
-    axes = _axes(x, axes)
-    rows = losing(b, cast(b, b.filled(x), b.dtype), axes, lowest=True).rows
-    return _reduced(x, axes, keep, rows.logsumexp(in_rows(axes), True), b.dtype)
+@rule(aten.logsumexp)
+def _logsumexp(b: Builder, x: Value, axes: Axes, keep: bool) -> list[Value]:
+    """Reduce as floats, since no whole number adds nothing to the sum."""
+    x = _cleared(b, cast(b, x, b.dtype), _axes(x, axes))
+    return of_some_cells(b, reductions.logsumexp, x, axes, keep)
 
 
-@rule("linalg_vector_norm")
+@rule(aten.linalg_vector_norm)
 def _vector_norm(
-    b: Builder, x: Value, order: Any, axes: Axes, keep: bool, dtype: Any = None
-) -> Value:
+    b: Builder, x: Value, order: Term, axes: Axes, keep: bool, dtype: DType = None
+) -> list[Value]:
+    """Take a norm whose value and gradient ignore zeros."""
     axes = _axes(x, axes)
     if varies(order) or (order < 1 and x.ragged()):
         raise CannotFollowError(f"it takes a norm of order {order}")
-    node = b.call(
-        torch.linalg.vector_norm, b.filled(x).rows, order, in_rows(axes), True, dtype=dtype
-    )
-    return _reduced(x, axes, keep, node, b.dtype)
+    x = _cleared(b, x, axes)
+    return _reduced(b, reductions.vector_norm, x, axes, keep, order=order, dtype=dtype)
 
 
-@rewrite("norm.ScalarOpt_dim norm.Scalar")
-def _norm(x: Tensor, order: Any, axes: Axes = None, keep: bool = False) -> Any:
-    return torch.linalg.vector_norm(x, 2 if order is None else order, axes or None, keep)
+@rewrite(aten.norm.ScalarOpt_dim, aten.norm.Scalar)
+def _norm(x: Tensor, order: float | None, axes: Axes = None, keep: bool = False) -> Tensor:
+    """Take a vector norm."""
+    y: Tensor = torch.linalg.vector_norm(x, 2 if order is None else order, axes or None, keep)
+    return y
 
 
-@rewrite("mse_loss")
+@rewrite(aten.mse_loss)
 def _mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Square the differences, and reduce them as torch's code for the reduction says."""
     squares = (x - target).square()
     return squares if reduction == 0 else squares.mean() if reduction == 1 else squares.sum()
 
 
-@rule("softmax.int log_softmax.int")
-def _softmax(b: Builder, x: Value, axis: int, dtype: Any) -> Value:
-    [axis], log = _axes(x, axis), name_of(b.op) == "log_softmax"
-    if not x.ragged():
-        return Value(x.shape, b.dtype, rows=b.call(b.op, x.rows, axis + 1, dtype))
-    # The mask covers all axes: a row of padding may hold nothing but -inf.
-    rows = b.call(masked.softmax, x.rows, b.real(x), axis + 1, dtype, log=log)
+@family({aten.softmax.int: False, aten.log_softmax.int: True})
+def _softmax(b: Builder, log: bool, x: Value, axis: int, dtype: DType) -> Value:
+    """Mask all axes, since a row of padding may hold nothing but -inf."""
+    [axis] = _axes(x, axis)
+    rows = b.call(reductions.softmax, x.rows, b.real(x), axis + 1, dtype, log)
     return Value(x.shape, b.dtype, rows=rows)
 
 
-@rule("cumsum.default cumprod.default logcumsumexp.default cummax.default cummin.default")
-def _cumulative(b: Builder, x: Value, axis: int, **kwargs: Any) -> list[Value]:
+@family(
+    dict.fromkeys([aten.cumsum.default, aten.logcumsumexp.default], 0)
+    | dict.fromkeys([aten.cummax.default, aten.cummin.default], 0)
+    | {aten.cumprod.default: 1}
+)
+def _cumulative(b: Builder, fill: int, x: Value, axis: int, **options: DType) -> list[Value]:
+    """Padding comes last, so it reaches no real cell. The fill keeps it finite."""
     [axis] = _axes(x, axis)
-    y = b.call(b.op, b.filled(x, int(name_of(b.op) == "cumprod")).rows, axis + 1, **kwargs)
-    if isinstance(b.example, Tensor):
-        return [Value(x.shape, b.dtype, rows=y)]
-    return [Value(x.shape, meta.dtype, rows=y[i]) for i, meta in enumerate(b.example)]
+    return _results(b, x.shape, b.call(b.op, b.filled(x, fill).rows, axis + 1, **options))
 
 
-@rule("sort.default sort.stable")
+@rule(aten.sort.default, aten.sort.stable)
 def _sort(
-    b: Builder, x: Value, dim: int = -1, descending: bool = False, **kwargs: Any
+    b: Builder, x: Value, dim: int = -1, descending: bool = False, **kwargs: object
 ) -> list[Value]:
+    """Sort the padding to the end."""
     [axis] = _axes(x, dim)
     # NaN sorts after all numbers, and a stable sort keeps the padding behind equal real cells.
-    last = masked.extreme(torch.empty(0, dtype=x.dtype), lowest=descending)
+    last = (reductions.lowest if descending else reductions.highest)(x.dtype)
     rows = b.filled(x, math.nan if last == math.inf else last, [axis]).rows
     pair = b.call(torch.sort, rows, dim=axis + 1, descending=descending, stable=True)
-    return [b.filled(Value(x.shape, meta.dtype, rows=pair[i])) for i, meta in enumerate(b.example)]
+    return [b.filled(y) for y in _results(b, x.shape, pair)]
 
 
-@rule("topk")
-def _topk(b: Builder, x: Value, k: Any, axis: int, largest: bool, is_sorted: bool) -> list[Value]:
+@rule(aten.topk)
+def _topk(b: Builder, x: Value, k: Term, axis: int, largest: bool, is_sorted: bool) -> list[Value]:
+    """Rank along an axis that has no padding."""
     [axis] = _axes(x, axis)
     if varies(k) or x.ragged([axis]):
         raise CannotFollowError("it takes the top k along a ragged axis, where ties could differ")
-    pair = x.rows.topk(k, axis + 1, largest, is_sorted)
-    return [
-        Value(resized(x, axis, k), meta.dtype, rows=pair[i]) for i, meta in enumerate(b.example)
-    ]
+    return _results(b, x.resized(axis, k), x.rows.topk(k, axis + 1, largest, is_sorted))
 
 
-@rule("fft_fft fft_ifft fft_rfft fft_irfft")
-def _fft(b: Builder, x: Value, cells: Any, axis: int, norm: Any) -> Value:
+@rule(aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft)
+def _fft(b: Builder, x: Value, cells: Term, axis: int, norm: str | None) -> Value:
+    """Transform along an axis that has no padding."""
     [axis] = _axes(x, axis)
     if varies(cells) or x.ragged([axis]):
         raise CannotFollowError("it takes a Fourier transform along a ragged axis")
     rows = b.call(b.op, x.rows, cells, axis + 1, norm)
-    return Value(resized(x, axis, b.example.shape[axis]), b.dtype, rows=rows)
+    return Value(x.resized(axis, b.example.shape[axis]), b.dtype, rows=rows)

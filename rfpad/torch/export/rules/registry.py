@@ -1,58 +1,65 @@
-"""The tables of rules, keyed by the ATen op itself."""
+"""The tables of rules. Their keys are the ATen ops themselves, so a typo fails at import.
 
-from collections.abc import Callable
+A function in a table gets the op's arguments in the order of its schema, with all their defaults
+but those of keywords.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
-Table = dict[Any, Callable[..., Any]]
+from rfpad.torch.export.graph import AtenOp, Builder
 
-RULES: Table = {}
-"""`rule(builder, *arguments)` adds an op to the graph. It gets values and formulas, and returns
-values. The tracer checks their shapes and types against the real op."""
-REWRITES: Table = {}
-"""`rewrite(*arguments)` spells an op with other ops, in ordinary torch code."""
-EXAMPLES: Table = {}
-"""Stands in for an op on meta tensors, where the op itself rejects a single input."""
-UNKNOWN_NAMES: list[str] = []
-"""The names that this release of torch lacks. A test finds typos by them."""
-POINTWISE = "every op that torch tags as pointwise"
+_Function = TypeVar("_Function", bound=Callable[..., object])
+aten = torch.ops.aten
 
 
-def ops(names: str) -> list[Any]:
-    """`"sum max.dim"` is each overload of `sum` and one of `max`. Older releases lack some."""
-    found = []
-    for name in names.split():
-        packet, _, overload = name.partition(".")
-        op = getattr(torch.ops.aten, packet, None)
-        found.append(getattr(op, overload, None) if overload else op)
-    return [op for op in found if op is not None]
+class Table(dict[AtenOp, Callable[..., Any]]):
+    """A function for each op. Calling the table gives a decorator that adds one."""
 
-
-def _registrar(table: Table) -> Callable[[str], Callable[[F], F]]:
-    def register(names: str) -> Callable[[F], F]:
-        def add(function: F) -> F:
-            table.update(dict.fromkeys(ops(names), function))
-            UNKNOWN_NAMES.extend(name for name in names.split() if not ops(name))
+    def __call__(self, *ops: AtenOp) -> Callable[[_Function], _Function]:
+        def add(function: _Function) -> _Function:
+            self.update(dict.fromkeys(ops, function))
             return function
 
         return add
 
-    return register
+    def find(self, op: AtenOp) -> Callable[..., Any] | None:
+        is_pointwise = op.namespace == "aten" and torch.Tag.pointwise in op.tags
+        general = self.get(torch.Tag.pointwise) if is_pointwise else None
+        return self.get(op) or self.get(op.overloadpacket) or general
 
 
-rule, rewrite, example = map(_registrar, (RULES, REWRITES, EXAMPLES))
+rule = Table()
+"""A rule adds an op to the graph. It gets the `Builder`, and then values and formulas in place of
+tensors and sizes. The tracer checks the shapes and types of its results against the real op."""
+rewrite = Table()
+"""A rewrite spells an op with other ops, in ordinary torch code."""
+example = Table()
+"""An example stands in for an op on meta tensors, where the op itself rejects a single input."""
 
 
-def find(table: Table, op: Any) -> Any:
-    is_pointwise = op.namespace == "aten" and torch.Tag.pointwise in op.tags
-    return (
-        table.get(op)
-        or table.get(op.overloadpacket)
-        or (table.get(POINTWISE) if is_pointwise else None)
-    )
+def family(members: Mapping[AtenOp, object]) -> Callable[[_Function], _Function]:
+    """Declare one rule for ops that differ in a detail, which it gets after the `Builder`."""
+
+    def add(function: _Function) -> _Function:
+        def with_detail(b: Builder, *args: object, **kwargs: object) -> object:
+            key = b.op if b.op in members else b.op.overloadpacket
+            return function(b, members[key], *args, **kwargs)
+
+        rule(*members)(with_detail)
+        return function
+
+    return add
 
 
-def name_of(op: Any) -> str:
+def apply_rule(b: Builder, *args: object, **kwargs: object) -> Any:
+    """Run the rule of the running op, which must have one."""
+    found = rule.find(b.op)
+    assert found is not None
+    return found(b, *args, **kwargs)
+
+
+def name_of(op: AtenOp) -> str:
     return str(op.overloadpacket.__name__)

@@ -1,117 +1,73 @@
 """Interpolation and adaptive pools, whose grids stretch with each input's own size."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch import masked
+from rfpad.torch.arithmetic import pools, reductions, resizing
 from rfpad.torch.export.graph import Builder, Node, Value
-from rfpad.torch.export.rules.reductions import mean, require_cells
-from rfpad.torch.export.rules.registry import name_of, rule
-from rfpad.torch.export.rules.slicing import resized
+from rfpad.torch.export.rules.reductions import of_some_cells, require_cells
+from rfpad.torch.export.rules.registry import aten, family, rule
 from rfpad.torch.export.sizes.formulas import SizeExpression, Term, at_least, varies
 
-_FEW_WINDOWS = 16
-"""For more, a mean is a matrix product. That needs less memory, but spreads a NaN further."""
+Sizes = Sequence[Term] | None
+Factors = Sequence[float] | None
 
 
-def _windows(b: Builder, length: Term, count: Term) -> Node:
-    """Which cells each window of an adaptive pool covers: `[batch or 1, windows, cells]`."""
-    b.domain.require(at_least(count, 1))
-    window, cell = b.positions(count)[:, :, None], b.positions(length)[:, None]
-    cells, windows = b.per_row(length, 2), b.per_row(count, 2)
-    is_inside = ((cell + 1) * windows > window * cells) & (cell * windows < (window + 1) * cells)
-    return is_inside & (cell < cells)
+def _grid(b: Builder, old: Term, new: Term) -> list[Node]:
+    """The positions of an axis's new cells, and its old and new lengths as tensors."""
+    b.domain.require(at_least(old, 1))
+    b.domain.require(at_least(new, 1))
+    lengths = [
+        b.per_row(size) if varies(size) else b.call(torch.full, (1, 1), size, device=b.device)
+        for size in (old, new)
+    ]
+    return [b.positions(new), *lengths]
 
 
-def _around_last(b: Builder, table: Node, rank: int) -> Node:
-    """Shape `[batch, windows, cells]` to broadcast against rows with that many more axes."""
-    return table[(slice(None), *[None] * rank)]
+def _windows(b: Builder, old: Term, new: Term) -> Node:
+    """The cells of an adaptive pool's windows, and the mask of those that count."""
+    grid, domain = _grid(b, old, new), b.domain
+    if not varies(new):
+        return b.call(pools.adaptive_windows, *grid, b.capacity(old) // new)
+    ratio = int((domain.samples(old)[domain.valid] // domain.samples(new)[domain.valid]).max())
+    domain.require(at_least(new * (ratio + 1), old + 1))
+    return b.call(pools.adaptive_windows, *grid, b.capacity(domain.minimum(old, ratio)))
 
 
-@rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
+@rule(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d)
 def _adaptive_avg_pool(b: Builder, x: Value, sizes: Sequence[Term]) -> Value:
+    """Pool one axis at a time, unless this is a plain mean."""
     axes = range(x.rank - len(sizes), x.rank)
     if all(size == 1 for size in sizes):
-        return mean(b, x, axes, keep=True)
+        return of_some_cells(b, reductions.mean, x, axes, keep=True)[0]
     require_cells(b, x, axes)
     for axis, size in zip(axes, sizes, strict=True):
         if size != x.shape[axis]:
-            cells = b.call(masked.widened, b.filled(x, 0, [axis]).rows).movedim(axis + 1, -1)
-            covers = _around_last(b, _windows(b, x.shape[axis], size), x.rank - 2)
-            if varies(size) or size > _FEW_WINDOWS:
-                total = cells @ covers.mT.to(cells.dtype)
-            else:
-                total = b.call(torch.where, covers.unsqueeze(-3), cells.unsqueeze(-2), 0).sum(-1)
-            rows = total / covers.sum(-1).clamp(min=1).unsqueeze(-2)
-            x = Value(resized(x, axis, size), x.dtype, rows=rows.movedim(-1, axis + 1).to(x.dtype))
+            windows = _windows(b, x.shape[axis], size)
+            rows = b.call(pools.adaptive_mean, b.all_rows(x), axis + 1, windows[0], windows[1])
+            x = Value(x.resized(axis, size), x.dtype, rows=rows.to(x.dtype))
     return x
 
 
-@rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+@rule(aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[Term]) -> list[Value]:
-    axes = range(x.rank - len(sizes), x.rank)
-    require_cells(b, x, axes)
-    # From the last axis to the first, so that a tie's gradient goes where torch sends it.
-    for axis, size in reversed(list(zip(axes, sizes, strict=True))):
-        covers = _around_last(b, _windows(b, x.shape[axis], size), x.rank - 1)
-        cells = x.rows.movedim(axis + 1, -1).unsqueeze(-2)
-        rows = b.call(torch.where, covers, cells, -math.inf).max(-1)[0].movedim(-1, axis + 1)
-        x = b.filled(Value(resized(x, axis, size), x.dtype, rows=rows), 0, [axis])
+    """Pool one axis at a time, from the last to the first."""
+    for axis, size in reversed(list(enumerate(sizes, x.rank - len(sizes)))):
+        rows = b.call(
+            pools.adaptive_max, b.all_rows(x), axis + 1, _windows(b, x.shape[axis], size)[0]
+        )
+        x = Value(x.resized(axis, size), x.dtype, rows=rows)
     return [x, b.unavailable(x.shape, torch.int64, "it uses the indices of a max pool")]
 
 
-@rule(
-    """upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec
-    upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec"""
-)
-def _interpolate(b: Builder, x: Value, sizes: Sequence[Term] | None, *options: Any) -> Value:
-    name, factors = name_of(b.op), options[-1] or [None] * (x.rank - 2)
+def _new_sizes(b: Builder, x: Value, sizes: Sizes, factors: Factors) -> list[Term]:
     if sizes is None:
-        sizes = [_scaled(size, factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+        sizes = [_scaled(*pair) for pair in zip(x.shape[2:], factors or (), strict=True)]
     for size in (*x.shape[2:], *sizes):
         b.domain.require(at_least(size, 1))
-    if name.startswith("upsample_nearest") and all(each in (1, 2, 4, 8) for each in factors):
-        return b.on_batch(
-            x,
-            (*x.shape[:2], *sizes),
-            lambda batch: b.call(functional.interpolate, batch, scale_factor=factors),
-        )
-    for axis, size, factor in zip(range(2, x.rank), sizes, factors, strict=True):
-        old, new = (
-            b.per_row(each) if varies(each) else _constant(b, each)
-            for each in (x.shape[axis], size)
-        )
-        cells = b.positions(size := b.domain.extent(size))
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        if "nearest" in name:
-            index = b.call(nearest, cells, old, new, factor, dtype, _is_vectorized(b, sizes))
-            x = b.take(x, axis, index, size)
-            continue
-        taps = b.call(
-            cubic if "cubic" in name else linear, cells, old, new, factor, options[0], dtype
-        )
-        parts = [
-            b.take(x, axis, taps[i][0], size).rows * b.along(taps[i][1], axis, x.rank)
-            for i in range(4 if "cubic" in name else 2)
-        ]
-        x = Value(resized(x, axis, size), dtype, rows=sum(parts[1:], parts[0]))
-    return Value(x.shape, b.dtype, rows=x.rows.to(b.dtype))
-
-
-def _is_vectorized(b: Builder, sizes: Sequence[Term]) -> Node:
-    """Whether torch picks its kernel for channels last, which it also does for a small image."""
-    if b.example.shape[1] > 3 and len(sizes) > 1 and not b.example.is_contiguous():
-        return True
-    return len(sizes) == 2 and b.per_row(at_least(128, sum(sizes)))
-
-
-def _constant(b: Builder, size: int) -> Node:
-    return b.call(torch.full, (1, 1), size, device=b.device)
+    return [b.domain.extent(size) for size in sizes]
 
 
 def _scaled(size: Term, factor: float) -> Term:
@@ -120,61 +76,49 @@ def _scaled(size: Term, factor: float) -> Term:
     return SizeExpression("floor", (size * factor,), int)
 
 
-def _step(old: Tensor, new: Tensor, factor: float | None, dtype: torch.dtype) -> Tensor:
-    """The distance between two new cells, in old cells, rounded as torch's kernels do."""
-    return (
-        old.to(dtype) / new.to(dtype)
-        if factor is None
-        else old.new_full((1, 1), 1 / factor, dtype=dtype)
-    )
+@rule(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
+def _nearest(b: Builder, x: Value, sizes: Sizes, factors: Factors) -> Value:
+    """Pick cells on one axis at a time, unless the factors are the same for all lengths."""
+    sizes = _new_sizes(b, x, sizes, factors)
+    if factors and all(factor in (1, 2, 4, 8) for factor in factors):
+        return b.on_batch(
+            x,
+            (*x.shape[:2], *sizes),
+            lambda batch: b.call(functional.interpolate, batch, scale_factor=factors),
+        )
+    is_channels_last = b.example.shape[1] > 3 and len(sizes) > 1 and not b.example.is_contiguous()
+    if not is_channels_last and len(sizes) == 2:
+        is_channels_last = b.per_row(at_least(resizing.SMALL_IMAGE, sum(sizes)))
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    for axis, size in enumerate(sizes, 2):
+        grid, factor = _grid(b, x.shape[axis], size), factors[axis - 2] if factors else None
+        cells = b.call(resizing.nearest_cells, *grid, factor, dtype, is_channels_last)
+        x = b.take(x, axis, cells, size)
+    return x
 
 
-def nearest(
-    cells: Tensor,
-    old: Tensor,
-    new: Tensor,
-    factor: float | None,
-    dtype: torch.dtype,
-    is_vectorized: Any,
-) -> Tensor:
-    """The old cell for each new one. torch's two kernels round differently."""
-
-    def rounded(dtype: torch.dtype) -> Tensor:
-        return (cells.to(dtype) * _step(old, new, factor, dtype)).float().floor().long()
-
-    index = rounded(dtype)
-    if is_vectorized is not False:
-        other = torch.where(new == 2 * old, cells // 2, rounded(torch.float32))
-        other = torch.where(new == old, cells, other)
-        index = other if is_vectorized is True else torch.where(is_vectorized, other, index)
-    return torch.minimum(index, old - 1)
-
-
-def _source(
-    cells: Tensor, old: Tensor, new: Tensor, factor: float | None, corners: bool, dtype: torch.dtype
-) -> Tensor:
-    if corners:
-        return cells * _step(old - 1, (new - 1).clamp(min=1), None, dtype)
-    return (cells.to(dtype) + 0.5) * _step(old, new, factor, dtype) - 0.5
-
-
-def linear(cells: Tensor, old: Tensor, new: Tensor, *options: Any) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each old cell that a new cell is made of."""
-    source = _source(cells, old, new, *options).clamp(min=0)
-    source = torch.where(old == new, cells, source)
-    first = torch.minimum(source.floor().long(), old - 1)
-    share = (source - first).clamp(0, 1)
-    return [(first, 1 - share), (torch.minimum(first + 1, old - 1), share)]
-
-
-def cubic(cells: Tensor, old: Tensor, new: Tensor, *options: Any) -> list[tuple[Tensor, Tensor]]:
-    """As `linear`, with Keys' cubic kernel for a = -0.75."""
-    source = _source(cells, old, new, *options)
-    first = torch.minimum(source.floor().long(), old - 1)
-    share, a, taps = (source - first).clamp(0, 1), -0.75, []
-    for offset in (-1, 0, 1, 2):
-        d = offset - share if offset > 0 else share - offset
-        near = ((a + 2) * d - (a + 3)) * d * d + 1
-        far = ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
-        taps.append((torch.minimum(first + offset, old - 1), near if offset in (0, 1) else far))
-    return taps
+@family(
+    {
+        aten.upsample_linear1d.vec: resizing.linear_taps,
+        aten.upsample_bilinear2d.vec: resizing.linear_taps,
+        aten.upsample_trilinear3d.vec: resizing.linear_taps,
+        aten.upsample_bicubic2d.vec: resizing.cubic_taps,
+    }
+)
+def _interpolate(
+    b: Builder,
+    find_taps: Callable[..., resizing.Taps],
+    x: Value,
+    sizes: Sizes,
+    corners: bool,
+    factors: Factors,
+) -> Value:
+    """Take weighted sums on one axis at a time."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    for axis, size in enumerate(_new_sizes(b, x, sizes, factors), 2):
+        positions, *lengths = _grid(b, x.shape[axis], size)
+        factor = factors[axis - 2] if factors else None
+        taps = b.call(find_taps, positions.to(dtype), *lengths, factor, dtype, corners)
+        rows = b.call(resizing.weighted_sum, b.all_rows(x), axis + 1, taps[0], taps[1])
+        x = Value(x.resized(axis, size), dtype, rows=rows)
+    return b.like(x, x.rows)

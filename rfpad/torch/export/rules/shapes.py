@@ -3,19 +3,19 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rfpad.torch.export.graph import Builder, Node, Shape, Value
 from rfpad.torch.export.rules.elementwise import with_rank
-from rfpad.torch.export.rules.registry import rewrite, rule
+from rfpad.torch.export.rules.registry import aten, rewrite, rule
 from rfpad.torch.export.sizes.formulas import Term, at_least, equal, varies
 
 
-@rule("permute")
+@rule(aten.permute)
 def permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    """Reorder the axes behind the batch."""
     order = [x.axis(place) for place in order]
     shape = [x.shape[place] for place in order]
     if x.is_folded and order[0] == 0:
@@ -23,21 +23,24 @@ def permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
     return Value(shape, x.dtype, rows=x.rows.permute([0, *(place + 1 for place in order)]))
 
 
-@rewrite("transpose.int")
+@rewrite(aten.transpose.int)
 def _transpose(x: Tensor, a: int, b: int) -> Tensor:
+    """Permute two axes."""
     order = list(range(x.dim()))
     if order:
         order[a], order[b] = order[b], order[a]
     return x.permute(order)
 
 
-@rewrite("t")
+@rewrite(aten.t)
 def _t(x: Tensor) -> Tensor:
+    """Transpose a matrix."""
     return x.transpose(0, -1)
 
 
-@rule("expand")
-def expand(b: Builder, x: Value, sizes: Sequence[Term], **kwargs: Any) -> Value:
+@rule(aten.expand)
+def expand(b: Builder, x: Value, sizes: Sequence[Term], **kwargs: object) -> Value:
+    """Grow the axes of size 1 to their padded sizes."""
     x = with_rank(x, len(sizes))
     pairs = [(old, old if new == -1 else new) for old, new in zip(x.shape, sizes, strict=True)]
     shape = [new if old == 1 else b.domain.same(old, new) for old, new in pairs]
@@ -45,8 +48,9 @@ def expand(b: Builder, x: Value, sizes: Sequence[Term], **kwargs: Any) -> Value:
     return Value(shape, x.dtype, rows=x.rows.expand([-1, *grown]))
 
 
-@rewrite("repeat")
-def _repeat(x: Tensor, times: Sequence[Any]) -> Tensor:
+@rewrite(aten.repeat)
+def _repeat(x: Tensor, times: Sequence[int]) -> Tensor:
+    """Tile one axis at a time."""
     x = x[(None,) * (len(times) - x.dim())]
     for axis, count in enumerate(times):
         if not isinstance(count, int) or count != 1:
@@ -54,44 +58,50 @@ def _repeat(x: Tensor, times: Sequence[Any]) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-@rewrite("repeat_interleave.self_int")
-def _repeat_interleave(x: Tensor, count: Any, axis: int | None, **kwargs: Any) -> Tensor:
+@rewrite(aten.repeat_interleave.self_int)
+def _repeat_interleave(x: Tensor, count: int, axis: int | None, **kwargs: object) -> Tensor:
+    """Tile each cell in its place."""
     x, axis = (x.flatten(), 0) if axis is None else (x, axis % x.dim())
     return _tiled(x, axis, axis + 1, count).clone(memory_format=torch.contiguous_format)
 
 
-def _tiled(x: Tensor, axis: int, new_axis: int, count: Any) -> Tensor:
+def _tiled(x: Tensor, axis: int, new_axis: int, count: int) -> Tensor:
     sizes = [count if place == new_axis else -1 for place in range(x.dim() + 1)]
     return x.unsqueeze(new_axis).expand(sizes).flatten(axis, axis + 1)
 
 
-@rewrite("unsqueeze")
+@rewrite(aten.unsqueeze)
 def _unsqueeze(x: Tensor, axis: int) -> Tensor:
+    """Reshape with one more axis."""
     axis %= x.dim() + 1
     return x.view((*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-@rewrite("squeeze")
-def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
+@rewrite(aten.squeeze)
+def _squeeze(x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
+    """Reshape without the chosen axes of size 1."""
     axes = range(x.dim()) if axes is None else [axes] if isinstance(axes, int) else axes
     chosen = {place % max(x.dim(), 1) for place in axes}
     return x.view([size for axis, size in enumerate(x.shape) if axis not in chosen or size != 1])
 
 
-@rewrite("flatten.using_ints")
+@rewrite(aten.flatten.using_ints)
 def _flatten(x: Tensor, first: int, last: int) -> Tensor:
+    """Reshape to the product of the sizes."""
     first, last = first % max(x.dim(), 1), last % max(x.dim(), 1) + 1
     return x.reshape((*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
 
 
-@rewrite("unflatten.int")
-def _unflatten(x: Tensor, axis: int, sizes: Sequence[Any]) -> Tensor:
+@rewrite(aten.unflatten.int)
+def _unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    """Reshape with the given sizes in place of one."""
     axis %= x.dim()
     return x.view((*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
-@rewrite("pixel_shuffle")
+@rewrite(aten.pixel_shuffle)
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """Move channels into the height and width."""
     *front, _, height, width = x.shape
     x = x.reshape((-1, factor, factor, height, width)).permute(0, 3, 1, 4, 2)
     return x.reshape((*front, -1, height * factor, width * factor)).clone(
@@ -99,8 +109,9 @@ def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     )
 
 
-@rewrite("pixel_unshuffle")
+@rewrite(aten.pixel_unshuffle)
 def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    """Move parts of the height and width into the channels."""
     *front, channels, height, width = x.shape
     height, width = height // factor, width // factor
     x = x.reshape((math.prod(front) * channels, height, factor, width, factor))
@@ -111,8 +122,9 @@ def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     )
 
 
-@rule("view.default reshape _unsafe_view")
+@rule(aten.view.default, aten.reshape, aten._unsafe_view)
 def reshape(b: Builder, x: Value, sizes: Sequence[Term]) -> Value:
+    """Reshape the padded batch, and move cells where padding would lie between them."""
     total, known = math.prod(x.shape), math.prod(size for size in sizes if size != -1)
     shape = tuple(b.domain.extent(total // known if size == -1 else size) for size in sizes)
     b.domain.same(total, math.prod(shape))

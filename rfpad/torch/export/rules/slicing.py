@@ -2,21 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from rfpad.torch.arithmetic import slicing
 from rfpad.torch.export.graph import Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules.elementwise import cast
-from rfpad.torch.export.rules.registry import rewrite, rule
+from rfpad.torch.export.rules.registry import aten, rewrite, rule
 from rfpad.torch.export.sizes.formulas import Term, at_least, negation, varies
 from rfpad_torch import internals
-
-
-def resized(x: Value, axis: int, size: Term) -> tuple[Term, ...]:
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
 def _from_front(b: Builder, index: Term, size: Term) -> Term:
@@ -39,8 +35,9 @@ def bounds(b: Builder, size: Term, start: Term, end: Term, step: Term) -> tuple[
     return start, domain.extent(domain.maximum((end - start + step - 1) // step, 0))
 
 
-@rule("slice.Tensor")
-def slice_(b: Builder, x: Value, axis: int, start: Term, end: Term, step: Term) -> Value:
+@rule(aten.slice.Tensor)
+def _slice(b: Builder, x: Value, axis: int, start: Term, end: Term, step: Term) -> Value:
+    """Cut the padded batch, or gather if the rows start at different cells."""
     axis = x.axis(axis)
     start, size = bounds(b, x.shape[axis], start, end, step)
     if varies(start):
@@ -49,8 +46,8 @@ def slice_(b: Builder, x: Value, axis: int, start: Term, end: Term, step: Term) 
     if size == 0:
         cut = (*cut[:-1], slice(0, 0))
     if x.is_folded and axis:
-        return Value(resized(x, axis, size), x.dtype, folded=x.folded[cut])
-    return Value(resized(x, axis, size), x.dtype, rows=x.rows[(slice(None), *cut)])
+        return Value(x.resized(axis, size), x.dtype, folded=x.folded[cut])
+    return Value(x.resized(axis, size), x.dtype, rows=x.rows[(slice(None), *cut)])
 
 
 def checked_index(b: Builder, index: Term, size: Term) -> Term:
@@ -60,56 +57,64 @@ def checked_index(b: Builder, index: Term, size: Term) -> Term:
     return index
 
 
-@rule("select.int")
+@rule(aten.select.int)
 def select(b: Builder, x: Value, axis: int, index: Term) -> Value:
+    """Pick one cell, which may be another for each row."""
     axis = x.axis(axis)
     if varies(index := checked_index(b, index, x.shape[axis])):
         x, index = b.take(x, axis, b.per_row(index), 1), 0
     return Value(x.shape[:axis] + x.shape[axis + 1 :], x.dtype, rows=x.rows.select(axis + 1, index))
 
 
-def _cut(x: Tensor, axis: int, start: Any, end: Any) -> Tensor:
-    return torch.ops.aten.slice.Tensor(x, axis, start, end)  # type: ignore[no-any-return]
+def _cut(x: Tensor, axis: int, start: int, end: int) -> Tensor:
+    return aten.slice.Tensor(x, axis, start, end)  # type: ignore[no-any-return]
 
 
-@rewrite("narrow.default")
-def _narrow(x: Tensor, axis: int, start: Any, size: Any) -> Tensor:
+@rewrite(aten.narrow.default)
+def _narrow(x: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """Slice, within bounds that must hold."""
     start = start + x.shape[axis] if start < 0 else start
     internals.assume(start + size <= x.shape[axis])
     return _cut(x, axis, start, start + size)
 
 
-@rewrite("split_with_sizes unsafe_split_with_sizes")
-def _split_with_sizes(x: Tensor, sizes: Sequence[Any], axis: int) -> list[Tensor]:
+@rewrite(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Take one slice for each size."""
     internals.assume(sum(sizes) == x.shape[axis])
     return [_cut(x, axis, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
 
-@rewrite("split.Tensor unsafe_split.Tensor")
-def _split(x: Tensor, size: Any, axis: int) -> list[Tensor]:
+@rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
+def _split(x: Tensor, size: int, axis: int) -> list[Tensor]:
+    """Take slices of one size. Their number must not depend on the length."""
     count = int((x.shape[axis] + size - 1) // size)
     return [_cut(x, axis, i * size, (i + 1) * size) for i in range(max(count, 1))]
 
 
-@rewrite("chunk unsafe_chunk")
+@rewrite(aten.chunk, aten.unsafe_chunk)
 def _chunk(x: Tensor, count: int, axis: int) -> list[Tensor]:
+    """Take that many slices, or fewer if the cells run out."""
     size = (x.shape[axis] + count - 1) // count
     starts = [i * size for i in range(count)]
     return [_cut(x, axis, start, start + size) for start in starts if start < x.shape[axis]]
 
 
-@rewrite("unbind.int")
+@rewrite(aten.unbind.int)
 def _unbind(x: Tensor, axis: int) -> list[Tensor]:
+    """Select each cell of an axis."""
     return [x.select(axis, i) for i in range(x.shape[axis])]
 
 
-@rewrite("stack")
+@rewrite(aten.stack)
 def _stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Join along a new axis."""
     return torch.cat([tensor.unsqueeze(axis) for tensor in tensors], axis)
 
 
-@rule("cat.default")
+@rule(aten.cat.default)
 def cat(b: Builder, pieces: Sequence[Value], axis: int) -> Value:
+    """Join the padded pieces, and close the gaps between their real cells."""
     pieces = [cast(b, piece, b.dtype) for piece in pieces if piece.shape != (0,)]
     axis = pieces[0].axis(axis)
     shape = [
@@ -119,18 +124,15 @@ def cat(b: Builder, pieces: Sequence[Value], axis: int) -> Value:
     joined = Value(shape, b.dtype, rows=b.call(torch.cat, [*map(b.all_rows, pieces)], axis + 1))
     if not any(piece.ragged([axis]) for piece in pieces[:-1]):
         return joined
-    # Each piece moves up to the end of the real cells before it.
-    index = cells = b.positions(shape[axis])
-    end: Term = 0
-    for piece in pieces[:-1]:
-        end += (size := piece.shape[axis])
-        if varies(size):
-            index = index + (cells >= b.per_row(end)) * (b.capacity(size) - b.per_row(size))
+    sizes = [piece.shape[axis] for piece in pieces[:-1]]
+    lengths = [b.per_row(size) for size in sizes]
+    index = b.call(slicing.joined_cells, b.positions(shape[axis]), lengths, b.capacities(sizes))
     return b.take(joined, axis, index, shape[axis])
 
 
-@rule("flip")
+@rule(aten.flip)
 def flip(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """Reverse each row within its own length."""
     for axis in map(x.axis, axes if x.rank else ()):
         if varies(size := x.shape[axis]):
             x = b.take(x, axis, b.per_row(size - 1) - b.positions(size), size)
@@ -139,8 +141,9 @@ def flip(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return x
 
 
-@rule("roll")
+@rule(aten.roll)
 def _roll(b: Builder, x: Value, shifts: Sequence[Term], axes: Sequence[int]) -> Value:
+    """Wrap each row around its own end."""
     if not axes:
         raise CannotFollowError("it rolls a tensor without naming an axis")
     for shift, axis in zip(shifts, map(x.axis, axes), strict=True):
@@ -151,11 +154,12 @@ def _roll(b: Builder, x: Value, shifts: Sequence[Term], axes: Sequence[int]) -> 
     return x
 
 
-@rule("unfold")
+@rule(aten.unfold)
 def _unfold(b: Builder, x: Value, axis: int, size: Term, step: Term) -> Value:
+    """Unfold the padded batch. A row's real windows lie within its real cells."""
     if varies(size) or varies(step):
         raise CannotFollowError("it unfolds windows whose size depends on the length")
     axis = x.axis(axis)
     b.domain.require(at_least(x.shape[axis], size))
-    shape = (*resized(x, axis, (x.shape[axis] - size) // step + 1), size)
+    shape = (*x.resized(axis, (x.shape[axis] - size) // step + 1), size)
     return Value(shape, x.dtype, rows=x.rows.unfold(axis + 1, size, step))

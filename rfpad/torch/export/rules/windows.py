@@ -1,25 +1,27 @@
 """Convolutions and pools. Each input ends at its own length, and its own padding follows."""
 
-import functools
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.core.axes import SlidingAxis, sliding_axis
-from rfpad.core.layer import Window
-from rfpad.torch import masked
+from rfpad.core.axes import SlidingAxis
+from rfpad.torch.arithmetic import pools, reductions
 from rfpad.torch.export.graph import Builder, Node, Shape, Value
 from rfpad.torch.export.refusal import CannotFollowError
-from rfpad.torch.export.rules.registry import name_of, rewrite, rule
+from rfpad.torch.export.rules.registry import aten, family, rewrite, rule
 from rfpad.torch.export.rules.shapes import reshape
 from rfpad.torch.export.sizes.formulas import at_least, varies
 
 Sizes = Sequence[int]
+_CONVS = functional.conv1d, functional.conv2d, functional.conv3d
+_TRANSPOSED_CONVS = (
+    functional.conv_transpose1d,
+    functional.conv_transpose2d,
+    functional.conv_transpose3d,
+)
 
 
 def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
@@ -29,14 +31,10 @@ def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
     return sizes * rank if len(sizes) == 1 else sizes
 
 
-def _layout(
-    rank: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Any, ceil: bool = False
-) -> list[SlidingAxis]:
-    columns = (_per_axis(option, rank) for option in (kernel, stride or kernel, dilation, padding))
-    return [
-        sliding_axis(Window(k, s, d), (p, p), ceil_mode=ceil)
-        for k, s, d, p in zip(*columns, strict=True)
-    ]
+def _geometry(
+    rank: int, kernel: Sizes, stride: Sizes, dilation: Sizes | int, padding: Sizes
+) -> pools.Geometry:
+    return [_per_axis(option, rank) for option in (kernel, stride or kernel, dilation, padding)]
 
 
 def _slid(b: Builder, x: Value, axes: Sequence[SlidingAxis]) -> Shape:
@@ -52,7 +50,7 @@ def _read_past_end(x: Value, axes: Sequence[SlidingAxis]) -> list[int]:
     return [i for i, axis in enumerate(axes, x.rank - len(axes)) if axis.reads_past_end]
 
 
-@rule("convolution")
+@rule(aten.convolution)
 def _convolution(
     b: Builder,
     x: Value,
@@ -65,8 +63,9 @@ def _convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Value:
+    """Put zeros in the padding that a real window can reach, and use torch's kernel."""
     tensors, rank = (b.weight(weight), b.weight(bias)), x.rank - 2
-    axes = _layout(rank, weight.shape[2:], stride, padding, dilation)
+    axes = pools.sliding_axes(_geometry(rank, weight.shape[2:], stride, dilation, padding))
     if transposed:
         b.domain.same(x.shape[1], weight.shape[0])
         sizes = [
@@ -78,66 +77,59 @@ def _convolution(
         for size in (*x.shape[2:], *sizes):
             b.domain.require(at_least(size, 1))
         shape, x = (x.shape[0], weight.shape[1] * groups, *sizes), b.filled(x)
-        function = getattr(functional, f"conv_transpose{rank}d")
+        function = _TRANSPOSED_CONVS[rank - 1]
         options = stride, padding, output_padding, groups, dilation
     else:
         b.domain.same(x.shape[1], weight.shape[1] * groups)
         shape = (x.shape[0], weight.shape[0], *_slid(b, x, axes))
         x = b.filled(x, 0, _read_past_end(x, axes))
-        function, options = getattr(functional, f"conv{rank}d"), (stride, padding, dilation, groups)  # type: ignore[assignment]
+        function, options = _CONVS[rank - 1], (stride, padding, dilation, groups)  # type: ignore[assignment]
     return b.on_batch(x, shape, lambda batch: b.call(function, batch, *tensors, *options))
 
 
-def on_planes(b: Builder, x: Value, sizes: Shape, compute: Any) -> Value:
-    """Run a kernel on the last axes, whether or not the model gave it a batch axis."""
-    shape = (*x.shape[: -len(sizes)], *sizes)
-    if x.rank == len(sizes) + 2:
-        return b.on_batch(x, shape, compute)
-    return Value(shape, b.dtype, rows=compute(x.rows))
+def _on_planes(
+    b: Builder, x: Value, shape: Shape, rank: int, compute: Callable[[Node], Node]
+) -> Value:
+    """Run a kernel on `[batch, planes, *spatial]`, where all of a row's other axes are planes."""
+    if x.shape[: -rank - 1] == (1,):
+        return Value(shape, b.dtype, folded=compute(x.folded))
+    y = compute(x.rows.flatten(1, -rank - 1))
+    return Value(shape, b.dtype, rows=y.unflatten(1, b.capacities(shape[:-rank])))
 
 
-def _rank(b: Builder) -> int:
-    return int(name_of(b.op).removesuffix("_with_indices")[-2])
-
-
-def _pool(
-    b: Builder, name: str, batch: Node, axes: list[SlidingAxis], fill: Any, **options: Any
-) -> Node:
-    """A native pool. Cells are added in place of `ceil_mode`, which ties a graph to a remainder."""
-    if any(axis.overhang for axis in axes):
-        cells = [cells for axis in reversed(axes) for cells in (0, axis.overhang)]
-        batch = b.call(functional.pad, batch, cells, value=fill)
-    if len(axes) == 1:  # The 1-D kernel makes a compiler fix the length.
-        flat = SlidingAxis(Window(1, 1, 1), 0, 0)
-        return _pool(
-            b, name, batch.unsqueeze(2), [flat, axes[0]._replace(overhang=0)], fill, **options
-        ).squeeze(2)
-    kernel, stride, dilation = map(list, zip(*(axis.window for axis in axes), strict=True))
-    options |= {"dilation": dilation} if name == "max" else {}
-    function = getattr(functional, f"{name}_pool{len(axes)}d")
-    return b.call(function, batch, kernel, stride, [axis.before for axis in axes], **options)
-
-
-@rule(
-    """max_pool1d max_pool2d max_pool3d
-    max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices"""
+@family(
+    dict.fromkeys([aten.max_pool1d, aten.max_pool1d_with_indices], 1)
+    | dict.fromkeys([aten.max_pool2d, aten.max_pool2d_with_indices], 2)
+    | dict.fromkeys([aten.max_pool3d, aten.max_pool3d_with_indices], 3)
 )
 def _max_pool(
-    b: Builder, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
-) -> Any:
-    axes = _layout(_rank(b), kernel, stride, padding, dilation, ceil)
-    lowest = masked.extreme(torch.empty(0, dtype=x.dtype), lowest=True)
-    sizes, source = _slid(b, x, axes), b.filled(x, lowest, _read_past_end(x, axes))
-    y = on_planes(b, source, sizes, lambda batch: _pool(b, "max", batch, axes, lowest))
+    b: Builder,
+    rank: int,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil: bool,
+) -> list[Value]:
+    """Fill the padding with a value that never wins, if a real window can reach it."""
+    geometry = _geometry(rank, kernel, stride, dilation, padding)
+    axes = pools.sliding_axes(geometry, ceil)
+    shape = (*x.shape[:-rank], *_slid(b, x, axes))
+    source = b.filled(x, reductions.lowest(x.dtype), _read_past_end(x, axes))
+    y = _on_planes(
+        b, source, shape, rank, lambda planes: b.call(pools.max_pool, planes, geometry, ceil)
+    )
     y = y if source is x else b.filled(y)
     if isinstance(b.example, Tensor):
-        return y
-    return y, b.unavailable(y.shape, torch.int64, "it uses the indices of a max pool")
+        return [y]
+    return [y, b.unavailable(y.shape, torch.int64, "it uses the indices of a max pool")]
 
 
-@rule("avg_pool1d avg_pool2d avg_pool3d")
+@family({aten.avg_pool1d: 1, aten.avg_pool2d: 2, aten.avg_pool3d: 3})
 def _avg_pool(
     b: Builder,
+    rank: int,
     x: Value,
     kernel: Sizes,
     stride: Sizes,
@@ -146,69 +138,46 @@ def _avg_pool(
     counts_padding: bool,
     divisor: int | None = None,
 ) -> Value:
-    axes = _layout(_rank(b), kernel, stride, padding, 1, ceil)
-    sizes, source = _slid(b, x, axes), b.filled(x, 0, _read_past_end(x, axes))
-    # Whole numbers are summed, and divided only once, since each division rounds.
-    is_whole = not x.dtype.is_floating_point
-    options = {"divisor_override": 1} if is_whole else {}
-    y = on_planes(b, source, sizes, lambda batch: _pool(b, "avg", batch, axes, 0, **options))
-    counts: list[Node] = [divisor] if divisor else _cells_in_windows(b, x, y, axes, counts_padding)
-    count, whole = functools.reduce(operator.mul, counts), math.prod(a.window.kernel for a in axes)
-    if is_whole:
-        return Value(y.shape, y.dtype, rows=y.rows.div(count, rounding_mode="trunc"))
-    if isinstance(count, int) and count == whole:
-        return y
-    return Value(
-        y.shape, y.dtype, rows=(b.call(masked.widened, y.rows) * whole / count).to(y.dtype)
-    )
+    """Give the pool the lengths, if a real window can reach past them."""
+    geometry = _geometry(rank, kernel, stride, 1, padding)
+    axes = pools.sliding_axes(geometry, ceil)
+    last = max(x.ragged(_read_past_end(x, axes)), default=-1)
+    lengths = [b.per_row(size, rank + 1) for size in x.shape[x.rank - rank : last + 1]]
+    options = lengths, geometry, ceil, counts_padding, divisor
+    shape = (*x.shape[:-rank], *_slid(b, x, axes))
+    return _on_planes(b, x, shape, rank, lambda planes: b.call(pools.mean_pool, planes, *options))
 
 
-def _cells_in_windows(
-    b: Builder, x: Value, y: Value, axes: Sequence[SlidingAxis], counts_padding: bool
-) -> list[Node]:
-    """For each axis, how many cells the windows of a mean count."""
-    counts: list[Node] = []
-    for index, axis in enumerate(axes, x.rank - len(axes)):
-        cells, width = axis.front(1), axis.window.kernel
-        if axis.overhang or (cells and not counts_padding):
-            margin = cells if counts_padding else 0
-            start = b.positions(y.shape[index]) * axis.window.stride - cells
-            end = (start + width).clamp(max=b.per_row(x.shape[index] + margin))
-            counts.append(b.along((end - start.clamp(min=-margin)).clamp(min=1), index, x.rank))
-        else:
-            counts.append(width)
-    return counts
-
-
-@rule("im2col")
+@rule(aten.im2col)
 def _im2col(
     b: Builder, x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Value:
-    axes = _layout(2, kernel, stride, padding, dilation)
+    """Unfold the padded images, and flatten each row's real windows."""
+    axes = pools.sliding_axes(_geometry(2, kernel, stride, dilation, padding))
     height, width = _slid(b, x, axes)
     front = (*x.shape[:-3], x.shape[-3] * math.prod(axis.window.kernel for axis in axes))
 
-    def unfold(batch: Node) -> Node:
-        columns = b.call(functional.unfold, batch, kernel, dilation, padding, stride)
+    def unfold(planes: Node) -> Node:
+        columns = b.call(functional.unfold, planes, kernel, dilation, padding, stride)
         return columns.unflatten(2, b.capacities((height, width)))
 
-    y = on_planes(b, b.filled(x), (height, width), unfold)
-    y.shape = (*front, height, width)
+    y = _on_planes(b, b.filled(x), (*front, height, width), 2, unfold)
     return reshape(b, y, (*front, height * width))
 
 
-@rewrite("stft.default")
+@rewrite(aten.stft.default)
 def _stft(
     x: Tensor,
     size: int,
-    hop: Any,
-    width: Any,
-    window: Any,
+    hop: int | None,
+    width: int | None,
+    window: Tensor | None,
     normalized: bool,
-    onesided: Any,
-    as_complex: Any,
-    *rest: Any,
+    onesided: bool | None,
+    as_complex: bool | None,
+    *rest: object,
 ) -> Tensor:
+    """Unfold the frames, and transform each."""
     if x.is_complex() or any(rest):
         raise CannotFollowError("rfpad has no rule for stft with these arguments")
     window = x.new_ones(width or size) if window is None else window

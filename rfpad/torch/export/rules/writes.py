@@ -1,50 +1,84 @@
 """Ops that work in place become ops that return a new tensor."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 
-from rfpad.torch.export.graph import Builder, Value
+from rfpad.torch.export.graph import AtenOp, Builder, Value
 from rfpad.torch.export.refusal import CannotFollowError
 from rfpad.torch.export.rules import shapes, slicing
-from rfpad.torch.export.rules.registry import name_of, ops
+from rfpad.torch.export.rules.registry import Table, aten, name_of
+from rfpad.torch.export.sizes.formulas import Term
 from rfpad_torch import internals
 
-_OTHER_NAMES = {"normal_": "normal_functional", "__iand__": "__and__", "__ior__": "__or__"}
+_IRREGULAR = {
+    aten.normal_: aten.normal_functional,
+    aten.__iand__: aten.__and__,
+    aten.__ior__: aten.__or__,
+}
+_inverse = Table()
+"""For an op that takes a view, gives the parent after that view has got new content."""
 
 
-def out_of_place(op: Any) -> Any:
-    """The op with the same arguments that returns its result, or None."""
-    name = _OTHER_NAMES.get(name_of(op), name_of(op).removesuffix("_"))
-    if name == name_of(op) or op.namespace != "aten" or not (found := ops(name)):
+def out_of_place(op: AtenOp) -> AtenOp | None:
+    """The op with the same arguments that returns its result. torch links the two by name only."""
+    name, packet = name_of(op), op.overloadpacket
+    if op.namespace != "aten" or not name.endswith("_"):
         return None
-    if torch.Tag.inplace_view in op.tags and name != "detach":
+    pure = _IRREGULAR.get(packet) or getattr(aten, name.removesuffix("_"), None)
+    if pure is None or (torch.Tag.inplace_view in op.tags and packet is not aten.detach_):
         return None
 
-    def signature(overload: Any) -> list[str]:
+    def signature(overload: AtenOp) -> list[str]:
         return [str(argument.type) for argument in internals.schema(overload).arguments]
 
-    overloads = [getattr(found[0], kind) for kind in found[0].overloads()]
+    overloads = [getattr(pure, kind) for kind in pure.overloads()]
     return next((overload for overload in overloads if signature(overload) == signature(op)), None)
 
 
-def write_back(b: Builder, op: Any, parent: Value, view: Value, args: Any) -> Value:
+def write_back(b: Builder, op: AtenOp, parent: Value, view: Value, args: Sequence[Term]) -> Value:
     """The parent after the view that `op(parent, *args)` took of it has got new content."""
-    name = name_of(op)
-    if name in ("view", "reshape", "alias", "detach"):
-        return shapes.reshape(b, view, parent.shape)
-    if name == "permute":
-        order = [parent.axis(place) for place in args[0]]
-        return shapes.permute(b, view, [order.index(place) for place in range(parent.rank)])
-    if name not in ("slice", "select"):
+    if (inverse := _inverse.find(op)) is None:
         raise CannotFollowError(f"it writes into a view that {op} made")
-    axis = parent.axis(args[0])
+    return cast(Value, inverse(b, parent, view, *args))
+
+
+@_inverse(aten.view, aten.reshape, aten.alias, aten.detach)
+def _into_reshaped(b: Builder, parent: Value, view: Value, *args: object) -> Value:
+    """Reshape it back."""
+    return shapes.reshape(b, view, parent.shape)
+
+
+@_inverse(aten.permute)
+def _into_permuted(b: Builder, parent: Value, view: Value, order: Sequence[int]) -> Value:
+    """Permute it back."""
+    order = [parent.axis(place) for place in order]
+    return shapes.permute(b, view, [order.index(place) for place in range(parent.rank)])
+
+
+@_inverse(aten.select)
+def _into_selected(b: Builder, parent: Value, view: Value, axis: int, index: Term) -> Value:
+    """Write it as a slice of one cell."""
+    axis = parent.axis(axis)
+    start = slicing.checked_index(b, index, parent.shape[axis])
+    return _written(b, parent, shapes.reshape(b, view, parent.resized(axis, 1)), axis, start, 1, 1)
+
+
+@_inverse(aten.slice)
+def _into_slice(
+    b: Builder, parent: Value, view: Value, axis: int, start: Term, end: Term, step: int
+) -> Value:
+    """Write it between the slice's bounds."""
+    axis = parent.axis(axis)
+    start, count = slicing.bounds(b, parent.shape[axis], start, end, step)
+    return _written(b, parent, view, axis, start, count, step)
+
+
+def _written(
+    b: Builder, parent: Value, view: Value, axis: int, start: Term, count: Term, step: int
+) -> Value:
     size = parent.shape[axis]
-    if name == "select":
-        start, count, step = slicing.checked_index(b, args[1], size), 1, 1
-        view = shapes.reshape(b, view, slicing.resized(parent, axis, 1))
-    else:
-        (start, count), step = slicing.bounds(b, size, *args[1:]), args[3]
     if count == size:
         return view
     if count == 0:

@@ -1,7 +1,5 @@
 """torch's convs and transposed convs. On a padded batch, they run on rfpad's engine."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.nn import functional
 
@@ -9,35 +7,92 @@ from rfpad import engine
 from rfpad.core.layer import Layer
 from rfpad.torch.ragged.dispatch import strategy
 from rfpad.torch.ragged.dispatch.op import Op, decline, follow
-from rfpad.torch.ragged.dispatch.registry import rule
-from rfpad.torch.ragged.rules.common import constants, features, hashable
-from rfpad.torch.ragged.rules.windows import ARGUMENTS, LIKE_TORCH, described, sliding
+from rfpad.torch.ragged.dispatch.registry import family
+from rfpad.torch.ragged.rules.common import features
+from rfpad.torch.ragged.rules.windows import LIKE_TORCH, PerAxis, described, sliding, spatial_axes
 from rfpad.torch.ragged.values.shapes import has_padding
+from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import conv_dtype
 
 _HALF = ("float16", "bfloat16")
 
 
-@rule("F.conv#d F.conv_transpose#d")
-def conv(op: Op) -> Any:
-    x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
-    given = op.parse(**ARGUMENTS[kind])
-    op.require_constant(given)
-    weight, bias, *given = given
-    if not x.dtype.is_floating_point or len(x.extents) not in (rank + 1, rank + 2):
-        decline()
-    options = hashable(map(constants, given) if op.sizes else given)
-    layer = described(kind, rank, weight.shape[2:], options)
-    spatial = range(len(x.extents) - rank, len(x.extents))
-    if op.name == "conv1d" and _is_linear(layer) and strategy.rows_are_short(op.batch, x, spatial):
+@family({functional.conv1d: 1, functional.conv2d: 2, functional.conv3d: 3}, fresh=True)
+def conv(
+    op: Op,
+    rank: int,
+    x: Sequences,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Each sequence ends at its own length, and its own padding follows."""
+    op.require_constant(weight, bias)
+    layer = described(
+        op,
+        "conv",
+        rank,
+        kernel=weight.shape[2:],
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+    spatial = _checked_axes(x, rank)
+    if rank == 1 and _is_linear(layer) and strategy.rows_are_short(op.batch, x, spatial):
         features(op, x, spatial[0] - 1)
-        y = follow(functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias)
+        y: Tensor = follow(
+            functional.linear, x.movedim(spatial[0] - 1, -1), weight.flatten(1), bias
+        )
         return y.movedim(-1, spatial[0] - 1).clone()
+    return _convolved(op, x, layer, spatial, weight, bias)
 
+
+@family(
+    {functional.conv_transpose1d: 1, functional.conv_transpose2d: 2, functional.conv_transpose3d: 3}
+)
+def conv_transpose(
+    op: Op,
+    rank: int,
+    x: Sequences,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Sequences:
+    """Padding adds nothing to the real cells next to it."""
+    op.require_constant(weight, bias)
+    layer = described(
+        op,
+        "conv_transpose",
+        rank,
+        kernel=weight.shape[2:],
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        dilation=dilation,
+    )
+    return _convolved(op, x, layer, _checked_axes(x, rank), weight, bias)
+
+
+def _checked_axes(x: Sequences, rank: int) -> range:
+    return spatial_axes(x, rank) if x.dtype.is_floating_point else decline()
+
+
+def _convolved(
+    op: Op, x: Sequences, layer: Layer, spatial: range, weight: Tensor, bias: Tensor | None
+) -> Sequences:
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
         # The engine knows where torch's half floats on a CPU would let padding in.
         is_sound = not (rows.is_cpu and conv_dtype(rows) in _HALF)
-        if lengths is None and (is_sound or not has_padding(x.extents[-rank:])):
+        if lengths is None and (is_sound or not has_padding(x.extents[spatial[0] :])):
             return op.run_on(rows)  # type: ignore[no-any-return]
         return engine.compute(layer, LIKE_TORCH, rows, weight, bias, lengths)[0]  # type: ignore[no-any-return]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rfpad.torch.arithmetic import slicing
 from rfpad.torch.ragged.dispatch.op import (
     Count,
     Found,
@@ -38,6 +39,7 @@ from rfpad.torch.ragged.values.shapes import (
     ragged,
     replaced,
     size_of,
+    sizes_of,
     take,
 )
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -79,14 +81,8 @@ def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Found:
             padded = padded.to(torch.promote_types(padded.dtype, dtype))
         if not any(map(is_padded, extents[:-1])):
             return padded
-        # Each sequence's cells move up to close the gaps that its padding leaves.
-        cells = np.arange(size_of(total))[None]
-        gaps = np.array([size_of(each) for each in extents])[:, None] - lengths
-        ends = lengths.cumsum(0)
-        skipped = sum(
-            (cells >= end[:, None]) * gap[:, None] for end, gap in zip(ends, gaps, strict=True)
-        )
-        return take(padded, axis, cells + skipped)
+        positions, sizes = np.arange(size_of(total))[None], sizes_of(extents)
+        return take(padded, axis, slicing.joined_cells(positions, [*lengths[..., None]], sizes))
 
     return Found(op.give(replaced(shape, axis, total), where, compute), mixes_rows)
 
@@ -152,11 +148,4 @@ def _with_own_cells(
     most = {"reflect": lengths - 1, "circular": lengths, "replicate": np.inf}[mode]
     if min(front.min(), back.min()) < 0 or ((np.maximum(front, back) > most) & (lengths > 0)).any():
         decline()
-
-    def positions(i: Any, n: Any) -> Any:
-        cell = i - front
-        if mode == "reflect":
-            return n - 1 - abs(n - 1 - abs(cell))
-        return cell % n.clip(1) if mode == "circular" else np.minimum(cell.clip(0), n - 1)
-
-    return remapped(x, axis, extent, positions)
+    return remapped(x, axis, extent, lambda i, n: slicing.padded_cells(i - front, n.clip(1), mode))

@@ -1,15 +1,15 @@
 """Batch, instance, group and layer normalization, over real cells."""
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch import masked
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline
+from rfpad.torch.arithmetic import norms
+from rfpad.torch.ragged.dispatch.op import Count, Op, constant, decline
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.rules.common import along, constants, features, note_layer
@@ -18,7 +18,6 @@ from rfpad.torch.ragged.values.shapes import (
     has_padding,
     real_cells,
     replaced,
-    sizes_of,
 )
 from rfpad.torch.ragged.values.storage import Apart, Packed, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -51,13 +50,13 @@ class NormArguments(NamedTuple):
 
     @property
     def statistics(self) -> list[Tensor]:
-        return [each for each in (self.running_mean, self.running_var) if each is not None]
+        return [running for running in (self.running_mean, self.running_var) if running is not None]
 
-    def update(self, *values: Tensor) -> None:
-        for running, value in zip(self.statistics, values, strict=False):
-            # Through .data, as torch's kernel does: an earlier call may have saved the tensor.
-            data = running.data
-            data.copy_(torch.lerp(data.to(value.dtype), value.detach(), self.momentum))
+    def on_padded(self) -> tuple[list[Tensor], Tensor | None, Tensor | None, float, float]:
+        """The arguments after the mask, for the norms of the `arithmetic` package."""
+        # Through .data, as torch's kernel does: an earlier call may have saved the tensor.
+        running = [tensor.data for tensor in self.statistics]
+        return running, self.weight, self.bias, self.momentum, self.eps
 
 
 def batch_norm_of_all(rows: Sequence[Tensor], given: NormArguments) -> list[Tensor]:
@@ -82,122 +81,116 @@ def _require_two_cells(count: int) -> None:
         )
 
 
-def _as_one_batch(x: Sequences) -> tuple[Tensor, Tensor | None]:
-    """`[all rows, channels, *spatial]`, and the mask of its real cells."""
-    padded, real = x.padded(), real_cells(x.extents, x.device)
-    if real is not None:
-        real = real.expand(*padded.shape[:2], *real.shape[2:]).flatten(0, 1)
-    return padded.flatten(0, 1), real
+def _as_one_batch(x: Sequences, norm: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """torch's own norm of the padded batch, for which the sequences join the first axis."""
+    padded = x.padded()
+    return norm(padded.flatten(0, 1), *arguments).view(padded.shape)
 
 
-def _by_channel(tensor: Tensor | None, rank: int) -> Tensor | None:
-    return None if tensor is None else tensor.reshape(-1, *[1] * (rank - 2))
-
-
-def _give(op: Op, x: Sequences, compute: Any) -> Any:
-    shape = [op.count, *sizes_of(x.extents)]
-    return op.give(x.extents, x.batch_axis, lambda: compute(*_as_one_batch(x)).reshape(shape))
-
-
-@rule("F.batch_norm torch.batch_norm", composite=True)
-def batch_norm(op: Op) -> Any:
-    x, given = op.x, NormArguments.of(op.func, op.args, op.kwargs)
+@rule(*BATCH_NORMS, composite=True, fresh=True)
+def batch_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Sequences:
+    """In training, the statistics come from the real cells of all sequences together."""
+    given = NormArguments.of(op.func, op.args, op.kwargs)
     features(op, x, 1)
     if Sequences in map(type, given):
         op.batch.diverge("it gives a batch norm weights that differ between the sequences")
     if not given.training:
-        return op.give(x.extents, x.batch_axis, lambda: _with_stored_statistics(x, given))
-    for each in given.statistics:
-        op.batch.journal.save_tensor(each)
+        return op.give(
+            x.extents, x.batch_axis, lambda: _as_one_batch(x, functional.batch_norm, *given)
+        )
+    for running in given.statistics:
+        op.batch.journal.save_tensor(running)
     count = sum(cell_counts(replaced(x.extents, 1), op.count))
     _require_two_cells(count)
     if type(x.current()) is not Padded:
         return op.wrap(Apart(batch_norm_of_all(x.rows(), given)), x.extents, x.batch_axis)
-    whole, real = _as_one_batch(x)
-    y = functional.batch_norm(whole, *given) if real is None else _masked(whole, real, count, given)
-    return op.wrap(y.unflatten(0, (op.count, -1)), x.extents, x.batch_axis)
+    if (real := real_cells(x.extents, x.device)) is None:
+        return op.wrap(_as_one_batch(x, functional.batch_norm, *given), x.extents, x.batch_axis)
+    y = norms.batch_norm(x.padded(), real, *given.on_padded(), real_count=count)
+    return op.wrap(y, x.extents, x.batch_axis)
 
 
-def _with_stored_statistics(x: Sequences, given: NormArguments) -> Tensor:
-    padded = x.padded()
-    return functional.batch_norm(padded.flatten(0, 1), *given).view(padded.shape)
-
-
-def _masked(x: Tensor, real: Tensor, count: int, given: NormArguments) -> Tensor:
-    # Padding that equals the mean leaves the mean alone, and shrinks the variance by a known
-    # share. So torch's own kernel does the work, forward and backward.
-    cells, wide = x.numel() // x.shape[1], masked.widened(x)
-    share = count / cells
-    filled = torch.where(real, wide, masked.mean(wide, real, [0, *range(2, x.dim())]))
-    mean, variance = wide.new_zeros(x.shape[1]), wide.new_ones(x.shape[1])
-    weight, bias = (None if t is None else t.to(wide.dtype) for t in (given.weight, given.bias))
-    weight = (torch.ones_like(mean) if weight is None else weight) * math.sqrt(share)
-    y = functional.batch_norm(filled, mean, variance, weight, bias, True, 1.0, given.eps * share)
-    given.update(mean, variance * ((cells - 1) / (count - 1)))
-    return y.to(x.dtype)
-
-
-@rule("F.instance_norm torch.instance_norm")
-def instance_norm(op: Op) -> Any:
-    x, given = op.x, NormArguments.of(op.func, op.args, op.kwargs)
+@rule(*INSTANCE_NORMS)
+def instance_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Sequences:
+    """The running statistics get the mean over all sequences, so no loop may update them."""
+    given = NormArguments.of(op.func, op.args, op.kwargs)
     note_layer(op, x, 1)
     op.require_constant(*given)
-    rank = len(x.extents)
     if has_padding(x.extents[:2]):
         decline()
 
-    def compute(whole: Tensor, real: Tensor | None) -> Tensor:
+    def compute() -> Tensor:
+        real = real_cells(x.extents, x.device)
         if real is None or not given.training:
-            return functional.instance_norm(whole, *given)
-        axes = range(2, rank)
-        if given.statistics:
-            mean, unbiased = masked.spread(masked.widened(whole), real, axes, 1, root=False)
-            cells = masked.count(whole, real, axes).expand_as(mean)
-            means = masked.mean(mean, cells > 0, [0]), masked.mean(unbiased, cells > 1, [0])
-            given.update(*(each.flatten() for each in means))
-        affine = _by_channel(given.weight, rank), _by_channel(given.bias, rank)
-        return masked.normalize(whole, real, axes, given.eps, *affine).to(x.dtype)
+            return _as_one_batch(x, functional.instance_norm, *given)
+        return norms.instance_norm(x.padded(), real, *given.on_padded())
 
     if not (given.training and given.statistics):
-        return _give(op, x, compute)
-    for each in given.statistics:
-        op.batch.journal.save_tensor(each)
-    y = compute(*_as_one_batch(x))
-    return op.wrap(y.unflatten(0, (op.count, -1)), x.extents, x.batch_axis)
+        return op.give(x.extents, x.batch_axis, compute)
+    for running in given.statistics:
+        op.batch.journal.save_tensor(running)
+    return op.wrap(compute(), x.extents, x.batch_axis)
 
 
-@rule("F.group_norm")
-def group_norm(op: Op) -> Any:
-    x = op.x
-    groups, weight, bias, eps = op.parse(num_groups=REQUIRED, weight=None, bias=None, eps=1e-5)
+@rule(functional.group_norm)
+def group_norm(
+    op: Op,
+    x: Sequences,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Sequences:
+    """Use torch's kernel, unless there is padding."""
     features(op, x, 1)
-    op.require_constant(groups, weight, bias)
+    op.require_constant(num_groups, weight, bias)
 
-    def compute(whole: Tensor, real: Tensor | None) -> Tensor:
-        if real is None:
-            return op.run_on(whole)  # type: ignore[no-any-return]
-        grouped = whole.unflatten(1, (groups, -1))
-        shape = [groups, -1, *[1] * (whole.dim() - 2)]
-        affine = [None if each is None else each.reshape(shape) for each in (weight, bias)]
-        y = masked.normalize(grouped, real.unsqueeze(1), range(2, grouped.dim()), eps, *affine)
-        return y.to(_autocast_type(whole))
+    def compute() -> Tensor:
+        if (real := real_cells(x.extents, x.device)) is None:
+            return _as_one_batch(x, op.run_on)
+        padded = x.padded()
+        y = norms.group_norm(padded, real, constant(num_groups), weight, bias, eps)
+        return y.to(_autocast_type(padded))
 
-    return _give(op, x, compute)
+    return op.give(x.extents, x.batch_axis, compute)
 
 
-@rule("F.layer_norm F.rms_norm")
-def layer_norm(op: Op) -> Any:
-    x, is_rms = op.x, op.name == "rms_norm"
-    if is_rms:
-        bias, (shape, weight, eps) = (
-            None,
-            op.parse(normalized_shape=REQUIRED, weight=None, eps=None),
-        )
-    else:
-        shape, weight, bias, eps = op.parse(
-            normalized_shape=REQUIRED, weight=None, bias=None, eps=1e-5
-        )
-    op.require_constant(weight, bias)
+@rule(functional.layer_norm)
+def layer_norm(
+    op: Op,
+    x: Sequences,
+    normalized_shape: Sequence[Count],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Sequences:
+    """Normalize the last axes by their mean and variance."""
+    norm = functools.partial(norms.layer_norm, weight=None, bias=None, eps=eps)
+    return _over_last_axes(op, x, normalized_shape, [weight, bias], norm)
+
+
+@rule(functional.rms_norm)
+def rms_norm(
+    op: Op,
+    x: Sequences,
+    normalized_shape: Sequence[Count],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Sequences:
+    """Normalize the last axes by their mean square."""
+    norm = functools.partial(norms.rms_norm, eps=eps)
+    return _over_last_axes(op, x, normalized_shape, [weight], norm)
+
+
+def _over_last_axes(
+    op: Op,
+    x: Sequences,
+    shape: Sequence[Count],
+    weights: list[Tensor | None],
+    masked: Callable[..., Tensor],
+) -> Sequences:
+    """Use torch's kernel, unless these axes have padding. No weight would fit them then."""
+    op.require_constant(weights)
     axes = range(len(x.extents) - len(shape), len(x.extents))
     if not op.sizes:
         note_layer(op, x, -1)
@@ -207,19 +200,12 @@ def layer_norm(op: Op) -> Any:
         if kind is Packed:
             return op.wrap(Packed(op.run_on(tensor)), x.extents, x.batch_axis)
         return op.give(x.extents, x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
-    if weight is not None or bias is not None or tuple(shape) != tuple(x.sizes()[axes[0] :]):
+    if any(weight is not None for weight in weights) or tuple(shape) != tuple(x.sizes()[axes[0] :]):
         decline()
 
     def compute() -> Tensor:
         padded, real = x.padded(), real_cells(x.extents, x.device, axes)
-        assert real is not None
-        places = [axis + 1 for axis in axes]
-        if not is_rms:
-            return masked.normalize(padded, real, places, eps).to(_autocast_type(padded))
-        wide = masked.widened(torch.where(real, padded, 0))
-        least = torch.finfo(wide.dtype).eps if eps is None else eps
-        y = wide * torch.rsqrt(masked.mean(wide.square(), real, places) + least)
-        return y.to(_autocast_type(padded))
+        return masked(padded, real, [axis + 1 for axis in axes]).to(_autocast_type(padded))
 
     return op.give(x.extents, x.batch_axis, compute)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from rfpad.torch.ragged.dispatch.op import Op, decline, follow, number
+from rfpad.torch.ragged.dispatch.op import Count, Op, Result, decline, follow, number
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.rules.common import by_rows, extent_from, features, filled
 from rfpad.torch.ragged.values.shapes import (
@@ -25,70 +25,70 @@ from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
 
-@rule("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
-def recurrent(op: Op) -> Any:
-    x = op.x
-    if len(op.args) > 1 and len(x.extents) == 2 and not op.kwargs:
-        return _on_packed_input(op)
-    if len(x.extents) != 3 or op.kwargs:
+@rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def recurrent(op: Op, x: Sequences, *args: Any) -> Result:
+    """Pack the padded batch. torch has one form for a padded input, and one for a packed one."""
+    if args and len(x.extents) == 2:
+        return _on_packed_input(op, x, *args)
+    if len(x.extents) != 3:
         decline()
-    _, first, weights, *options, batch_first = op.args
+    first, weights, *options, batch_first = args
     op.require_constant(weights)
     features(op, x, -1)
     rows, time = x.extents[:2] if batch_first else x.extents[1::-1]
-    is_lstm = op.name == "lstm"
+    is_lstm = not isinstance(first, Tensor)
     given = [
-        by_rows(op, each, 1) if rows == 1 else each for each in (first if is_lstm else [first])
+        by_rows(op, state, 1) if rows == 1 else state for state in (first if is_lstm else [first])
     ]
     if not all(same_lengths(op.lift(state).extents[1], rows) for state in given):
         decline()
-    states = [op.lift(each).padded().transpose(0, 1).flatten(1, 2) for each in given]
+    states = [op.lift(state).padded().transpose(0, 1).flatten(1, 2) for state in given]
     padded = x.padded() if batch_first else x.padded().transpose(1, 2)
     padded = padded.flatten(0, 1)
     if has_padding([time]):
         lengths = torch.tensor(lengths_along(time, op.count), device="cpu").clamp(min=1)
         lengths = lengths.repeat_interleave(size_of(rows))
         packed = rnn.pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
-        states = [each[:, packed.sorted_indices] for each in states]
+        states = [state[:, packed.sorted_indices] for state in states]
         start = states if is_lstm else states[0]
         data, *last = op.func(packed.data, packed.batch_sizes, start, weights, *options)
         y, _ = rnn.pad_packed_sequence(packed._replace(data=data), True, 0.0, size_of(time))
-        last = [each[:, packed.unsorted_indices] for each in last]
+        last = [state[:, packed.unsorted_indices] for state in last]
     else:
-        states = [each.contiguous() for each in states]
+        states = [state.contiguous() for state in states]
         y, *last = op.func(padded, states if is_lstm else states[0], weights, *options, True)
     y = filled(y.unflatten(0, (op.count, -1)), (rows, time, y.shape[-1]), 0)
     holds_rows = x.batch_axis is not None and x.batch_axis.axis == (0 if batch_first else 1)
     where = BatchAxis(1, x.batch_axis.outer) if holds_rows and x.batch_axis else x.batch_axis
     results = [
         op.wrap(
-            each.unflatten(1, (op.count, -1)).transpose(0, 1),
-            (len(each), rows, each.shape[2]),
+            state.unflatten(1, (op.count, -1)).transpose(0, 1),
+            (len(state), rows, state.shape[2]),
             where,
         )
-        for each in last
+        for state in last
     ]
     y = y if batch_first else y.transpose(1, 2)
     return op.wrap(y, (*x.extents[:2], y.shape[-1]), x.batch_axis), *results
 
 
-def _one_sequence_each(op: Op, batch_sizes: Any) -> None:
+def _require_single_sequences(batch_sizes: Tensor) -> None:
     """Decline unless each `PackedSequence` holds one sequence, whose frames are then its data."""
     if type(batch_sizes) is not Sequences or (batch_sizes.packed() != 1).any():
         decline()
 
 
-def _on_packed_input(op: Op) -> Any:
-    data, batch_sizes, *rest = op.args
-    _one_sequence_each(op, batch_sizes)
+def _on_packed_input(op: Op, data: Sequences, batch_sizes: Tensor, *rest: object) -> Result:
+    _require_single_sequences(batch_sizes)
     frames = op.wrap(data.padded()[:, :, None], (data.extents[0], 1, data.extents[1]), BatchAxis(1))
     frames.batch_axis = data.batch_axis and BatchAxis(1)
     y, *last = follow(op.func, frames, *rest, False)
     return op.wrap(y.padded()[:, :, 0], (y.extents[0], y.extents[2]), data.batch_axis), *last
 
 
-def _pack(op: Op) -> Any:
-    x, (lengths, batch_first) = op.x, op.args[1:]
+@rule(internals.pack_padded)
+def pack(op: Op, x: Sequences, lengths: Tensor, batch_first: bool) -> Result:
+    """Each sequence becomes a `PackedSequence` of its own."""
     lengths = op.lift(by_rows(op, lengths, 0))
     if len(x.extents) < 2 or x.extents[0 if batch_first else 1] != 1 or lengths.extents != (1,):
         decline()
@@ -104,9 +104,12 @@ def _pack(op: Op) -> Any:
     return op.wrap(padded, (extent, *x.extents[2:]), where), op.wrap(ones, (extent,), None)
 
 
-def _unpack(op: Op) -> Any:
-    data, (batch_sizes, batch_first, value, total) = op.x, op.args[1:]
-    _one_sequence_each(op, batch_sizes)
+@rule(internals.pad_packed)
+def unpack(
+    op: Op, data: Sequences, batch_sizes: Tensor, batch_first: bool, value: float, total: Count
+) -> Result:
+    """Give each sequence its frames back, padded to the `total` length."""
+    _require_single_sequences(batch_sizes)
     time, rest = data.extents[0], data.extents[1:]
     counts = make_size(op.batch, lengths_along(time, op.count), size_of(time))
     extent = extent_from(derive(max, counts, number(total)))
@@ -119,10 +122,6 @@ def _unpack(op: Op) -> Any:
     where = data.batch_axis and BatchAxis(0 if batch_first else 1)
     lengths = Padded(torch.tensor(counts.values, device="cpu")[:, None])
     return op.wrap(padded, shape, where), op.wrap(lengths, (1,), data.batch_axis and BatchAxis(0))
-
-
-rule(internals.pack_padded)(lambda op, *args, **kwargs: _pack(op))  # OLD FORM
-rule(internals.pad_packed)(lambda op, *args, **kwargs: _unpack(op))  # OLD FORM
 
 
 def with_split_state(

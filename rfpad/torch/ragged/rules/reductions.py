@@ -1,5 +1,6 @@
 """Sums, means, extremes, norms and softmax, over real cells."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,18 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch import masked
+from rfpad.torch.arithmetic import reductions
+from rfpad.torch.arithmetic.reductions import Reduction
 from rfpad.torch.ragged.dispatch import combining
 from rfpad.torch.ragged.dispatch.op import (
-    REQUIRED,
+    Found,
     Op,
+    Result,
     axes_in,
     axis_in,
     constant,
     decline,
     needs_gradient,
 )
-from rfpad.torch.ragged.dispatch.registry import family, rule
+from rfpad.torch.ragged.dispatch.registry import family, name_of, rule
 from rfpad.torch.ragged.rules.common import (
     along,
     cleaned,
@@ -39,32 +42,35 @@ from rfpad.torch.ragged.values.storage import Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
-_NEUTRAL = {"sum": 0, "nansum": 0, "prod": 1, "any": 0, "all": 1, "count_nonzero": 0}
-_HIGHEST_WINS = ("max", "amax", "argmax", "logsumexp")
-
-Reduce = Callable[[Tensor, list[int], Tensor | None], Any]
-"""Reduces these axes and keeps them with size 1. It gets the mask of their real cells."""
+Axes = int | Sequence[int] | None
+DType = torch.dtype | None
 
 
-def _reduce(op: Op, dim: Any, keep: bool, reduce: Reduce) -> Any:
-    x = op.x
+def _axes(x: Sequences, dim: Axes) -> list[int]:
     is_all = dim is None or (isinstance(dim, Sequence) and not dim) or not x.extents
-    axes = list(range(len(x.extents))) if is_all else sorted(axes_in(x, dim))
+    return list(range(len(x.extents))) if is_all else sorted(axes_in(x, dim))
+
+
+def _reduce(
+    op: Op, reduce: Reduction, x: Sequences, dim: Axes, keep: bool, **options: object
+) -> Found:
+    """Reduce each sequence, and find out what the same call would mean for the whole batch."""
+    axes = _axes(x, dim)
     shape = tuple(1 if a in axes else e for a, e in enumerate(x.extents) if keep or a not in axes)
     where = x.batch_axis if keep else without(x.batch_axis, axes)
+    is_sum, mark = reduce is reductions.total, x.combine
+    keeps_scale = isinstance(mark, combining.Scaled) and (is_sum or mark.by_size)
+    mixes_rows = False
+    combine: Callable[[], Any] | None = None
     if holds_batch(x, axes) or (x.batch_axis == STACKED and len(axes) == len(x.extents)):
         if not ragged_axes(shape):
-            where, op.mixes_rows, kept = None, True, x.frozen()
-            op.combine = (
-                (lambda: _over_all_cells(op, kept, axes)) if ragged_axes(x.extents) else None
-            )
-        elif op.name != "mean":
-            op.combine = combining.refusal(f"{op.name}() over the batch but not over time")
-    mark = x.combine
-    if isinstance(mark, combining.Scaled) and (op.name == "sum" or mark.by_size):
-        op.keeps_scale = True
-        if op.mixes_rows:
-            op.combine = lambda: combining.combined(op.run_on(mark()))
+            where, mixes_rows = None, True
+            if keeps_scale and mark is not None:
+                combine = functools.partial(_of_combined, op, mark)
+            elif ragged_axes(x.extents):
+                combine = functools.partial(_over_all_cells, op, x.frozen(), axes)
+        elif reduce is not reductions.mean:
+            combine = combining.refusal(f"{name_of(op.func)}() over the batch but not over time")
 
     def compute() -> Any:
         tensor, offset, kind = along(x, axes)
@@ -78,17 +84,21 @@ def _reduce(op: Op, dim: Any, keep: bool, reduce: Reduce) -> Any:
             assert everywhere is not None
             tensor = torch.where(everywhere, tensor, tensor.detach())
         tensor = tensor if real is None else tensor.expand(op.count, *tensor.shape[1:])
-        result = reduce(tensor, places, real)
+        result = reduce(tensor, real, places, **options)
 
         def finished(y: Tensor) -> Any:
             y = y if keep and axes else y.squeeze(places)
-            return kind(cleaned(op, y, shape) if is_padded and op.name != "sum" else y)
+            return kind(cleaned(op, y, shape) if is_padded and not is_sum else y)
 
         if isinstance(result, Tensor):
             return finished(result)
-        return type(result)([finished(each) for each in result])
+        return type(result)([finished(y) for y in result])
 
-    return op.give_any(shape, where, compute)
+    return Found(op.give_any(shape, where, compute), mixes_rows, combine, keeps_scale=keeps_scale)
+
+
+def _of_combined(op: Op, scaled: Callable[[], Any]) -> Any:
+    return combining.combined(op.run_on(scaled()))
 
 
 def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
@@ -100,169 +110,255 @@ def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
     return op.run_on(cells[(slice(None), *[None] * (len(axes) - 1))].movedim(front, axes))
 
 
-def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
-    """The cells of these axes on the first of them, for ops that reduce one axis only."""
-    last = list(range(x.dim() - len(axes), x.dim()))
-    flat = x.movedim(axes, last).flatten(last[0])
-    return flat[(..., *[None] * (len(axes) - 1))].movedim(last, axes)
+@family(
+    {torch.sum: reductions.total, torch.nansum: reductions.nansum, torch.prod: reductions.product}
+)
+def sum_or_product(
+    op: Op,
+    reduce: Reduction,
+    x: Sequences,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: DType = None,
+) -> Found:
+    """Padding counts as 0 or 1."""
+    return _reduce(op, reduce, x, dim, keepdim, dtype=dtype)
 
 
-@rule("sum nansum prod any all count_nonzero max amax argmax logsumexp min amin argmin")
-def with_neutral_padding(op: Op) -> Any:
-    if len(op.tensors) == 2:  # `max` and `min` take a second operand, and the others an axis
-        return extreme_of_two(op) if op.name in ("max", "min") else decline()
-    dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
-    name, options = op.name, {} if dtype is None else {"dtype": dtype}
-    if type(keep) is not bool:
-        decline()  # count_nonzero(0, 1) takes two axes
-    if name == "logsumexp" and not op.x.dtype.is_floating_point:
-        decline()  # no value of its type adds nothing to the sum
-    if name.startswith("arg") and dim is None and len(op.x.extents) != 1:
+@family(
+    {
+        torch.any: reductions.any_true,
+        torch.all: reductions.all_true,
+        torch.amax: reductions.maximum,
+        torch.amin: reductions.minimum,
+    }
+)
+def truth_or_extreme(
+    op: Op, reduce: Reduction, x: Sequences, dim: Axes = None, keepdim: bool = False
+) -> Found:
+    """Padding counts as a value that decides nothing."""
+    return _reduce(op, reduce, x, dim, keepdim)
+
+
+@family(
+    {
+        torch.max: (reductions.maximum, reductions.maximum_and_index),
+        torch.min: (reductions.minimum, reductions.minimum_and_index),
+    }
+)
+def extreme(
+    op: Op,
+    forms: tuple[Reduction, Reduction],
+    x: Sequences,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    other: Tensor | None = None,
+) -> Found | Sequences:
+    """With an axis, it gives indices too. With a second tensor, it works cell by cell."""
+    if isinstance(dim, Tensor) or other is not None:
+        return extreme_of_two(op)
+    return _reduce(op, forms[dim is not None], x, dim, keepdim)
+
+
+@family({torch.argmax: reductions.argmax, torch.argmin: reductions.argmin})
+def index_of_extreme(
+    op: Op, reduce: Reduction, x: Sequences, dim: int | None = None, keepdim: bool = False
+) -> Found:
+    """An index into several flattened axes would count their padding."""
+    if dim is None and len(x.extents) != 1:
         decline()
-
-    def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is not None:
-            value = _NEUTRAL.get(name, masked.extreme(x, lowest=name in _HIGHEST_WINS))
-            x = torch.where(real, x, x.new_full((), value))
-        if name == "count_nonzero":
-            return (x != 0).sum(axes, keepdim=True)
-        if name in ("max", "min") and dim is None:
-            return getattr(x, f"a{name}")(axes, keepdim=True)
-        if name in ("max", "min", "argmax", "argmin", "prod"):
-            return getattr(_as_one_axis(x, axes), name)(axes[0], keepdim=True, **options)
-        return getattr(x, name)(axes, keepdim=True, **options)
-
-    return _reduce(op, dim, keep, reduce)
+    return _reduce(op, reduce, x, dim, keepdim)
 
 
-@rule("mean")
-def mean(op: Op) -> Any:
-    dim, keep, dtype = op.parse(dim=None, keepdim=False, dtype=None)
-    result = dtype or op.x.dtype
+@rule(torch.count_nonzero)
+def count_nonzero(op: Op, x: Sequences, dim: Axes = None) -> Found:
+    """Sum a comparison."""
+    return _reduce(op, lambda cells, *rest: reductions.total(cells != 0, *rest), x, dim, False)
+
+
+@rule(torch.logsumexp)
+def logsumexp(op: Op, x: Sequences, dim: Axes = None, keepdim: bool = False) -> Found:
+    """Only floats have a value that adds nothing to the sum."""
+    if not x.dtype.is_floating_point:
+        decline()
+    return _reduce(op, reductions.logsumexp, x, dim, keepdim)
+
+
+@rule(torch.mean)
+def mean(
+    op: Op, x: Sequences, dim: Axes = None, keepdim: bool = False, dtype: DType = None
+) -> Found:
+    """Divide by each sequence's own number of cells."""
+    result = dtype or x.dtype
     if not (result.is_floating_point or result.is_complex):
         decline()
-
-    def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is None:
-            return x.mean(axes, keepdim=True, dtype=dtype)
-        return masked.mean(x.to(result), real, axes).to(result)
-
-    return _reduce(op, dim, keep, reduce)
+    return _reduce(op, reductions.mean, x, dim, keepdim, dtype=dtype)
 
 
-@rule("var std torch.var_mean torch.std_mean")
-def spread(op: Op) -> Any:
-    dim, unbiased, keep, correction = op.parse(
-        dim=None, unbiased=None, keepdim=False, correction=None
-    )
-    if op.x.dtype == torch.complex32:
+@family(
+    {
+        torch.var: reductions.var,
+        torch.std: reductions.std,
+        torch.var_mean: reductions.var_mean,
+        torch.std_mean: reductions.std_mean,
+    }
+)
+def spread(
+    op: Op,
+    reduce: Reduction,
+    x: Sequences,
+    dim: Axes = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> Found:
+    """Take the variance of the real cells. In an old form, `unbiased` stands in place of `dim`."""
+    if x.dtype == torch.complex32:
         decline()  # torch cannot sum it
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = int(unbiased is None or unbiased) if correction is None else constant(correction)
-
-    def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is None:
-            return getattr(torch, op.name)(x, axes, correction=correction, keepdim=True)
-        average, value = masked.spread(x, real, axes, correction, root=op.name.startswith("std"))
-        return (value, average) if op.name.endswith("mean") else value
-
-    return _reduce(op, dim, keep, reduce)
+    return _reduce(op, reduce, x, dim, keepdim, correction=correction)
 
 
-@rule("norm linalg.norm linalg.vector_norm")
-def norm(op: Op) -> Any:
-    is_old = op.func in (torch.norm, Tensor.norm)
-    names = {"p" if is_old else "ord": None, "dim": None, "keepdim": False, "dtype": None}
-    order, dim, keep, dtype = op.parse(**names)
-    count = len(op.x.extents) if dim is None else len(axes_in(op.x, dim))
-    if op.func is torch.linalg.norm and count != 1 and order not in (None, "fro"):
-        decline()  # a matrix norm
-    order = 2 if order in (None, "fro") else constant(order)
-    if isinstance(order, str):
+@rule(torch.linalg.vector_norm)
+def vector_norm(
+    op: Op,
+    x: Sequences,
+    ord: float | str | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: DType = None,
+) -> Found:
+    """Zeros in the padding add nothing to a norm, unless its order is negative."""
+    order = 2 if ord in (None, "fro") else constant(ord)
+    if isinstance(order, str) or (order < 0 and has_padding([x.extents[a] for a in _axes(x, dim)])):
         decline()
-
-    def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is not None:
-            x = torch.where(real, x, 0) if order >= 0 else decline()
-        return torch.linalg.vector_norm(x, order, axes, keepdim=True, dtype=dtype)
-
-    return _reduce(op, dim, keep, reduce)
+    return _reduce(op, reductions.vector_norm, x, dim, keepdim, order=order, dtype=dtype)
 
 
-@rule("median nanmedian nanmean")
-def without_neutral_value(op: Op) -> Any:
-    dim, keep = op.parse(dim=None, keepdim=False)
+@rule(torch.norm)
+def old_norm(
+    op: Op,
+    x: Sequences,
+    p: float | str | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: DType = None,
+) -> Found:
+    """A vector norm, whose order has another name."""
+    return vector_norm(op, x, p, dim, keepdim, dtype)
 
-    def reduce(x: Tensor, axes: list[int], real: Tensor | None) -> Any:
-        if real is not None or not x.numel():
+
+@rule(torch.linalg.norm)
+def vector_or_matrix_norm(
+    op: Op,
+    x: Sequences,
+    ord: float | str | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: DType = None,
+) -> Found:
+    """Of the norms of a matrix, only the Frobenius norm is also one of a vector."""
+    if len(x.extents if dim is None else axes_in(x, dim)) != 1 and ord not in (None, "fro"):
+        decline()
+    return vector_norm(op, x, ord, dim, keepdim, dtype)
+
+
+@family(
+    {
+        torch.median: reductions.for_many_axes(torch.median),
+        torch.nanmedian: reductions.for_many_axes(torch.nanmedian),
+        torch.nanmean: torch.nanmean,
+    }
+)
+def without_neutral_value(
+    op: Op, native: Callable[..., Any], x: Sequences, dim: Axes = None, keepdim: bool = False
+) -> Found:
+    """Reduce axes that have no padding."""
+
+    def reduce(cells: Tensor, real: Tensor | None, axes: list[int]) -> Any:
+        if real is not None or not cells.numel():
             decline()
-        if op.name == "nanmean":
-            return x.nanmean(axes, keepdim=True)
-        result = getattr(_as_one_axis(x, axes), op.name)(axes[0], keepdim=True)
-        return result.values if dim is None else result
+        result = native(cells, axes, keepdim=True)
+        return result[0] if dim is None and isinstance(result, tuple) else result
 
-    return _reduce(op, dim, keep, reduce)
+    return _reduce(op, reduce, x, dim, keepdim)
 
 
-@rule("softmax log_softmax F.softmin special.softmax special.log_softmax")
-def softmax(op: Op) -> Any:
-    x = op.x
-    if op.func in (functional.softmax, functional.log_softmax, functional.softmin):
-        dim, _, dtype = op.parse(dim=REQUIRED, _stacklevel=3, dtype=None)
-    else:
-        dim, dtype = op.parse(dim=REQUIRED, dtype=None)
+@family(
+    dict.fromkeys([torch.softmax, functional.softmax, torch.special.softmax], False)
+    | dict.fromkeys([torch.log_softmax, functional.log_softmax, torch.special.log_softmax], True)
+)
+def softmax(
+    op: Op, log: bool, x: Sequences, dim: int, dtype: DType = None, _stacklevel: int = 3
+) -> Found:
+    """Padding gets no share."""
     axis = axis_in(x, dim)
-    op.mixes_rows = holds_batch(x, [axis])
 
     def compute() -> Any:
         tensor, offset, kind = along(x, [axis])
-        tensor = -tensor if op.name == "softmin" else tensor
-        real = real_cells(x.extents, x.device) if kind is Padded else None
-        is_log = op.name == "log_softmax"
-        if real is not None and (has_padding([x.extents[axis]]) or not op.batch.keeps_padding):
-            return masked.softmax(tensor, real, axis + 1, dtype, log=is_log)
-        return kind((torch.log_softmax if is_log else torch.softmax)(tensor, axis + offset, dtype))
+        # An old layer must see the padding as the stock model leaves it.
+        is_masked = kind is Padded and (
+            has_padding([x.extents[axis]]) or not op.batch.keeps_padding
+        )
+        real = real_cells(x.extents, x.device) if is_masked else None
+        return kind(reductions.softmax(tensor, real, axis + offset, dtype, log))
 
-    return op.give(x.extents, x.batch_axis, compute)
+    return Found(op.give(x.extents, x.batch_axis, compute), mixes_rows=holds_batch(x, [axis]))
 
 
-@rule("cumsum cumprod cummax cummin logcumsumexp")
-def running(op: Op) -> Any:
-    x = op.x
-    dim, dtype = op.parse(dim=REQUIRED, dtype=None)
+@rule(functional.softmin, composite=True)
+def softmin(op: Op, x: Sequences, dim: int, dtype: DType = None, _stacklevel: int = 3) -> Tensor:
+    """The softmax of the negated cells."""
+    return (-x).softmax(axis_in(x, dim), dtype=dtype)
+
+
+@family(
+    {torch.cumsum: None}
+    | dict.fromkeys([torch.cumprod, torch.cummax, torch.cummin, torch.logcumsumexp], 1)
+)
+def running(op: Op, fill: int | None, x: Sequences, dim: int, dtype: DType = None) -> Found:
+    """Padding comes last, so it reaches no real cell. The fill keeps it finite."""
     axis, options = axis_in(x, dim), {} if dtype is None else {"dtype": dtype}
-    op.mixes_rows = holds_batch(x, [axis])
 
     def compute() -> Any:
         padded = x.padded(may_share=True)
-        padded = padded if op.name == "cumsum" else filled(padded, x.extents, 1)
+        padded = padded if fill is None else filled(padded, x.extents, fill)
         return op.func(padded, axis + 1, **options)
 
-    return op.give_any(x.extents, x.batch_axis, compute)
+    return Found(op.give_any(x.extents, x.batch_axis, compute), mixes_rows=holds_batch(x, [axis]))
 
 
-@rule("topk sort argsort")
-def ranking(op: Op) -> Any:
-    x = op.x
-    if op.name == "topk":
-        k, dim, largest, is_sorted = op.parse(k=REQUIRED, dim=-1, largest=True, sorted=True)
-        options = {"k": constant(k), "largest": largest, "sorted": is_sorted}
-    else:
-        dim, descending, stable = op.parse(dim=-1, descending=False, stable=False)
-        options = {"descending": descending, "stable": stable}
+@rule(torch.sort, torch.argsort)
+def sort(
+    op: Op, x: Sequences, dim: int = -1, descending: bool = False, stable: bool = False
+) -> Found:
+    """Sort along an axis that has no padding."""
+    return _ranked(op, x, dim, descending=descending, stable=stable)
+
+
+@rule(torch.topk)
+def topk(
+    op: Op, x: Sequences, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Found:
+    """Rank along an axis that has no padding."""
+    return _ranked(op, x, dim, k=constant(k), largest=largest, sorted=sorted)
+
+
+def _ranked(op: Op, x: Sequences, dim: int, **options: int) -> Found:
     axis = axis_in(x, dim)
     if has_padding([x.extents[axis]]):
         decline()
-    op.mixes_rows = holds_batch(x, [axis])
     shape = replaced(x.extents, axis, options.get("k", x.extents[axis]))
-    return op.give_any(shape, x.batch_axis, lambda: op.func(x.padded(), dim=axis + 1, **options))
+    y = op.give_any(shape, x.batch_axis, lambda: op.func(x.padded(), dim=axis + 1, **options))
+    return Found(y, mixes_rows=holds_batch(x, [axis]))
 
 
-@rule("F.glu")
-def glu(op: Op) -> Any:
-    x = op.x
-    axis = axis_in(x, *op.parse(dim=-1))
+@rule(functional.glu)
+def glu(op: Op, x: Sequences, dim: int = -1) -> Sequences:
+    """Gate along an axis that has no padding."""
+    axis = axis_in(x, dim)
     shape = replaced(x.extents, axis, features(op, x, axis) // 2)
 
     def compute() -> Any:
@@ -278,8 +374,8 @@ def checked_truth(op: Op, reduce: Callable[[Tensor], Tensor], x: Sequences) -> T
     return reduce(x)
 
 
-@rule("aminmax", composite=True)
-def both_extremes(op: Op) -> Any:
-    dim, keep = op.parse(dim=None, keepdim=False)
+@rule(torch.aminmax, composite=True)
+def both_extremes(op: Op, x: Sequences, dim: int | None = None, keepdim: bool = False) -> Result:
+    """Take each extreme by itself."""
     axes = () if dim is None else dim
-    return torch.return_types.aminmax((op.x.amin(axes, keep), op.x.amax(axes, keep)))
+    return torch.return_types.aminmax((x.amin(axes, keepdim), x.amax(axes, keepdim)))

@@ -1,24 +1,24 @@
 """Ops whose windows follow from the size: adaptive pools, interpolation and patches."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rfpad.torch import masked
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, constant, decline, number
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.arithmetic import pools, resizing
+from rfpad.torch.ragged.dispatch.op import Count, Op, constant, decline, number
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.rules.common import (
     constants,
     extent_from,
     features,
+    filled,
     note_layer,
-    remapped,
 )
+from rfpad.torch.ragged.rules.windows import PerAxis, spatial_axes
 from rfpad.torch.ragged.values.shapes import (
     Extent,
     has_padding,
@@ -26,6 +26,8 @@ from rfpad.torch.ragged.values.shapes import (
     replaced,
     same_lengths,
     size_of,
+    sizes_of,
+    take,
 )
 from rfpad.torch.ragged.values.sizes import derive
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -34,216 +36,302 @@ from rfpad_torch.arrays import upload
 
 _MOST_CELLS = 1 << 24
 """The most cells that the signals which find one sequence's taps may have."""
+_FORMULAS = {
+    ("linear", 1): resizing.linear_taps,
+    ("bilinear", 2): resizing.linear_taps,
+    ("trilinear", 3): resizing.linear_taps,
+    ("bicubic", 2): resizing.cubic_taps,
+}
+
+Sizes = Count | Sequence[Count | None]
+Resize = Callable[[Sequences, int, Extent], Tensor]
+"""Gives the padded batch with another extent on one axis."""
 
 
-def _per_axis(value: Any, count: int) -> list[Any]:
+def _per_axis(value: object, count: int) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value] * count
-    return [number(each) for each in values] if len(values) == count else decline()
+    return [number(item) for item in values] if len(values) == count else decline()
 
 
-def _on_all_rows(op: Op, x: Sequences, rank: int) -> Any:
-    """The op on its last axes, which have no padding, with all others merged in front."""
-    padded = x.padded()
-    y = op.run_on(padded.reshape(-1, *padded.shape[-rank - 1 :]))
-    return y.reshape(*padded.shape[: -rank - 1], *y.shape[1:])
-
-
-@rule("F.adaptive_avg_pool#d F.adaptive_max_pool#d")
-def adaptive_pool(op: Op) -> Any:
-    x, rank = op.x, int(op.name[-2])
-    size, with_indices = op.parse(output_size=REQUIRED, return_indices=False)
-    sizes, axes = _per_axis(size, rank), range(len(x.extents) - rank, len(x.extents))
-    if with_indices or axes[0] not in (1, 2):
-        decline()
-    note_layer(op, x, axes[0] - 1)
-    wanted = [
-        x.extents[a] if n is None else extent_from(n) for a, n in zip(axes, sizes, strict=True)
-    ]
+def _resized(
+    op: Op,
+    x: Sequences,
+    wanted: list[Extent],
+    resize: Resize,
+    work: float = math.inf,
+    *,
+    picks_cells: bool = False,
+) -> Sequences:
+    """Resize the last axes in turn. If they have no padding, the op itself does it."""
+    rank = len(wanted)
     shape = (*x.extents[:-rank], *wanted)
-    if not has_padding(x.extents[-rank:]) and not has_padding(wanted):
-        return op.give(shape, x.batch_axis, lambda: _on_all_rows(op, x, rank))
-    changed = [a for a in axes if not same_lengths(x.extents[a], shape[a])]
-    if any(shape[axis] != 1 for axis in changed) or not changed:
-        if "avg" not in op.name or axes[0] != 2:
-            decline()
-        return _by_taps(op, x, wanted, lambda axis: {"mode": "area"})
-    if "avg" in op.name:
-        return x.mean(changed, keepdim=True)
-    for axis in reversed(changed):  # the gradient of a tie goes to the first cell, as in torch
-        x = x.max(axis, keepdim=True).values  # type: ignore[assignment]
-    if 0 in (n for axis in changed for n in lengths_along(op.x.extents[axis], 1)):
+
+    def on_all_rows() -> Tensor:
+        padded = op.x.padded()
+        y: Tensor = op.run_on(padded.reshape(-1, *padded.shape[-rank - 1 :]))
+        return y.reshape(*padded.shape[: -rank - 1], *y.shape[1:])
+
+    def in_turn() -> Tensor:
+        y = x
+        for axis in reversed(range(len(shape) - rank, len(shape))):
+            if shape[axis] != y.extents[axis]:
+                y = op.wrap(
+                    resize(y, axis, shape[axis]), replaced(y.extents, axis, shape[axis]), None
+                )
+        padded = y.padded(may_share=True).to(x.dtype)
+        return filled(padded, shape, 0) if op.batch.keeps_padding else padded  # for an old layer
+
+    if not has_padding([*x.extents[-rank:], *wanted]):
+        return op.give(shape, x.batch_axis, on_all_rows)
+    if 0 in sizes_of(x.extents[-rank:]) or not (picks_cells or x.dtype.is_floating_point):
         decline()
-    return x
+    return op.give(shape, x.batch_axis, in_turn, work=work)
 
 
-@rule("F.interpolate")
-def interpolate(op: Op) -> Any:
-    x = op.x
-    size, scale, mode, corners, recompute, antialias = op.parse(
-        size=None,
-        scale_factor=None,
-        mode="nearest",
-        align_corners=None,
-        recompute_scale_factor=None,
-        antialias=False,
-    )
+def _grid(x: Sequences, axis: int, extent: Extent) -> list[Tensor]:
+    """On the host, the positions of an axis's new cells, and its old and new lengths."""
+    lengths = [lengths_along(side, x.batch.count) for side in (x.extents[axis], extent)]
+    old, new = torch.tensor(lengths, device="cpu")[..., None]
+    return [torch.arange(size_of(extent), device="cpu")[None], old, new.clamp(min=1)]
+
+
+def _windows(x: Sequences, axis: int, extent: Extent) -> tuple[Tensor, Tensor]:
+    with internals.no_modes():
+        positions, old, new = _grid(x, axis, extent)
+        return pools.adaptive_windows(positions, old, new, int((old // new).max()))
+
+
+def _mean_of_windows(x: Sequences, axis: int, extent: Extent) -> Tensor:
+    tables = [upload(table, x.device) for table in _windows(x, axis, extent)]
+    return pools.adaptive_mean(x.padded(), axis + 1, *tables)
+
+
+def _max_of_windows(x: Sequences, axis: int, extent: Extent) -> Tensor:
+    return pools.adaptive_max(x.padded(), axis + 1, upload(_windows(x, axis, extent)[0], x.device))
+
+
+def _pooled(op: Op, x: Sequences, rank: int, sizes: Sizes) -> tuple[list[Extent], list[int]]:
+    """An adaptive pool's new extents, and the axes of a global pool that would do the same."""
+    axes = spatial_axes(x, rank)
+    note_layer(op, x, axes[0] - 1)
+    wanted = {
+        axis: x.extents[axis] if size is None else extent_from(size)
+        for axis, size in zip(axes, _per_axis(sizes, rank), strict=True)
+    }
+    changed = [axis for axis in axes if not same_lengths(x.extents[axis], wanted[axis])]
+    is_global = has_padding(x.extents[-rank:]) and all(wanted[axis] == 1 for axis in changed)
+    return [*wanted.values()], changed if is_global else []
+
+
+@family(
+    {
+        functional.adaptive_avg_pool1d: 1,
+        functional.adaptive_avg_pool2d: 2,
+        functional.adaptive_avg_pool3d: 3,
+    }
+)
+def adaptive_avg_pool(op: Op, rank: int, x: Sequences, output_size: Sizes) -> Tensor:
+    """The windows divide each sequence's own length."""
+    wanted, axes = _pooled(op, x, rank, output_size)
+    return x.mean(axes, keepdim=True) if axes else _resized(op, x, wanted, _mean_of_windows)
+
+
+@family(
+    {
+        functional.adaptive_max_pool1d: 1,
+        functional.adaptive_max_pool2d: 2,
+        functional.adaptive_max_pool3d: 3,
+    }
+)
+def adaptive_max_pool(
+    op: Op, rank: int, x: Sequences, output_size: Sizes, return_indices: bool = False
+) -> Tensor:
+    """The windows divide each sequence's own length. An empty sequence has no maximum."""
+    wanted, axes = _pooled(op, x, rank, output_size)
+    if return_indices or any(0 in lengths_along(x.extents[a], 1) for a in axes or range(-rank, 0)):
+        decline()
+    if not axes:
+        return _resized(op, x, wanted, _max_of_windows)
+    y: Tensor = x
+    for axis in reversed(axes):  # the gradient of a tie goes to the first cell, as in torch
+        y = y.max(axis, keepdim=True).values
+    return y
+
+
+@rule(functional.interpolate)
+def interpolate(
+    op: Op,
+    x: Sequences,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Sequences:
+    """The grid stretches with each sequence's own length."""
     rank = len(x.extents) - 2
     note_layer(op, x, 1)
-    if (size is None) == (scale is None) or 0 in x.extents:
+    if (size is None) == (scale_factor is None) or 0 in x.extents or rank not in (1, 2, 3):
         decline()
+    options = {"mode": mode, "align_corners": align_corners, "antialias": antialias}
     if autocasts(x.held.tensor):  # on some devices, it runs some modes in float32
         sample = x.held.tensor.new_zeros([1, 1, *[2] * rank])
-        x = x.to(op.func(sample, 2, None, mode, corners, None, antialias).dtype)  # type: ignore[assignment]
-    scales = [None] * rank if scale is None else [constant(each) for each in _per_axis(scale, rank)]
+        x = x.to(op.func(sample, 2, **options).dtype)  # type: ignore[assignment]
+    factors = [constant(factor) for factor in _per_axis(scale_factor, rank)]
     if size is None:
-        factors = zip(x.sizes()[2:], scales, strict=True)
-        size = [derive(lambda n, times: math.floor(n * times), *each) for each in factors]
-    wanted = [extent_from(each) for each in _per_axis(size, rank)]
-    shape = (*x.extents[:2], *wanted)
-    if not has_padding(x.extents[2:]) and not has_padding(wanted):
-        return op.give(shape, x.batch_axis, lambda: _on_all_rows(op, op.x, rank))
-
-    for old, new, times in zip(x.extents[2:], wanted, scales, strict=True):
-        pairs = zip(lengths_along(old, op.count), lengths_along(new, op.count), strict=True)
-        if times not in (None, 1) and any(one == other > 0 for one, other in pairs):
-            decline()  # whether torch then copies this axis depends on the others
-
-    def options(axis: int) -> dict[str, Any]:
-        own = {"scale_factor": scales[axis - 2], "recompute_scale_factor": recompute}
-        own = own if scale is not None else {}
-        return {"mode": mode, "align_corners": corners, "antialias": antialias, **own}
-
-    is_linear = mode == ("linear", "bilinear", "trilinear")[rank - 1] and not antialias
-    is_nearest = mode in ("nearest", "nearest-exact")
-    if not is_nearest and not (is_linear and x.dtype in (torch.float32, torch.float64)):
-        return _by_taps(op, x, wanted, options)
-
-    def compute() -> Tensor:
-        y = x
-        for axis, extent in enumerate(wanted, 2):
-            padded = (_linear if is_linear else _nearest)(y, axis, extent, options(axis))
-            y = op.wrap(padded, replaced(y.extents, axis, extent), None)
-        return y.padded(may_share=True)
-
-    work = 100 * op.count * math.prod(map(size_of, shape))
-    return op.give(shape, x.batch_axis, compute, work=work)
-
-
-def _on_one_axis(signals: Tensor, axis: int, rank: int, size: int, options: Any) -> Tensor:
-    """What torch makes of `[signals, cells]`. Its kernels round differently in each rank."""
-    own, places = dict(options), range(2, rank + 2)
-    # The other axes have two cells, because the kernels with antialiasing mishandle one.
-    if "scale_factor" in own:
-        own["scale_factor"] = [own["scale_factor"] if each == axis else 1 for each in places]
-    else:
-        own["size"] = [size if each == axis else 2 for each in places]
-    cells = signals.view(1, len(signals), *(-1 if each == axis else 1 for each in places))
-    cells = cells.expand(1, -1, *(-1 if each == axis else 2 for each in places))
-    y = functional.interpolate(cells.contiguous(), **own)
-    return y[(0, slice(None), *(slice(None) if each == axis else 0 for each in places))]
-
-
-def _sizes_and_type(x: Sequences, axis: int, extent: Extent) -> tuple[Any, torch.dtype]:
-    old, new = (lengths_along(each, x.batch.count) for each in (x.extents[axis], extent))
+        pairs = zip(x.sizes()[2:], factors, strict=True)
+        size = [derive(lambda n, factor: math.floor(n * factor), *pair) for pair in pairs]
+    wanted = [extent_from(count) for count in _per_axis(size, rank)]
+    if has_padding([*x.extents[2:], *wanted]):
+        for old, new, factor in zip(x.extents[2:], wanted, factors, strict=True):
+            lengths = zip(lengths_along(old, op.count), lengths_along(new, op.count), strict=True)
+            if factor not in (None, 1) and any(one == other > 0 for one, other in lengths):
+                decline()  # whether torch then copies this axis depends on the others
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    return list(zip(old, new, strict=True)), dtype
+    call = _Interpolation(
+        wanted, [None] * rank if recompute_scale_factor else factors, dtype, options
+    )
+    work = 100 * op.count * math.prod(sizes_of([*x.extents[:2], *wanted]))
+    takes_cells = not antialias and align_corners is None
+    if mode == "area" and takes_cells:
+        return _resized(op, x, wanted, _mean_of_windows)
+    if mode in ("nearest", "nearest-exact") and takes_cells:
+        return _resized(op, x, wanted, call.nearest, work, picks_cells=True)
+    is_cheap = mode.endswith("linear") and not antialias and x.dtype == dtype
+    return _resized(op, x, wanted, call.weighted, work if is_cheap else math.inf)
 
 
-@internals.no_modes()
-def _resampled(x: Sequences, axis: int, extent: Extent, options: Any, signal: Any) -> Any:
-    """What torch makes of a signal on one axis, for each sequence. This runs on the host."""
-    pairs, dtype = _sizes_and_type(x, axis, extent)
-    found = {each: np.zeros(size_of(extent)) for each in pairs}
-    for old, new in filter(all, found):
-        cells = signal(torch.arange(old, device="cpu")).to(dtype)[None]
-        found[old, new][:new] = _on_one_axis(cells, axis, len(x.extents) - 2, new, options)[0]
-    return np.stack([found[each] for each in pairs])
+class _Interpolation(NamedTuple):
+    """Finds the cells and weights on the host. torch's kernel shows those that have no formula."""
+
+    wanted: list[Extent]
+    factors: list[float | None]
+    dtype: torch.dtype
+    options: dict[str, Any]
+
+    def nearest(self, x: Sequences, axis: int, extent: Extent) -> Tensor:
+        padded = x.padded(may_share=True)
+        with internals.no_modes():
+            positions, old, new = _grid(x, axis, extent)
+            if self.options["mode"] == "nearest":
+                kernel = self._is_channels_last(padded, x.batch.count)
+                cells = resizing.nearest_cells(
+                    positions, old, new, self.factors[axis - 2], self.dtype, kernel
+                )
+            elif (size := size_of(x.extents[axis])) <= _MOST_CELLS:
+                numbers = torch.arange(size, device="cpu")[None]
+                cells = self._responses(numbers, x, axis, extent)[:, 0].long()
+            else:
+                decline()  # float32 could not name the cells
+            table = cells.numpy()
+        return take(padded, axis, table)
+
+    def _is_channels_last(self, padded: Tensor, count: int) -> Tensor | bool:
+        if len(self.wanted) > 1 and padded.shape[2] > 3 and padded.stride(2) == 1:
+            return True
+        sides = torch.tensor([lengths_along(side, count) for side in self.wanted], device="cpu")
+        return len(sides) == 2 and sides.sum(0)[:, None] <= resizing.SMALL_IMAGE
+
+    def weighted(self, x: Sequences, axis: int, extent: Extent) -> Tensor:
+        formula = _FORMULAS.get((self.options["mode"], len(self.wanted)))
+        with internals.no_modes():
+            positions, old, new = _grid(x, axis, extent)
+            if formula is None or self.options["antialias"]:
+                taps = self._shown_taps(x, axis, extent)
+            else:
+                factor, corners = self.factors[axis - 2], bool(self.options["align_corners"])
+                taps = formula(
+                    positions.double(), old.clamp(min=1), new, factor, self.dtype, corners
+                )
+        return resizing.weighted_sum(
+            x.padded(), axis + 1, *(upload(table, x.device) for table in taps)
+        )
+
+    def _shown_taps(self, x: Sequences, axis: int, extent: Extent) -> resizing.Taps:
+        positions, old, new = _grid(x, axis, extent)
+        scales, size = old.double() / new, size_of(x.extents[axis])
+        # No output reads a cell that is half a period or more from its centre. So a comb of
+        # impulses with this period shows one tap of each output, at the tooth next to the centre.
+        period = 8 * math.ceil(scales.max()) + 16
+        phases = torch.arange(min(period, size), device="cpu")[:, None]
+        if len(phases) * size > _MOST_CELLS:
+            decline()
+        weights = self._responses(
+            torch.arange(size, device="cpu") % period == phases, x, axis, extent
+        )
+        centres = ((positions + 0.5) * scales)[:, None]
+        cells = (phases + period * ((centres - phases) / period).round().long()).clamp(0, size - 1)
+        most = int((weights != 0).sum(1).numpy().max(initial=1))
+        order = (weights == 0).argsort(dim=1, stable=True)[:, :most]
+        cells, weights = cells.gather(1, order), weights.gather(1, order)
+        return torch.where(weights == 0, cells[:, :1], cells), weights
+
+    def _responses(self, signals: Tensor, x: Sequences, axis: int, extent: Extent) -> Tensor:
+        """What torch makes of the signals at each length, as `[sequences, signals, cells]`."""
+        shape = x.batch.count, len(signals), size_of(extent)
+        found = torch.zeros(shape, dtype=self.dtype, device="cpu")
+        lengths = [lengths_along(side, x.batch.count) for side in (x.extents[axis], extent)]
+        for row, (old, new) in enumerate(zip(*lengths, strict=True)):
+            if old and new:
+                own = signals[:, :old].to(self.dtype)
+                factor = self.factors[axis - 2]
+                found[row, :, :new] = _on_one_axis(
+                    own, axis, len(self.wanted), new, factor, self.options
+                )
+        return found
 
 
-def _by_taps(op: Op, x: Sequences, wanted: list[Extent], options: Callable[[int], Any]) -> Any:
-    """Any other mode is a weighted sum of a few neighbours on each axis in turn."""
-    if not x.dtype.is_floating_point:
-        decline()
+def _on_one_axis(
+    signals: Tensor, axis: int, rank: int, size: int, factor: float | None, options: dict[str, Any]
+) -> Tensor:
+    """What torch makes of `[signals, cells]`. Its kernels round differently in each rank."""
 
-    def compute() -> Tensor:
-        y = op.wrap(masked.widened(x.padded(may_share=True)), x.extents, None)
-        for axis, extent in enumerate(wanted, 2):
-            total = torch.zeros((), dtype=y.dtype, device=y.device)
-            for cells, weights in zip(*_taps(y, axis, extent, options(axis)), strict=True):
-                share = upload(torch.from_numpy(weights).to(y.dtype), y.device)
-                share = share.view(op.count, *[1] * axis, -1, *[1] * (len(y.extents) - axis - 1))
-                total = total + remapped(y, axis, extent, lambda i, n, own=cells: own) * share  # type: ignore[misc]
-            y = op.wrap(total, replaced(y.extents, axis, extent), None)
-        return y.padded(may_share=True).to(x.dtype)
+    def per_axis(own: Any, others: Any) -> list[Any]:
+        return [own if place == axis else others for place in range(2, rank + 2)]
 
-    return op.give((*x.extents[:2], *wanted), x.batch_axis, compute, work=math.inf)
+    # The other axes have two cells, because the kernels with antialiasing mishandle one.
+    cells = signals.reshape(1, len(signals), *per_axis(-1, 1)).expand(1, -1, *per_axis(-1, 2))
+    sizes = (per_axis(size, 2), None) if factor is None else (None, per_axis(factor, 1))
+    y = functional.interpolate(cells.contiguous(), *sizes, **options)
+    return y[0].movedim(axis - 1, 1).reshape(len(signals), size, -1)[..., 0]
 
 
-@internals.no_modes()
-def _taps(x: Sequences, axis: int, extent: Extent, options: Any) -> tuple[Any, Any]:
-    """The cells and their weights, each `[taps, sequences, outputs]`, from torch's own kernel."""
-    pairs, dtype = _sizes_and_type(x, axis, extent)
-    scales = np.array([old / max(new, 1) for old, new in pairs])
-    # No output reads a cell that is half a period or more from its centre. So a comb of impulses
-    # with this period shows one tap of each output, and the tooth next to the centre is its cell.
-    period, size = 8 * math.ceil(scales.max()) + 16, size_of(x.extents[axis])
-    phases = np.arange(min(period, size))[:, None, None]
-    if len(phases) * size > _MOST_CELLS:
-        decline()
-    weights = np.zeros((len(phases), len(pairs), size_of(extent)))
-    for row, (old, new) in enumerate(pairs):
-        if old and new:
-            combs = torch.from_numpy(np.arange(old) % period == phases[:, 0]).to(dtype)
-            weights[:, row, :new] = _on_one_axis(combs, axis, len(x.extents) - 2, new, options)
-    centres = (np.arange(size_of(extent)) + 0.5) * scales[:, None]
-    cells = phases + period * np.rint((centres - phases) / period).astype(np.int64)
-    order = np.argsort(weights == 0, 0, kind="stable")[: (weights != 0).sum(0).max(initial=1)]
-    cells, weights = (np.take_along_axis(table, order, 0) for table in (cells, weights))
-    return np.where(weights == 0, cells[:1], cells), weights
-
-
-def _nearest(x: Sequences, axis: int, extent: Extent, options: Any) -> Tensor:
-    if size_of(x.extents[axis]) > 1 << 24:
-        decline()  # float32 could not name the cells
-    cells = _resampled(x, axis, extent, options, lambda cells: cells).astype(np.int64)
-    return remapped(x, axis, extent, lambda i, n: cells)
-
-
-def _linear(x: Sequences, axis: int, extent: Extent, options: Any) -> Tensor:
-    """Each output mixes an even and an odd cell. torch shows which, and in what shares."""
-    odd_share = _resampled(x, axis, extent, options, lambda cells: cells % 2)
-    place = _resampled(x, axis, extent, options, lambda cells: cells)
-    if size_of(x.extents[axis]) > 1 << 20:
-        decline()
-    even = (2 * np.round(place / 2)).astype(np.int64)
-    odd = (2 * np.floor(place / 2) + 1).astype(np.int64)
-    low = remapped(x, axis, extent, lambda i, n: np.minimum(even, n - 1))
-    high = remapped(x, axis, extent, lambda i, n: np.minimum(odd, n - 1))
-    share = upload(torch.from_numpy(odd_share).to(x.dtype), x.device)
-    share = share.view(len(share), *[1] * axis, -1, *[1] * (len(x.extents) - axis - 1))
-    return low * (1 - share) + high * share
-
-
-@rule("pixel_shuffle pixel_unshuffle")
-def shuffle_pixels(op: Op) -> Any:
-    x, is_up = op.x, op.name == "pixel_shuffle"
-    (factor,) = constants(op.parse(**{"upscale_factor" if is_up else "downscale_factor": REQUIRED}))
-    channels, sizes = features(op, x, -3), x.sizes()[-2:]
-    if not is_up and any(n % factor for each in x.extents[-2:] for n in lengths_along(each, 1)):
-        decline()
-    spatial = [extent_from(each * factor if is_up else each // factor) for each in sizes]
-    shape = (*x.extents[:-3], channels // factor**2 if is_up else channels * factor**2, *spatial)
+@rule(torch.pixel_shuffle)
+def pixel_shuffle(op: Op, x: Sequences, upscale_factor: int) -> Sequences:
+    """Each cell becomes a block, so the real cells stay in front."""
+    factor = constant(upscale_factor)
+    spatial = [extent_from(size * factor) for size in x.sizes()[-2:]]
+    shape = (*x.extents[:-3], features(op, x, -3) // factor**2, *spatial)
     return op.give(shape, x.batch_axis, lambda: op.run_on(x.padded()))
 
 
-@rule("F.unfold", composite=True)
-def image_patches(op: Op) -> Any:
-    x = op.x
-    given = op.parse(kernel_size=REQUIRED, dilation=1, padding=0, stride=1)
-    kernel, dilation, padding, stride = (constants(_per_axis(each, 2)) for each in given)
+@rule(torch.pixel_unshuffle)
+def pixel_unshuffle(op: Op, x: Sequences, downscale_factor: int) -> Sequences:
+    """Each block becomes a cell. It must be all real, or all padding."""
+    factor = constant(downscale_factor)
+    if any(n % factor for extent in x.extents[-2:] for n in lengths_along(extent, 1)):
+        decline()
+    spatial = [extent_from(size // factor) for size in x.sizes()[-2:]]
+    shape = (*x.extents[:-3], features(op, x, -3) * factor**2, *spatial)
+    return op.give(shape, x.batch_axis, lambda: op.run_on(x.padded()))
+
+
+@rule(functional.unfold, composite=True)
+def image_patches(
+    op: Op,
+    x: Sequences,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> Tensor:
+    """Pad the image, and unfold each of its two axes."""
+    given = kernel_size, dilation, padding, stride
+    kernels, gaps, pads, steps = (constants(_per_axis(option, 2)) for option in given)
     features(op, x, -3)
-    y = functional.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    y = functional.pad(x, (pads[1], pads[1], pads[0], pads[0]))
     first = len(x.extents) - 2
     for i in range(2):
-        y = y.unfold(first + i, dilation[i] * (kernel[i] - 1) + 1, stride[i])[..., :: dilation[i]]
+        y = y.unfold(first + i, gaps[i] * (kernels[i] - 1) + 1, steps[i])[..., :: gaps[i]]
     return y.movedim((-2, -1), (-4, -3)).flatten(-2).flatten(-4, -2).clone()

@@ -3,11 +3,12 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rfpad import advice, engine
 from rfpad.core.axes import Split
@@ -15,10 +16,10 @@ from rfpad.core.layer import Layer, describe
 from rfpad.engine.padded import ignores_tails, neutral_value, reads_tails
 from rfpad.histories import Behavior
 from rfpad.settings import SETTING
-from rfpad.torch import masked
+from rfpad.torch.arithmetic.reductions import lowest
 from rfpad.torch.ragged.dispatch import strategy
-from rfpad.torch.ragged.dispatch.op import REQUIRED, Op, decline
-from rfpad.torch.ragged.dispatch.registry import rule
+from rfpad.torch.ragged.dispatch.op import Op, decline
+from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
 from rfpad.torch.ragged.values.batch import THREAD
@@ -42,19 +43,12 @@ _WARNED: dict[Any, Any] = {}
 _TAP = 20
 """What one cell of a pool or of a depthwise conv costs, in multiplications of a dense conv."""
 
-_CONV = {"weight": REQUIRED, "bias": None, "stride": 1, "padding": 0}
-_POOL = {"kernel_size": REQUIRED, "stride": None, "padding": 0}
-ARGUMENTS: dict[str, dict[str, Any]] = {
-    "conv": _CONV | {"dilation": 1, "groups": 1},
-    "conv_transpose": _CONV | {"output_padding": 0, "groups": 1, "dilation": 1},
-    "max_pool": _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
-    "avg_pool": _POOL | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
-}
+PerAxis = int | Sequence[int]
 
 
 def rfpad_op(*args: Any, **kwargs: Any) -> Any:
     """Shows rfpad's ops and layers to the open scopes as one torch function."""
-    is_followed = any(type(each) is Sequences for each in args[2:])
+    is_followed = any(type(arg) is Sequences for arg in args[2:])
     if is_followed or (THREAD.run is not None and isinstance(args[2], Tensor)):
         return torch.overrides.handle_torch_function(rfpad_op, args[2:], *args, **kwargs)
     return engine.run_observed(*args, **kwargs)
@@ -109,7 +103,7 @@ def sliding(
     alone: Callable[[int], Tensor] | None = None,
     *,
     needs_lengths: bool = False,
-) -> Any:
+) -> Sequences:
     """`run` computes `[rows, ...]` from the input's rows and their lengths."""
     weights = None if weight is None else weight.shape
     shape, channels, work, is_padded, neutral, reads_padding = _slide(
@@ -125,16 +119,16 @@ def sliding(
         # A weight's gradient multiplies every cell by something, and 0 times infinity is NaN.
         is_read = reads_padding or (weight is not None and op.batch.has_gradients)
         if neutral is None and (is_padded or alone is not None):
-            rows_each = size_of(x.extents[0]) if is_stacked else 1
-            lengths = _lengths(x.extents, spatial, op.count, rows_each)
+            rows = size_of(x.extents[0]) if is_stacked else 1
+            lengths = _lengths(x.extents, spatial, op.count, rows)
         elif is_padded and is_read:
-            value = masked.extreme(padded, lowest=True) if neutral else 0
+            value = lowest(padded.dtype) if neutral else 0
             padded = filled(padded, x.extents, value, spatial)
         y = run(padded.flatten(0, 1) if is_stacked else padded, lengths)
         y = y.view(op.count, padded.shape[1], *y.shape[1:]) if is_stacked else y
         return filled(y, shape, 0, spatial) if neutral and is_read else y
 
-    if is_audited:
+    if is_audited or needs_lengths:
         return op.wrap(compute(), shape, x.batch_axis)
     return op.give(shape, x.batch_axis, compute, work=work, alone=alone)
 
@@ -145,54 +139,125 @@ def _output_extent(extent: Extent, planned: Any) -> Extent:
     return ragged(map(planned.output_size, extent.lengths), planned.output_size(extent.size))
 
 
-def _lengths(shape: Shape, spatial: range, count: int, rows_each: int) -> Tensor | None:
+def _lengths(shape: Shape, spatial: range, count: int, rows: int) -> Tensor | None:
     """The lengths in the engine's form, up to the last spatial axis that is ragged."""
     last = max(ragged_axes(shape[: spatial[-1] + 1]), default=-1)
     columns = [lengths_along(shape[axis], count) for axis in spatial if axis <= last]
     if not columns:
         return None
     lengths = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
-    return lengths if rows_each == 1 else lengths.repeat_interleave(rows_each, 0)
+    return lengths if rows == 1 else lengths.repeat_interleave(rows, 0)
 
 
-@rule("F.max_pool#d F.avg_pool#d torch.max_pool#d")
-def pool(op: Op) -> Any:
-    x, kind, rank = op.x, op.name[:-2], int(op.name[-2])
-    given = op.parse(**ARGUMENTS[kind])
-    op.require_constant(given)
-    is_float = x.dtype.is_floating_point
-    if not (is_float or kind == "max_pool") or len(x.extents) not in (rank + 1, rank + 2):
+@family({functional.max_pool1d: 1, functional.max_pool2d: 2, functional.max_pool3d: 3})
+@family({torch.max_pool1d: 1, torch.max_pool2d: 2, torch.max_pool3d: 3})
+def max_pool(
+    op: Op,
+    rank: int,
+    x: Sequences,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Sequences:
+    """Padding never wins."""
+    if return_indices:
         decline()
-    layer = described(kind, rank, None, hashable(map(constants, given) if op.sizes else given))
-    spatial = range(len(x.extents) - rank, len(x.extents))
+    layer = described(
+        op,
+        "max_pool",
+        rank,
+        kernel=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+    return _pool(op, x, layer)
+
+
+@family({functional.avg_pool1d: 1, functional.avg_pool2d: 2, functional.avg_pool3d: 3})
+def avg_pool(
+    op: Op,
+    rank: int,
+    x: Sequences,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Sequences:
+    """A window counts the cells that it would count in its sequence alone."""
+    if divisor_override or not x.dtype.is_floating_point:
+        decline()
+    layer = described(
+        op,
+        "avg_pool",
+        rank,
+        kernel=kernel_size,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
+    return _pool(op, x, layer)
+
+
+def _pool(op: Op, x: Sequences, layer: Layer) -> Sequences:
+    spatial = spatial_axes(x, layer.rank)
 
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
         # The engine knows where torch's pools would let padding in.
-        if lengths is None and not has_padding(x.extents[-rank:]):
+        if lengths is None and not has_padding(x.extents[spatial[0] :]):
             return op.run_on(rows)  # type: ignore[no-any-return]
         return engine.compute(layer, LIKE_TORCH, rows, None, None, lengths)[0]  # type: ignore[no-any-return]
 
     return sliding(op, x, layer, LIKE_TORCH, spatial, None, run)
 
 
+def spatial_axes(x: Sequences, rank: int) -> range:
+    """The last axes of an input that has channels, and may have a batch axis."""
+    count = len(x.extents)
+    return range(count - rank, count) if count - rank in (1, 2) else decline()
+
+
+def described(op: Op, kind: str, rank: int, **options: object) -> Layer:
+    """The layer that torch's arguments describe. They must be the same for all sequences."""
+    values = [*options.values()]
+    op.require_constant(values)
+    return _described(
+        kind, rank, tuple(options), hashable(map(constants, values) if op.sizes else values)
+    )
+
+
 @functools.lru_cache(maxsize=1024)
-def described(kind: str, rank: int, kernel: Any, options: tuple[Any, ...]) -> Layer:
-    """`options` are the arguments after the weights. `kernel` is `None` for a pool."""
-    own: dict[str, Any] = {}
-    for name, value in zip([*ARGUMENTS[kind]][-len(options) :], options, strict=True):
+def _described(kind: str, rank: int, names: tuple[str, ...], values: tuple[Any, ...]) -> Layer:
+    options: dict[str, Any] = {}
+    for name, value in zip(names, values, strict=True):
         # torch spreads a lone number in a list over all axes, and takes [] for no stride.
         if isinstance(value, tuple) and len(value) < 2:
             value = value[0] if value else None
         if value is not None:
-            own[name] = "same_upper" if isinstance(value, str) and value == "same" else value
-    if own.pop("return_indices", None) or own.pop("divisor_override", None):
-        decline()
-    return describe(kind, rank, kernel=tuple(kernel) if kernel else own.pop("kernel_size"), **own)
+            options[name] = "same_upper" if isinstance(value, str) and value == "same" else value
+    return describe(kind, rank, **options)
 
 
-def _rfpad_op(op: Op) -> Any:
-    layer, behavior, x, _, _, given = op.args
-    x, first = op.lift(x), 1 if op.kwargs.get("channels_last") else 2
+@rule(rfpad_op)
+def own_op(
+    op: Op,
+    layer: Layer,
+    behavior: Behavior,
+    tensor: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    given: object,
+    channels_last: bool = False,
+) -> tuple[Sequences, Sequences | None]:
+    """Give one of rfpad's ops the lengths. An old behavior must also see the padding as it is."""
+    x, first = op.lift(tensor), 1 if channels_last else 2
     spatial = range(first, first + layer.rank)
     is_old = engine.cached_plan(behavior, layer).depends_on_padding
     if not is_old or not has_padding(x.extents[first : first + layer.rank]):
@@ -204,25 +269,22 @@ def _rfpad_op(op: Op) -> Any:
         raise refusal_of_old_layer(behavior) from None
 
 
-def _on_engine(op: Op, x: Sequences, spatial: range) -> Any:
+def _on_engine(op: Op, x: Sequences, spatial: range) -> tuple[Sequences, Sequences | None]:
     layer, behavior, _, weight, bias, given = op.args
     op.require_constant(weight, bias)
     if given is not None:
         return _with_given_lengths(op, x, spatial)
 
-    def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
-        return engine.run_observed(layer, behavior, rows, weight, bias, lengths, **op.kwargs)[0]  # type: ignore[no-any-return]
+    def run(padded: Tensor, lengths: Tensor | None) -> Tensor:
+        return engine.run_observed(layer, behavior, padded, weight, bias, lengths, **op.kwargs)[0]  # type: ignore[no-any-return]
 
-    each_row: list[Tensor] = []
+    rows: list[Tensor] = []
 
     def alone(row: int) -> Tensor:
-        each_row.extend(() if each_row else x.rows())
-        return run(each_row[row], None)
+        rows.extend(() if rows else x.rows())
+        return run(rows[row], None)
 
     return sliding(op, x, layer, behavior, spatial, weight, run, alone), None
-
-
-rule(rfpad_op)(lambda op, *args, **kwargs: _rfpad_op(op))  # OLD FORM
 
 
 def _keep_old_behavior(op: Op, layer: Layer, behavior: Behavior, *, is_masked: bool) -> None:
@@ -252,7 +314,7 @@ def refusal_of_old_layer(behavior: Behavior, why: str = "") -> LengthsError:
     )
 
 
-def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> Any:
+def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> tuple[Sequences, Sequences | None]:
     """The model has passed lengths itself."""
     layer, behavior, _, weight, bias, given = op.args
     if isinstance(given, list | tuple) and op.sizes:
@@ -279,7 +341,6 @@ def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> Any:
         for axis, own in zip(spatial, lengths.reshape(op.count, -1).T.tolist(), strict=False):
             shape[axis] = ragged(own, size_of(shape[axis]))
         x = op.wrap(x.padded(), tuple(shape), x.batch_axis)
-    op.followed = []  # so that no loop is chosen
     y = sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True)
     out = found[0].unflatten(0, (op.count, rows))
     return y, op.wrap(out, tuple(out.shape[1:]), BatchAxis(0))

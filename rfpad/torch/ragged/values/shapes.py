@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rfpad.torch.arithmetic import slicing
 from rfpad.torch.ragged.values.device import cells_before, column, once_per_call
 from rfpad_torch import internals
 from rfpad_torch.arrays import upload
@@ -158,8 +159,7 @@ def take(padded: Tensor, axis: int, positions: NDArray[np.int64]) -> Tensor:
     index = _as_index(positions, padded.shape[axis + 1] - 1, padded.device)
     if (positions == positions[:1]).all():
         return padded.index_select(axis + 1, index[0])
-    index = index.view(len(positions), *[1] * axis, shape[axis + 1], *[1] * (len(shape) - axis - 2))
-    return padded.expand(shape[0], *padded.shape[1:]).gather(axis + 1, index.expand(shape))
+    return slicing.take(padded.expand(shape[0], *padded.shape[1:]), axis + 1, index)
 
 
 def _as_index(positions: NDArray[np.int64], last: int, device: torch.device) -> Tensor:
