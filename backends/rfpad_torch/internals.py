@@ -67,7 +67,7 @@ def missing_names(feature: str) -> list[str]:
     owners = [(module, "_parameters _buffers _modules _forward_hooks _forward_pre_hooks")]
     if feature == LENGTHS:
         owners += [(module, _HOOK_TABLES), (torch_module, _GLOBAL_HOOK_TABLES)]
-        owners += [(Tensor, "_base _version"), (module, "_compiled_call_impl")]
+        owners += [(Tensor, "_base _version"), (module, "_call_impl _compiled_call_impl")]
     attributes = [
         name for owner, names in owners for name in names.split() if not hasattr(owner, name)
     ]
@@ -226,17 +226,6 @@ def hooks_before(module: nn.Module) -> list[Hook]:
     return [Hook(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks]
 
 
-def arguments_before_hooks(module: nn.Module) -> tuple[Any, dict[str, Any]] | None:
-    """Return what the running call of a module was given. Its `forward` cannot see that."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "_wrapped_call_impl":
-            own = frame.f_locals
-            return (own["args"], own["kwargs"]) if own["self"] is module else None
-        frame = frame.f_back
-    return None
-
-
 def hooks_after(module: nn.Module) -> list[Hook]:
     """Return the forward hooks that a call of the module runs, in torch's order."""
     hooks = (*torch_module._global_forward_hooks.items(), *module._forward_hooks.items())
@@ -293,6 +282,8 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._parameters, **module._buffers}
 
 
+CALL_WITH_HOOKS = "_call_impl"
+"""The method that runs a module's hooks and its `forward`. torch looks it up on the module."""
 REPLICATE = "_replicate_for_data_parallel"
 """The method of a module with which `DataParallel` makes its copy for a device."""
 

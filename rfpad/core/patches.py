@@ -18,7 +18,7 @@ _LOCK = threading.RLock()
 
 
 class _Wrappers:
-    """Those of one attribute."""
+    """The wrappers of one attribute."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
@@ -59,13 +59,7 @@ def wrapped(owner: Any, name: str, wrap: Wrap, *, is_outermost: bool = False) ->
         is_outermost: For a wrapper that must see each call, even one that another answers itself.
     """
     key, user = (owner, name), (is_outermost, wrap)
-    with _LOCK:
-        wrappers = _WRAPPERS.get(key)
-        if wrappers is None or not wrappers.is_in_place():
-            wrappers = _WRAPPERS[key] = _Wrappers(owner, name)
-        wrappers.users[user] = wrappers.users.get(user, 0) + 1
-        if wrappers.users[user] == 1:
-            wrappers.install()
+    wrappers = _add(key, user)
     try:
         yield
     finally:
@@ -77,6 +71,22 @@ def wrapped(owner: Any, name: str, wrap: Wrap, *, is_outermost: bool = False) ->
                     wrappers.install()
             if not wrappers.users and _WRAPPERS.get(key) is wrappers:
                 del _WRAPPERS[key]
+
+
+def wrap_for_good(owner: Any, name: str, wrap: Wrap) -> None:
+    """Wrap an attribute until the process ends. Calls with the same `wrap` share one wrapper."""
+    _add((owner, name), (False, wrap))
+
+
+def _add(key: tuple[Any, str], user: tuple[bool, Wrap]) -> _Wrappers:
+    with _LOCK:
+        wrappers = _WRAPPERS.get(key)
+        if wrappers is None or not wrappers.is_in_place():
+            wrappers = _WRAPPERS[key] = _Wrappers(*key)
+        wrappers.users[user] = wrappers.users.get(user, 0) + 1
+        if wrappers.users[user] == 1:
+            wrappers.install()
+        return wrappers
 
 
 class Shared:

@@ -414,8 +414,8 @@ def test_feigned_compiling_gives_an_answer_that_works_as_a_bool():
         assert [answer | False, False | answer, answer & True, answer == 1] == [True] * 4
 
 
-def test_the_arguments_of_a_call_can_be_seen_as_they_were_before_its_hooks():
+def test_a_module_can_take_over_the_running_of_its_hooks():
     module = nn.Module()
-    module.forward = lambda number, **_: (number, internals.arguments_before_hooks(module))
     module.register_forward_pre_hook(lambda _, args: args[0] + 1)
-    assert module(1, mode="a") == (2, ((1,), {"mode": "a"}))
+    setattr(module, internals.CALL_WITH_HOOKS, lambda number: number)
+    assert module(1) == 1

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rfpad import given_lengths
-from rfpad.torch.ragged import generating, hooks, methods
-from rfpad.torch.ragged.boundary.arguments import by_name
+from rfpad.core import patches
+from rfpad.torch.ragged.boundary.arguments import by_name, parameter_names
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.calls import nesting
-from rfpad.torch.ragged.calls.whole_call import WholeCall
+from rfpad.torch.ragged.calls.model_call import is_observed
 from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.methods import calling, covering, generating, own_hooks
+from rfpad.torch.ragged.methods.calling import MethodCall, Scope
 from rfpad.torch.ragged.scope import checked_inside, checked_model
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.padding import Fill
@@ -33,7 +35,7 @@ _CANNOT_COMPILE = (
 )
 
 
-class Attachment:
+class Attachment(Scope):
     """What `attach` gives. It takes the place of the model's `forward`.
 
     Pickled models name this class, and hold the attributes that `__init__` sets.
@@ -50,9 +52,11 @@ class Attachment:
         self.required = required
         self.replaced = vars(model).pop("forward", None)
         self.is_removed = False
-        self.one_by_one: dict[str, str] = {}
+        self.one_by_one = {}
         self.key = _free_key(model)
         """The attribute of the model under which a wrapper of `forward` finds this object."""
+        for name, method in _methods_in_attributes(model).items():
+            vars(model)[name] = AttachedMethod(self, name, method)
         self._install()
         model.forward = self
 
@@ -67,20 +71,31 @@ class Attachment:
         attributes = vars(self.model)
         attributes[self.key] = self
         if not self.is_removed:
-            for name in methods.public_methods(type(self.model)):
+            for name in (*covering.methods_of(type(self.model)), internals.CALL_WITH_HOOKS):
                 attributes.setdefault(name, AttachedMethod(self, name))
-            if methods.has_own_call(type(self.model)):
-                _cover_own_call(type(self.model))
+            covering.cover_own_call(type(self.model))
+            patches.wrap_for_good(type(self.model), "__setstate__", _attaching_copies)
             attributes[internals.REPLICATE] = refuse_replica
             attributes["__prepare_scriptable__"] = refuse_script
 
     def remove(self) -> None:
         """Let the model run as it did before `attach`."""
-        if self.is_removed:
-            return
-        self.is_removed, attributes = True, vars(self.model)
+        if not self.is_removed:
+            self.is_removed = True
+            self._take_out_of(self.model)
+
+    def attach_to_copy(self, twin: nn.Module) -> None:
+        """Take this object's place in a shallow copy of its model."""
+        self._take_out_of(twin)
+        vars(twin).pop(self.key, None)
+        Attachment(twin, self.source, self.options, self.required)
+
+    def _take_out_of(self, model: nn.Module) -> None:
+        attributes = vars(model)
         for name, value in list(attributes.items()):
-            if value is refuse_replica or value is refuse_script or type(value) is AttachedMethod:
+            if type(value) is AttachedMethod and value.replaced is not None:
+                attributes[name] = value.replaced
+            elif value is refuse_replica or value is refuse_script or type(value) is AttachedMethod:
                 del attributes[name]
         if attributes.get("forward") is self:  # or else a wrapper still calls this object
             del attributes["forward"], attributes[self.key]
@@ -88,11 +103,11 @@ class Attachment:
                 attributes["forward"] = self.replaced
 
     @property
-    def options(self) -> Options:
+    def options(self) -> Options:  # type: ignore[override]
         return Options(**self.keywords)
 
     @property
-    def argument(self) -> str:
+    def argument(self) -> str:  # type: ignore[override]
         return self.source if isinstance(self.source, str) else ""
 
     @property
@@ -134,28 +149,26 @@ class Attachment:
             return forward(*args, **kwargs)
         if running:
             return self.run_inside(forward, *args, **kwargs)
-        methods.reach_forward(self.model)
+        calling.reach_forward(self.model)
         if (n := self._lengths(forward, args, kwargs)) is None:
             self._check_unpadded("forward", forward, args, kwargs)
             self.one_by_one.clear()
-            return forward(*args, **kwargs)
-        has_hook = hooks.has_users_pre_hook(self.model)
-        before = internals.arguments_before_hooks(self.model) if has_hook else None
-        forward, call = hooks.with_changing_hooks(self.model, forward, before, (args, kwargs))
-        whole = WholeCall([self], forward, self.options, self.argument)
-        result, self.one_by_one = whole.run(n, *call)
-        return result
+            with self.entered():
+                return forward(*args, **kwargs)
+        return self.run_forward(n, forward, (args, kwargs))
+
+    def call_function(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = functools.partial(Scope.call_function, self, name, function)
+        return _uncompiled(call, args, kwargs)
 
     def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the model, or a method of it, as a part of a model that is being followed."""
-
         def find(args: Any, kwargs: dict[str, Any]) -> NDArray[Any] | None:
             n = self._lengths(forward, args, kwargs)
             return n if n is None else checked_inside(n)
 
         return nesting.run_inside(self, forward, find, (args, kwargs), self.argument)
 
-    def lengths_for(self, call: methods.MethodCall) -> NDArray[Any] | None:
+    def lengths_for(self, call: MethodCall) -> NDArray[Any] | None:
         # A function is written for the arguments of `forward`, and gets them there.
         if call.calls_model and not self.argument:
             return None
@@ -182,7 +195,7 @@ class Attachment:
         else:
             n = self.source(args, kwargs)
         if type(n) is Tensor and n.is_floating_point() and n.dim() == 1:
-            n = self._from_shares(n, methods.first_batch(method, args, kwargs))
+            n = self._from_shares(n, calling.first_batch(method, args, kwargs))
         return None if n is None else nesting.read_lengths(n)
 
     def _from_shares(self, n: Tensor, x: Tensor | None) -> Any:
@@ -200,7 +213,7 @@ class Attachment:
 
     def _check_unpadded(self, name: str, method: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """A call with no lengths would silently read its padding."""
-        x = methods.first_batch(method, args, kwargs) if self.required else None
+        x = calling.first_batch(method, args, kwargs) if self.required else None
         if x is None or len(x) < 2 or generating.UNPADDED_MODEL.get() is self.model:
             return
         given = [key for key, value in by_name(method, args, kwargs).items() if value is not None]
@@ -224,10 +237,13 @@ class Attachment:
 
 
 class AttachedMethod:
-    """Takes the place of another public method. Pickled models name this class."""
+    """Takes the place of another method. Pickled models name this class."""
 
-    def __init__(self, attachment: Attachment, name: str) -> None:
-        self.attachment, self.__name__ = attachment, name
+    replaced: Any = None
+    """The method, if the model held it in an attribute of its own."""
+
+    def __init__(self, attachment: Attachment, name: str, replaced: Any = None) -> None:
+        self.attachment, self.__name__, self.replaced = attachment, name, replaced
 
     @property
     def __self__(self) -> nn.Module:
@@ -238,8 +254,12 @@ class AttachedMethod:
         return getattr(type(self.__self__), self.__name__)
 
     @property
+    def __code__(self) -> Any:
+        return self.__func__.__code__  # `torch.compile` asks for it.
+
+    @property
     def __wrapped__(self) -> Any:
-        return self.__func__.__get__(self.__self__)
+        return self.replaced or self.__func__.__get__(self.__self__)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -252,7 +272,11 @@ class AttachedMethod:
 
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         scope, method = self.attachment, self.__wrapped__
-        result = methods.call(scope, self.__name__, method, args, kwargs)
+        if self.__name__ == internals.CALL_WITH_HOOKS:
+            if not is_observed(scope.model):
+                return method(*args, **kwargs)
+            return own_hooks.call_model(scope.model, args, kwargs, _call_forward)
+        result = scope.call_method(self.__name__, method, args, kwargs)
         if inspect.isgenerator(result) and scope.argument in by_name(method, args, kwargs):
             raise LengthsError(
                 f"{type(scope.model).__name__}.{self.__name__} is a generator, so it runs when its "
@@ -261,20 +285,35 @@ class AttachedMethod:
         return result
 
 
-def _cover_own_call(kind: Any) -> None:
-    """Python looks `__call__` up on the class, so this stays there, and passes other models on."""
-    if hasattr(own_call := kind.__call__, "finds_attachment"):
-        return
+def _call_forward(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    return model.forward(*args, **kwargs)
 
-    @functools.wraps(own_call)
-    def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        scope = next((x for x in vars(model).values() if type(x) is Attachment), None)
-        if scope is None or scope.is_removed or scope.model is not model:
-            return own_call(model, *args, **kwargs)
-        return _uncompiled(functools.partial(methods.call_around, scope, own_call), args, kwargs)
 
-    vars(call)["finds_attachment"] = True
-    kind.__call__ = call
+def _methods_in_attributes(model: nn.Module) -> dict[str, Any]:
+    """Such as `self.embed = functools.partial(self._encode, layers=2)`."""
+    return {name: value for name, value in vars(model).items() if _runs_module(value)}
+
+
+def _runs_module(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        parts = value.func, *value.args
+        return _runs_module(value.func) or any(isinstance(part, nn.Module) for part in parts)
+    return inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
+
+
+def _attaching_copies(set_state: Any) -> Any:
+    """`copy.copy` gives a new model the attributes of the old one, which would run the old one."""
+
+    @functools.wraps(set_state)
+    def set_state_and_attach(model: nn.Module, state: Any) -> None:
+        set_state(model, state)
+        for scope in [value for value in vars(model).values() if type(value) is Attachment]:
+            # An attachment that is being unpickled may have no attributes yet.
+            is_shared = vars(scope).get("model", model) is not model and not scope.is_removed
+            if is_shared and vars(model).get(scope.key) is scope:
+                scope.attach_to_copy(model)
+
+    return set_state_and_attach
 
 
 def refuse_replica() -> NoReturn:
@@ -371,27 +410,21 @@ def attach(
             f"source is a {type(source).__name__}. Pass the name of the argument that holds the "
             "mask or the lengths, or a function. For lengths that you have now, use lengths()."
         )
-    for earlier in [value for value in vars(model).values() if isinstance(value, Attachment)]:
+    if isinstance(earlier := covering.attachment_of(model), Attachment):
         earlier.remove()
     return Attachment(model, source, options, required)
 
 
-def _parameters(method: Callable[..., Any]) -> dict[str, bool]:
-    """Each parameter's name, and whether it takes any keyword."""
-    parameters = inspect.signature(method).parameters
-    return {name: value.kind is value.VAR_KEYWORD for name, value in parameters.items()}
-
-
 def _takes(method: Callable[..., Any], name: str) -> bool:
-    parameters = _parameters(method)
-    return name in parameters or any(parameters.values())
+    parameters = inspect.signature(method).parameters.values()
+    return any(given.name == name or given.kind is given.VAR_KEYWORD for given in parameters)
 
 
 def _check_name(model: nn.Module, name: str) -> None:
-    every = ["forward", *methods.public_methods(type(model))]
-    if any(name in _parameters(getattr(model, method)) for method in every):
+    every = ["forward", *covering.methods_of(type(model)), *_methods_in_attributes(model)]
+    if any(name in inspect.signature(getattr(model, method)).parameters for method in every):
         return
-    names = [key for key, takes_any in _parameters(model.forward).items() if not takes_any]
+    names = parameter_names.__wrapped__(model.forward)
     if difflib.get_close_matches(name, names, cutoff=0.85) or not _takes(model.forward, name):
         raise LengthsError(
             f"{type(model).__name__}.forward has no argument {name!r}, and neither has another "

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.hooks import BackwardHook
 
 from rfpad.torch import libraries
-from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.values.journal import Journal, SavedItems
 from rfpad.torch.scopes import scope_of
@@ -49,17 +48,20 @@ def call_with_hooks(
     forward: Forward,
     invoke: Invoke | None,
     journal: Journal,
+    review: Callable[[internals.Hook, Any], Any] = lambda hook, result: result,
 ) -> Any:
-    """What `module(*args, **kwargs)` does. With `invoke=None`, the user's hooks do not fire."""
-    args, kwargs = _run_pre_hooks(module, args, kwargs, invoke, journal)
+    """What `module(*args, **kwargs)` does. With `invoke=None`, the user's hooks do not fire.
+
+    `review` gets the result after each forward hook, and gives the result to go on with.
+    """
+    before = internals.hooks_before(module)
+    args, kwargs = run_pre_hooks(module, before, args, kwargs, invoke, journal)
     if invoke is None:
         return forward(module, args, kwargs)
     after = internals.hooks_after(module)
 
     def run(hook: internals.Hook, result: Any) -> Any:
-        given = (args, kwargs, result) if hook.takes_keywords else (args, result)
-        changed = invoke(functools.partial(hook.function, module), given)
-        return result if changed is None else changed
+        return review(hook, run_hook(module, hook, args, kwargs, result, invoke))
 
     backward, result = _backward_hook(module), None
     try:
@@ -76,29 +78,13 @@ def call_with_hooks(
     return invoke(backward.setup_output_hook, (result,)) if backward else result
 
 
-Call = tuple[Any, dict[str, Any]]
-
-
-def with_changing_hooks(
-    model: nn.Module, forward: Callable[..., Any], before: Call | None, after: Call
-) -> tuple[Callable[..., Any], Call]:
-    """What to run for each sequence, and on what, given the arguments before and after pre-hooks.
-
-    A pre-hook that has changed the input may have read the padding, so it joins the model.
-    """
-    if before is None or _hold_same_values(trees.tensors_in(before), trees.tensors_in(after)):
-        return forward, after
-
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        for hook, takes_keywords, _ in filter(is_users, internals.hooks_before(model)):
-            if takes_keywords:
-                args, kwargs = hook(model, args, kwargs) or (args, kwargs)
-            elif (changed := hook(model, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
-        return forward(*args, **kwargs)
-
-    vars(hooked)["__wrapped__"] = forward  # for its signature
-    return hooked, before
+def run_hook(
+    module: nn.Module, hook: internals.Hook, args: Any, kwargs: Any, result: Any, invoke: Invoke
+) -> Any:
+    """The module's result after one forward hook."""
+    given = (args, kwargs, result) if hook.takes_keywords else (args, result)
+    changed = invoke(functools.partial(hook.function, module), given)
+    return result if changed is None else changed
 
 
 def is_users(hook: internals.Hook) -> bool:
@@ -106,22 +92,16 @@ def is_users(hook: internals.Hook) -> bool:
     return not libraries.is_from_framework(hook.function)
 
 
-def has_users_pre_hook(model: nn.Module) -> bool:
-    return any(map(is_users, internals.hooks_before(model)))
-
-
-def _hold_same_values(old: list[torch.Tensor], new: list[torch.Tensor]) -> bool:
-    """A move or a cast reads no padding. A tensor that a hook adds is an argument of its own."""
-    return len(old) <= len(new) and all(
-        a is b or (a.shape == b.shape and (b.is_meta or a.to(b).isclose(b, 0, 0, True).all()))
-        for a, b in zip(old, new, strict=False)
-    )
-
-
-def _run_pre_hooks(
-    module: nn.Module, args: Any, kwargs: dict[str, Any], invoke: Invoke | None, journal: Journal
+def run_pre_hooks(
+    module: nn.Module,
+    hooks: Iterable[internals.Hook],
+    args: Any,
+    kwargs: dict[str, Any],
+    invoke: Invoke | None,
+    journal: Journal,
 ) -> tuple[Any, dict[str, Any]]:
-    for hook, takes_keywords, _ in internals.hooks_before(module):
+    """The module's arguments after these pre-hooks."""
+    for hook, takes_keywords, _ in hooks:
         if hook is guard:
             continue
         if internals.initializes_lazily(hook):

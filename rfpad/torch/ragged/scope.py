@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -12,22 +11,21 @@ from torch import nn
 
 from rfpad import given_lengths
 from rfpad.torch.layers import kinds
-from rfpad.torch.ragged import hooks, methods, trees
+from rfpad.torch.ragged import hooks
 from rfpad.torch.ragged.boundary.options import Names, Options, checked_options
 from rfpad.torch.ragged.calls import nesting, patches
-from rfpad.torch.ragged.calls.whole_call import WholeCall
 from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function
 from rfpad.torch.ragged.errors import LengthsError, refuse_to_compile
 from rfpad.torch.ragged.mapping import batched
+from rfpad.torch.ragged.methods import covering, own_hooks
+from rfpad.torch.ragged.methods.calling import MethodCall, Scope
 from rfpad.torch.ragged.values.batch import THREAD
-from rfpad.torch.ragged.values.journal import Journal
-from rfpad.torch.ragged.values.padding import LAYOUTS, Fill
-from rfpad.torch.ragged.values.shapes import has_padding
+from rfpad.torch.ragged.values.padding import Fill
 from rfpad.torch.scopes import SCOPES, using
 from rfpad_torch import internals
 
 
-class LengthsScope:
+class LengthsScope(Scope):
     """What `lengths` gives.
 
     Attributes:
@@ -35,11 +33,9 @@ class LengthsScope:
             or that has an op which did, with the reason. The model itself is `""`.
     """
 
-    argument, required = "", True
-
     def __init__(self, model: nn.Module, n: NDArray[Any], options: Options) -> None:
         self.model, self.n, self.options = model, n, options
-        self.one_by_one: dict[str, str] = {}
+        self.one_by_one = {}
         self._opened_in = THREAD.run
         self._wants_gradients = torch.is_grad_enabled()
         self._was_called = False
@@ -48,15 +44,13 @@ class LengthsScope:
     def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the model. Its own hooks see the user's arguments, and the padded results."""
         self._start()
-        before = (args, dict(kwargs)) if hooks.has_users_pre_hook(self.model) else None
-        forward = functools.partial(self._forward, before)
-        return hooks.call_with_hooks(self.model, args, kwargs, forward, _outside, Journal())
+        return own_hooks.call_model(self.model, args, kwargs, self._forward)
 
     def covering_methods(self) -> contextlib.AbstractContextManager[None]:
         # Only the call of a submodule shows that `forward` was called around the model's own call.
-        return methods.covered(type(self.model), with_forward=not list(self.model.children()))
+        return covering.covered(type(self.model), with_forward=not list(self.model.children()))
 
-    def lengths_for(self, call: methods.MethodCall) -> NDArray[Any] | None:
+    def lengths_for(self, call: MethodCall) -> NDArray[Any] | None:
         self._start()
         return call.lengths_of_result() if call.is_on_result() else self.n
 
@@ -68,13 +62,10 @@ class LengthsScope:
                 "the scope is gone. For activation checkpointing, use torch.utils.checkpoint."
             )
 
-    def _forward(self, before: Any, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        forward, call = hooks.with_changing_hooks(model, model.forward, before, (args, kwargs))
-        result, self.one_by_one = WholeCall([self], forward, self.options).run(self.n, *call)
-        return result
+    def _forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.run_forward(self.n, model.forward, (args, kwargs))
 
     def run_inside(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the module as a part of a model that is being followed."""
         self._was_called, run, n = True, THREAD.run, self.n
         if run is not None and run is not self._opened_in:
             n = n[[run.row % len(n)] * run.copies]
@@ -100,26 +91,10 @@ class LengthsScope:
     def _refusal(self, module: nn.Module) -> LengthsError:
         return LengthsError(
             f"{self._names[module]} ({type(module).__name__}) ran outside a call of the model, so "
-            "its lengths cannot be told. Call model(x), not model.forward(x), or look up a public "
+            "its lengths cannot be told. Call model(x), not model.forward(x), or look up a "
             "method of the model inside the block and pass it the batch. To call a submodule, give "
             "that submodule to rfpad.torch.lengths."
         )
-
-
-def _outside(hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
-    """Call a hook of the scope's own model."""
-    result = hook(*given)
-    old, new = trees.tensors_in(given[-1]), trees.tensors_in(result)
-    layouts = [LAYOUTS.get(tensor) for tensor in old if len(given) > 1]
-    is_padded = any(layout is not None and has_padding(layout.extents) for layout in layouts)
-    if is_padded and any(tensor not in LAYOUTS for tensor in new):
-        warnings.warn(
-            "a forward hook on the model itself replaces its result. It runs on the padded "
-            "batch, so it may read the padding. Give lengths a module around the model, such as "
-            "nn.Sequential(model).",
-            stacklevel=2,
-        )
-    return result
 
 
 @contextlib.contextmanager
@@ -137,7 +112,7 @@ def lengths(
     """Give each sequence of a padded batch the result that it gets alone.
 
     In the block, `model(x, ...)` returns for each sequence what the model returns for that
-    sequence in a batch of one, cropped to its length. So does each public method that passes the
+    sequence in a batch of one, cropped to its length. So does each other method that passes the
     batch on to a layer, such as `encode`. A part of the model that cannot run on the whole batch
     runs once per sequence.
 

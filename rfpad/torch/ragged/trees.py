@@ -131,6 +131,10 @@ def walk(value: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
                 yield from walk(child, (*path, key), (*parents, id(value)))
 
 
+def leaves_in(value: Any) -> list[Any]:
+    return [part for _, part in walk(value) if branch(part) is None]
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     return [part for _, part in walk(value) if isinstance(part, Tensor)]
 

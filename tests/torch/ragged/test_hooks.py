@@ -101,3 +101,56 @@ def test_a_pre_hook_that_changes_the_models_own_input_works_on_each_sequence(is_
         attach(model, lambda args, kwargs: [3, 2])
     with contextlib.nullcontext() if is_attached else lengths(model, [3, 2]):
         assert model(x).flatten().tolist() == [1, 1]
+
+
+@pytest.fixture(params=["lengths", "attach"])
+def with_lengths(request):
+    def call(model, x):
+        if request.param == "attach":
+            attach(model, lambda args, kwargs: N)
+            return model(x)
+        with lengths(model, N):
+            return model(x)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda _, args, y: y - y.mean(2, True),
+        lambda _, args, y: y.mean(2),
+        lambda _, args, y: y / args[0].shape[2],
+        lambda _, args, y: y.sub_(y.mean(2, True)) is None or None,
+    ],
+)
+def test_a_hook_that_changes_the_models_own_result_works_on_each_sequence(with_lengths, hook):
+    model, seen = nn.Sequential(nn.Conv1d(2, 2, 1).double()), []
+    model.register_forward_hook(hook)
+    alone = [model(x) for x in sequences(X, N)]
+    wanted = gradients(sum(y.square().sum() for y in alone), model)
+    model.register_forward_hook(lambda _, args, y: seen.append(y))
+    y = with_lengths(model, X)
+    for row, own in enumerate(alone):
+        torch.testing.assert_close(y[row : row + 1, ..., : own.shape[-1]], own)
+    torch.testing.assert_close(gradients(y.square().sum(), model), wanted)
+    assert [result is y for result in seen] == [True]
+
+
+def test_a_model_whose_hook_changes_its_result_changes_its_state_once(with_lengths):
+    def run(hook):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.ELU(inplace=True), nn.BatchNorm1d(2), nn.Dropout()), X.clone()
+        model.double().register_forward_hook(hook)
+        return with_lengths(model, x), x.nan_to_num(), model.state_dict(), torch.rand(1)
+
+    (y, *state), (doubled, *found) = run(lambda *_: None), run(lambda _, args, y: 2 * y)
+    torch.testing.assert_close([doubled, *found], [2 * y, *state])
+
+
+def test_a_hook_that_only_picks_or_casts_the_models_result_fires_once(with_lengths):
+    model, seen = Function(lambda x: (x.tanh(), x.mean(2))), []
+    model.register_forward_hook(lambda _, args, y: seen.append(1) or y[1].float())
+    wanted = torch.cat([x.mean(2) for x in sequences(X, N)]).float()
+    torch.testing.assert_close(with_lengths(model, X), wanted)
+    assert seen == [1]

@@ -1,7 +1,8 @@
-"""A model's other public methods, inside `lengths` and after `attach`."""
+"""A model's other methods, inside `lengths` and after `attach`."""
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 
@@ -94,6 +95,14 @@ class Codec(nn.Module):
     def with_own_lengths(self, x):
         return self.head(self(x, N).sum(2))
 
+    def _pooled(self, x, n=None, gain=1):
+        return self.encoder(x).mean(2) * gain
+
+    by_partial = functools.partialmethod(_pooled, gain=2)
+
+    def in_frames(self, x, n=None):
+        return self._pooled(torch.cat(x.split(4, 2)))
+
     def stream(self, x, n=None):
         yield self.encoder(x)
 
@@ -110,7 +119,13 @@ def scope(request):
 
 @pytest.mark.parametrize(
     "name",
-    ["embed", "predict", "forgiving", *(name for name in vars(Codec) if name.startswith("by_"))],
+    [
+        "embed",
+        "_pooled",
+        "predict",
+        "forgiving",
+        *(name for name in vars(Codec) if name.startswith("by_")),
+    ],
 )
 def test_a_method_gives_each_sequence_its_result_alone(scope, name):
     model = Codec()
@@ -369,3 +384,39 @@ def test_a_call_method_of_the_models_own_does_not_read_the_padding(kind, is_atta
             y = model(x)
     torch.testing.assert_close(y[1:, :, : alone.shape[-1]], alone)
     torch.testing.assert_close(model(x), stock)
+
+
+def test_a_partial_method_in_an_attribute_is_attached_and_comes_back():
+    model = Codec()
+    model.doubled = own = functools.partial(model._pooled, gain=2)
+    scope = attach(model, "n")
+    for twin in model, copy.copy(model), copy.deepcopy(model):
+        torch.testing.assert_close(twin.doubled(X, N), joined(Codec().by_partial, X, N))
+    scope.remove()
+    assert model.doubled is own
+
+
+def test_a_private_method_is_a_mere_step_of_a_call_that_needs_no_lengths():
+    class Framing(Codec):
+        forward = Codec.in_frames
+
+    model = Framing()
+    attach(model, "n")
+    assert torch.equal(model(X[1:2]), Framing()(X[1:2]))
+
+
+class Scaling(Centring):
+    gain = 1
+
+    def forward(self, x, n=None):
+        return super().forward(x).amax(2) * self.gain
+
+
+def test_a_shallow_copy_has_an_attachment_and_attributes_of_its_own():
+    model = Scaling(2, 3, 1).double()
+    wanted, scope = joined(model, X, N), attach(model, "n")
+    twin = copy.copy(model)
+    twin.gain = 2
+    torch.testing.assert_close([model(X, N), twin(X, N)], [wanted, 2 * wanted])
+    scope.remove()
+    torch.testing.assert_close(twin(X, N), 2 * wanted)

@@ -337,11 +337,3 @@ def test_threads_may_share_a_model_that_caches_a_table():
             return await asyncio.gather(*(asyncio.to_thread(model, X) for _ in range(24)))
 
     torch.testing.assert_close(asyncio.run(many()), [alone(model)] * 24)
-
-
-def test_a_hook_that_replaces_the_models_own_padded_result_warns():
-    model = conv()
-    model.register_forward_hook(lambda _, x, y: y.mean(2))
-    with lengths(model, N), pytest.warns(UserWarning, match=r"nn.Sequential\(model\)"):
-        model(X)
-    assert_same_as_alone(nn.Sequential(model), X, N)

@@ -22,7 +22,7 @@ class Leaf(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _parameter_names(function: Any) -> tuple[str, ...]:
+def parameter_names(function: Any) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -33,7 +33,7 @@ def _parameter_names(function: Any) -> tuple[str, ...]:
 def by_name(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, in the order in which they are declared."""
     function = getattr(forward, "__func__", None)  # the cache must not keep a model alive
-    names = _parameter_names(function)[1:] if function else _parameter_names.__wrapped__(forward)
+    names = parameter_names(function)[1:] if function else parameter_names.__wrapped__(forward)
     named = {names[i] if i < len(names) else f"argument {i}": arg for i, arg in enumerate(args)}
     return named | {name: kwargs[name] for name in (*names, *kwargs) if name in kwargs}
 
@@ -84,7 +84,7 @@ class Arguments:
             methods = [
                 m for kind in type(model).__mro__ for m in vars(kind).values() if callable(m)
             ]
-            if any(name in _parameter_names(method) for method in methods):
+            if any(name in parameter_names(method) for method in methods):
                 continue
             is_open = any(isinstance(value, Mapping) for value in self.named.values())
             is_open |= inspect.getfullargspec(type(model).forward).varkw is not None

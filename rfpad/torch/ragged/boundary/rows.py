@@ -271,12 +271,7 @@ def _integers(outcome: Any) -> list[Tensor]:
 
 def agrees(one: Any, other: Any, *, in_any_order: bool = False) -> bool:
     """Whether two outcomes of trials are the same, up to rounding."""
-
-    def leaves(outcome: Any) -> list[Any]:
-        found = [part for _, part in trees.walk(outcome) if trees.branch(part) is None]
-        return [_comparable(part) for part in found]
-
-    first, second = leaves(one), leaves(other)
+    first, second = ([*map(_comparable, trees.leaves_in(outcome))] for outcome in (one, other))
     if in_any_order:
         first, second = _in_order(first), _in_order(second)
     return len(first) == len(second) and all(

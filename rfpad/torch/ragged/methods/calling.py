@@ -1,43 +1,43 @@
-"""A model's other public methods, such as `encode`, under `lengths` and `attach`.
+"""A model's other methods, such as `encode`, under `lengths` and `attach`.
 
 Only running a method tells whether it passes the batch on to a layer. So it starts as it is. When
 it reaches a layer, what it has done so far is undone, and it starts again with the lengths.
 """
 
+import abc
 import contextlib
 import functools
 import inspect
 import itertools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rfpad.core.patches import Wrap, wrapped
+from rfpad.core.patches import wrapped
 from rfpad.core.stack import frames_from, self_of
-from rfpad.torch import libraries
-from rfpad.torch.ragged import generating, trees
-from rfpad.torch.ragged.boundary.arguments import by_name
+from rfpad.torch.ragged import trees
+from rfpad.torch.ragged.boundary.arguments import by_name, parameter_names
 from rfpad.torch.ragged.boundary.options import Options
+from rfpad.torch.ragged.boundary.samples import Call
 from rfpad.torch.ragged.calls import patches
 from rfpad.torch.ragged.calls.whole_call import WholeCall
 from rfpad.torch.ragged.dispatch import loop, writes
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.fallback.module_run import mutable_parts
+from rfpad.torch.ragged.methods import generating, own_hooks
 from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.values.batch import THREAD
 from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of
 from rfpad.torch.ragged.values.padding import LAYOUTS
 from rfpad.torch.ragged.values.shapes import BatchAxis, has_padding, ragged_axes
-from rfpad.torch.scopes import scope_of
 
 Method = Callable[..., Any]
 
@@ -48,50 +48,85 @@ _LAYER_FUNCTIONS = (
 """How the names of the functions start that count as a layer if they get a weight of the model."""
 
 
-class Scope(Protocol):
+class Scope(abc.ABC):
     """What `lengths` and `attach` give."""
 
     model: nn.Module
+    options: Options
     one_by_one: dict[str, str]
-    required: bool
+    argument = ""
+    """The name of the argument that brings the lengths, if one does."""
+    required = True
+    is_removed = False
 
-    @property
-    def options(self) -> Options: ...
+    @abc.abstractmethod
+    def run_inside(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model, or a method of it, as a part of a model that is being followed."""
 
-    @property
-    def argument(self) -> str:
-        """The name of the argument that brings the lengths, if one does."""
-
-    def run_inside(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any: ...
-
+    @abc.abstractmethod
     def lengths_for(self, call: "MethodCall") -> NDArray[Any] | None:
         """The lengths of a call that has reached a layer. With `None`, it goes on as it is."""
 
+    def run_whole(
+        self, n: NDArray[Any], function: Method, arguments: Call, options: Options | None = None
+    ) -> Any:
+        """Give each sequence its result of the model's `forward`, or of another method."""
+        whole = WholeCall([self], function, options or self.options, self.argument)
+        result, self.one_by_one = whole.run(n, *arguments)
+        return result
 
-_NAMES: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+    def run_forward(self, n: NDArray[Any], forward: Method, arguments: Call) -> Any:
+        run = functools.partial(self.run_whole, n)
+        return own_hooks.run_forward(self.model, forward, arguments, run)
+
+    def call_function(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a function of the model's class on the model."""
+        method = function.__get__(self.model)
+        if name == "__call__" and not parameter_names(function)[1:]:
+            method = functools.partial(method)  # It takes `*args`, so `forward` names them.
+            vars(method).update(__name__=name, __signature__=inspect.signature(self.model.forward))
+        return self.call_method(name, method, args, kwargs)
+
+    def call_method(self, name: str, method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a bound method of the model."""
+        running = THREAD.run or THREAD.call
+        is_helper = not is_public(self.model, name) and self in _STATE.entered
+        if is_helper or (running and self in running.scopes):
+            return method(*args, **kwargs)
+        if (x := first_batch(method, args, kwargs)) is None:
+            x = None if running else _first_array(method, args, kwargs)
+        if x is None:
+            return method(*args, **kwargs)
+        if getattr(method, "__name__", None) != name:  # What trials find is kept by this name.
+            method = functools.partial(method)
+            vars(method)["__name__"] = name
+        if running:
+            return self.run_inside(method, *args, **kwargs)
+        if name == "forward":
+            reach_forward(self.model)
+            raise LengthsError(
+                "forward ran outside a call of the model, so it would read the padding. Call "
+                "model(x), not model.forward(x)."
+            )
+        with self.entered():
+            if name == "generate" and generating.is_from_transformers(self.model):
+                with generating.checked(self.model, self.options, x, kwargs):
+                    return method(*args, **kwargs)
+            return MethodCall(self, name, method, x, (args, kwargs)).run()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """A block in which the model's private methods are mere steps of a call that has begun."""
+        _STATE.entered.append(self)
+        try:
+            yield
+        finally:
+            _STATE.entered.pop()
 
 
-def public_methods(kind: type) -> list[str]:
-    """The names of the methods that a class adds to those of every module."""
-    if kind not in _NAMES:
-        names = [x for x in dir(kind) if not x.startswith("_") and not hasattr(nn.Module, x)]
-        _NAMES[kind] = [x for x in names if inspect.isfunction(inspect.getattr_static(kind, x))]
-    return _NAMES[kind]
-
-
-def has_own_call(kind: type) -> bool:
-    """Whether a class has a `__call__` that may compute. Those of these libraries only pass on."""
-    owner = next(base for base in kind.__mro__ if "__call__" in vars(base))
-    return not libraries.is_from_framework(owner)
-
-
-def call_around(scope: Scope, own_call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a class's own `__call__` as a method. If it takes `*args`, `forward` names them."""
-    method, parameters = own_call.__get__(scope.model), inspect.signature(own_call).parameters
-    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in list(parameters.values())[1:]):
-        method = functools.partial(method)
-        vars(method)["__signature__"] = inspect.signature(scope.model.forward)
-    return call(scope, "__call__", method, args, kwargs)
+def is_public(model: nn.Module, name: str) -> bool:
+    """Whether a method is one that the model's class offers to its users."""
+    return name == "__call__" or (not name.startswith("_") and hasattr(type(model), name))
 
 
 def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -103,29 +138,6 @@ def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | N
 def _first_array(method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
     given = by_name(method, args, kwargs).values()
     return next((x for x in given if isinstance(x, np.ndarray) and x.ndim > 1), None)
-
-
-def call(scope: Scope, name: str, method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a bound method of the scope's model."""
-    running = THREAD.run or THREAD.call
-    if running and scope in running.scopes:
-        return method(*args, **kwargs)
-    if (x := first_batch(method, args, kwargs)) is None:
-        x = None if running else _first_array(method, args, kwargs)
-    if x is None:
-        return method(*args, **kwargs)
-    if running:
-        return scope.run_inside(method, *args, **kwargs)
-    if name == "forward":
-        reach_forward(scope.model)
-        raise LengthsError(
-            "forward ran outside a call of the model, so it would read the padding. Call model(x), "
-            "not model.forward(x)."
-        )
-    if name == "generate" and generating.is_from_transformers(scope.model):
-        with generating.checked(scope.model, scope.options, x, kwargs):
-            return method(*args, **kwargs)
-    return MethodCall(scope, name, method, x, (args, kwargs)).run()
 
 
 class _Restart(BaseException):
@@ -166,10 +178,10 @@ class MethodCall:
         self._journal.undo_since(0)
         if self._writes_with_gradient:
             raise self.error("writes into an argument that needs a gradient. Work on a copy.")
-        whole = WholeCall([self.scope], self.method, self.options, self.scope.argument)
+        arguments = self.args, self.kwargs
         try:
             with _without_backward():
-                result, self.scope.one_by_one = whole.run(self.n, self.args, self.kwargs)
+                return self.scope.run_whole(self.n, self.method, arguments, self.options)
         except _Trains:
             if not self.calls_model:
                 raise self.error(
@@ -177,7 +189,6 @@ class MethodCall:
                 ) from None
             # A training step: only the model's own call in it gets the lengths.
             return self.method(*self.args, **self.kwargs)
-        return result
 
     def error(self, text: str) -> LengthsError:
         return LengthsError(f"{type(self.scope.model).__name__}.{self.name} {text}")
@@ -224,6 +235,8 @@ class _ThreadState(threading.local):
         self.waiting: list[MethodCall] = []
         """The calls that have not reached a layer yet, outermost first."""
         self.is_watching = False
+        self.entered: list[Scope] = []
+        """The scopes whose `forward` or other method is running."""
 
 
 _STATE = _ThreadState()
@@ -308,7 +321,7 @@ def _has_submodule(part: nn.Module, model: nn.Module) -> bool:
     return part is not model and part in model.modules()
 
 
-_IS_IN_METHOD = ContextVar("rfpad.torch.ragged.methods", default=False)
+_IS_IN_METHOD = ContextVar(__name__, default=False)
 
 
 def _refusing_backward(original: Any) -> Any:
@@ -330,33 +343,3 @@ def _without_backward() -> Iterator[None]:
             yield
     finally:
         _IS_IN_METHOD.reset(token)
-
-
-@contextlib.contextmanager
-def covered(kind: type, *, with_forward: bool) -> Iterator[None]:
-    """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
-    with contextlib.ExitStack() as undo:
-        special = ["forward"] * with_forward + ["__call__"] * has_own_call(kind)
-        for name in (*public_methods(kind), *special):
-            undo.enter_context(wrapped(kind, name, _wrap_for(name)))
-        yield
-
-
-@functools.cache
-def _wrap_for(name: str) -> Wrap:
-    return functools.partial(_covering, name)
-
-
-def _covering(name: str, function: Any) -> Any:
-    function = getattr(function, "uncovered", function)  # a base class may have a scope too
-
-    @functools.wraps(function)
-    def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (scope := scope_of(model)) is None:
-            return function(model, *args, **kwargs)
-        if name == "__call__":
-            return call_around(scope, function, args, kwargs)
-        return call(scope, name, function.__get__(model), args, kwargs)
-
-    method.uncovered = function  # type: ignore[attr-defined]
-    return method

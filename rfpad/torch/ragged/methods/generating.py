@@ -13,7 +13,7 @@ from rfpad.torch.ragged.dispatch import draws
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.scopes import scope_of, using
 
-UNPADDED_MODEL: ContextVar[Any] = ContextVar("rfpad.torch.ragged.generating", default=None)
+UNPADDED_MODEL: ContextVar[Any] = ContextVar(__name__, default=None)
 """The model that generates for a batch with no padding. `generate` drops the mask of such a one."""
 
 

@@ -1,0 +1,1 @@
+"""What `lengths` and `attach` share: how a model's call, hooks and methods get their lengths."""

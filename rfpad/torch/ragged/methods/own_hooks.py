@@ -1,0 +1,164 @@
+"""The user's hooks on a scope's own model.
+
+They see the user's arguments and the padded results. One that changes a value may have read the
+padding, so it runs again as a part of the model.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rfpad.torch.ragged import hooks, trees
+from rfpad.torch.ragged.boundary.samples import Call
+from rfpad.torch.ragged.calls.model_call import is_observed
+from rfpad.torch.ragged.dispatch import draws
+from rfpad.torch.ragged.errors import LengthsError
+from rfpad.torch.ragged.fallback.module_run import mutable_parts
+from rfpad.torch.ragged.values.journal import Journal, SavedItems, SavedValues, containers_of
+from rfpad.torch.ragged.values.shapes import has_values
+from rfpad_torch import internals
+
+Run = Callable[[Callable[..., Any], Call], Any]
+"""Gives each sequence its result of a function, for the arguments of the padded batch."""
+
+_CURRENT: ContextVar["_HookedCall | None"] = ContextVar(__name__, default=None)
+_WRAP_IT = "Give the lengths to a module around the model, such as nn.Sequential(model)."
+
+
+def call_model(model: nn.Module, args: Any, kwargs: Any, forward: hooks.Forward) -> Any:
+    """Run a model's hooks around `forward`, which is to call `run_forward` if it has lengths."""
+    if not is_observed(model):
+        return hooks.call_with_hooks(model, args, kwargs, forward, hooks.directly, Journal())
+    call = _HookedCall(model, (args, dict(kwargs)), forward)
+    token = _CURRENT.set(call)
+    try:
+        return hooks.call_with_hooks(
+            model, args, kwargs, call.forward, hooks.directly, Journal(), call.review
+        )
+    finally:
+        _CURRENT.reset(token)
+
+
+def run_forward(model: nn.Module, forward: Callable[..., Any], arguments: Call, run: Run) -> Any:
+    """Run the model's `forward`, together with those of its hooks that change a value."""
+    call = _CURRENT.get()
+    if call is None or call.model is not model:
+        return run(forward, arguments)
+    return call.run_forward(forward, arguments, run)
+
+
+class _HookedCall:
+    """One call of a model that has hooks of the user's."""
+
+    def __init__(self, model: nn.Module, given: Call, forward: hooks.Forward) -> None:
+        self.model, self._given, self._forward = model, given, forward
+        self._arguments = given
+        """The arguments after the pre-hooks."""
+        self._joined: list[internals.Hook] = []
+        """The forward hooks that have changed the result."""
+        self._before: _State | None = None
+        """It stays `None` if the call has no lengths, or the model no forward hook."""
+        self._results: list[Any] = []
+        """Copies of the leaves of the result, as no hook has changed them."""
+
+    def forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._arguments = args, kwargs
+        result = self._forward(model, args, kwargs)
+        if self._before is not None:
+            self._before.forget_unchanged()
+            self._results = [_copied(leaf) for leaf in trees.leaves_in(result)]
+        return result
+
+    def run_forward(self, forward: Callable[..., Any], arguments: Call, run: Run) -> Any:
+        model, pre_hooks = self.model, []
+        if any(map(hooks.is_users, internals.hooks_after(model))):
+            self._before = _State(model, (self._given, arguments))
+        # A tensor that a pre-hook adds is an argument of its own.
+        old, new = trees.tensors_in(self._given), trees.tensors_in(self._arguments)
+        if len(old) > len(new) or not all(map(_is_same, old, new)):
+            pre_hooks = list(filter(hooks.is_users, internals.hooks_before(model)))
+        if not pre_hooks and not self._joined:
+            return run(forward, arguments)
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            invoke = hooks.directly
+            args, kwargs = hooks.run_pre_hooks(model, pre_hooks, args, kwargs, invoke, Journal())
+            result = forward(*args, **kwargs)
+            for hook in self._joined:
+                result = hooks.run_hook(model, hook, args, kwargs, result, invoke)
+            return result
+
+        vars(hooked)["__wrapped__"] = forward  # for its signature
+        return run(hooked, self._given if pre_hooks else arguments)
+
+    def review(self, hook: internals.Hook, result: Any) -> Any:
+        """The result to go on with, once a forward hook has had it."""
+        if self._before is None or not hooks.is_users(hook):
+            return result
+        leaves = trees.leaves_in(result)
+        if all(any(_is_same(old, leaf) for old in self._results) for leaf in leaves):
+            return result
+        if any(is_observed(part) for part in self.model.modules() if part is not self.model):
+            warnings.warn(
+                "a forward hook on the model itself changes its result, so the model runs again, "
+                f"and the hooks inside it see this batch twice. {_WRAP_IT}",
+                stacklevel=1,
+            )
+        self._before.restore()
+        self._joined.append(hook)
+        return self.forward(self.model, *self._arguments)
+
+
+class _State:
+    """What a call may change in its model, its arguments and the random generators."""
+
+    def __init__(self, model: nn.Module, arguments: Any) -> None:
+        containers, tensors = mutable_parts(arguments), trees.tensors_in(arguments)
+        for module in model.modules():
+            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its weights must stay.
+                containers += vars(module), internals.own_buffers(module)
+                containers += containers_of(module, is_changing=False)
+                tensors += module.buffers(recurse=False)
+        self._containers = list(map(SavedItems, containers))
+        self._tensors = [(SavedValues(tensor), tensor.grad_fn) for tensor in tensors]
+        generators = draws.TORCH, draws.NUMPY, draws.PYTHON
+        self._generators = [functools.partial(g.set_state, g.get_state()) for g in generators]
+
+    def forget_unchanged(self) -> None:
+        """Call this before the hooks run, so that what they store in the model stays there."""
+        self._containers = [saved for saved in self._containers if saved.has_changed()]
+
+    def restore(self) -> None:
+        for restore in (*self._containers, *self._generators):
+            restore()
+        for saved, history in self._tensors:
+            if saved.target.grad_fn is not history:
+                raise LengthsError(
+                    "a forward hook on the model itself changes its result, so the model must run "
+                    f"again, but it has written into a tensor that needs a gradient. {_WRAP_IT}"
+                )
+            if not _is_same(saved.values, saved.target):
+                saved()
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """A move or a cast reads no padding, so it counts as no change."""
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    if old is new or not isinstance(old, Tensor) or not isinstance(new, Tensor):
+        return old is new
+    if old.shape != new.shape or not has_values(new) or new.layout != torch.strided:
+        return old.shape == new.shape
+    return bool(old.to(new).isclose(new, 0, 0, equal_nan=True).all())
