@@ -131,6 +131,11 @@ def walk(value: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
                 yield from walk(child, (*path, key), (*parents, id(value)))
 
 
+def items_of(container: Any) -> dict[Any, Any]:
+    """The items of a dict by their keys, or those of another container by their indices."""
+    return dict(container if isinstance(container, dict) else enumerate(container))
+
+
 def leaves_in(value: Any) -> list[Any]:
     return [part for _, part in walk(value) if branch(part) is None]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rfpad.torch.ragged import trees
-from rfpad.torch.ragged.boundary.choosing import telling_sequence
+from rfpad.torch.ragged.boundary.choosing import short_row
 from rfpad.torch.ragged.boundary.samples import Sampler
 from rfpad.torch.ragged.boundary.splitting import Splitter
 from rfpad.torch.ragged.dispatch import draws, loop
@@ -37,7 +37,7 @@ def checked(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, outcome:
         return outcome
     if batch.size_was_read:
         _check_buffers(batch, sampler.model)
-    habits, row = habits_of(sampler.model, batch.purpose), _short_row(splitter)
+    habits, row = habits_of(sampler.model, batch.purpose), short_row(splitter)
 
     def new_trial(copies: int) -> Any:
         return sampler.new_run(copies, row), [sampler.bound(splitter.alone([row] * copies))]
@@ -106,11 +106,6 @@ def _placed(batch: SequenceBatch, tensor: Tensor, one: Any, two: Any) -> Tensor:
     return tensor
 
 
-def _short_row(splitter: Splitter) -> int:
-    row, _ = telling_sequence(splitter)
-    return row if splitter.ragged.lengths[row].all() else splitter.longest
-
-
 def in_stock_form(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, outcome: Any) -> Any:
     """The results with the stock model's types and padded sizes, where those may be lost.
 
@@ -126,7 +121,7 @@ def in_stock_form(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, ou
     findings = findings_about(sampler.model)
     if (forms := findings.get(key)) is None:
         with torch.no_grad():
-            row = splitter.longest if sizes else _short_row(splitter)
+            row = splitter.longest if sizes else short_row(splitter)
             call = splitter.padded([row]) if sizes else splitter.alone(row)
             parts = trees.walk(sampler.outcome(call))
             forms = {path: (y.shape, y.dtype) for path, y in parts if isinstance(y, Tensor)}

@@ -73,6 +73,12 @@ def telling_sequence(splitter: Splitter) -> tuple[int, list[int]]:
     return row, [max(n, min(2, size)) for n, size in zip(rows[row], splitter.sizes, strict=True)]
 
 
+def short_row(splitter: Splitter) -> int:
+    """A sequence that is cheap to try, and is not empty."""
+    row, _ = telling_sequence(splitter)
+    return row if splitter.ragged.lengths[row].all() else splitter.longest
+
+
 def choose_crops(splitter: Splitter, sampler: Sampler) -> None:
     """Crop no more than the model needs. What shows the padding is cropped if it can be."""
     if all(len(readings) == 1 for readings in splitter.options):

@@ -35,10 +35,6 @@ def _container(value: Any) -> Any:
     return value if isinstance(value, MUTABLE) else getattr(value, "__dict__", None)
 
 
-def _items(container: Any) -> dict[Any, Any]:
-    return dict(container if isinstance(container, dict) else enumerate(container))
-
-
 def recording(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Edits]:
     """The model's result and its edits. The arguments are left as they were."""
     parts = [(path, part) for path, part in trees.walk((args, kwargs)) if len(path) > 1]
@@ -66,7 +62,7 @@ def recording(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tupl
 
 
 def _edit(path: trees.Path, before: SavedItems) -> dict[Any, Any]:
-    old, new = _items(before.items), _items(before.target)
+    old, new = trees.items_of(before.items), trees.items_of(before.target)
     keys = {id(item): key for key, item in old.items()}
 
     def described(key: Any, item: Any) -> Any:
@@ -86,7 +82,7 @@ def apply(outcome: tuple[Any, Edits], args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(trees.walk((args, kwargs)))
     for path, part in list(given.items()):
         if isinstance(part, set) or type(part) in MUTABLE:
-            given |= {(*path, key): item for key, item in _items(part).items()}
+            given |= {(*path, key): item for key, item in trees.items_of(part).items()}
     for path, edit in outcome[1].items():
         target = given.get(path)
         if type(edit) is np.ndarray:

@@ -12,7 +12,6 @@ from rfpad.torch.ragged.dispatch import combining
 from rfpad.torch.ragged.dispatch.dispatcher import recovered
 from rfpad.torch.ragged.errors import LengthsError, UnjoinableError
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.journal import SavedItems, refill
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill, Layout, fits, to_user
 from rfpad.torch.ragged.values.shapes import STACKED, has_values, ragged, ragged_axes, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
@@ -193,28 +192,3 @@ def _unjoinable(what: str, why: str) -> LengthsError:
         "tensor with a row for each sequence, and combine the rows outside the model.",
         f"it returns {what} that has no known value for the whole batch, since {why}",
     )
-
-
-def settle_attributes(batch: SequenceBatch, longest: int) -> None:
-    """Leave no followed value in a module. A cache gets what the longest sequence left in it."""
-
-    def plain(value: Any) -> Any:
-        if type(value) in SIZE_TYPES and value.batch is batch:
-            return value.combined if value.together is not None else value.values[longest]
-        if type(value) is not Sequences or value.batch is not batch:
-            return value
-        if (whole := combining.whole_or_none(value)) is not None:
-            return whole
-        if value.batch_axis is None:
-            return value.row(longest)
-        tensor, layout = to_user(value)
-        LAYOUTS[tensor] = layout
-        return tensor
-
-    saved = [change.undo for change in batch.journal.changes if isinstance(change.undo, SavedItems)]
-    for target in {
-        id(items.target): items.target for items in saved if items.has_changed()
-    }.values():
-        items = SavedItems(target).items
-        if (settled := trees.map_leaves(plain, items)) is not items:
-            refill(target, settled)

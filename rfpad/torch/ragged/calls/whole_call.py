@@ -14,6 +14,7 @@ from rfpad import given_lengths
 from rfpad.torch.layers import kinds
 from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.boundary import (
+    attributes,
     checking,
     choosing,
     merged,
@@ -247,7 +248,7 @@ class WholeCall:
             if way.is_rehearsal:
                 planned = way._replace(is_rehearsal=False, planned=call.ran_alone)
                 raise _Rehearsed(planned, call.risks_hooks or call.has_repeated_hooks)
-            outputs.settle_attributes(batch, splitter.longest)
+            attributes.settle(batch, splitter, self._sampler, ran_alone=bool(call.one_by_one))
             if splitter.has_padding:
                 self._findings["old layers"] = batch.ran_old_layer
             if call.has_repeated_hooks:
