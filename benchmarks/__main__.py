@@ -26,6 +26,8 @@ def main() -> None:
         parser.error(f"--only matches none of: {', '.join(_NAMES)}")
     if given.rounds < 2 or min(given.threads) < 1:
         parser.error("give at least 2 rounds and 1 thread")
+    if given.chart and given.no_lengths:
+        parser.error("the chart shows batches with lengths, so leave out --no-lengths")
     records = json.loads(given.load.read_text()) if given.load else _measure(given, names)
     if given.save:
         given.save.write_text(json.dumps(records))
@@ -46,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", default=4, type=int, help="the least number of rounds (default: 4)")
     add("--cpu-time", action="store_true", help="measure CPU time, for one thread")
     add("--keep-memory", action="store_true", help="make glibc reuse memory: no page faults")
-    add("--strategies", action="store_true", help="also time each strategy, forced")
+    scope = parser.add_mutually_exclusive_group().add_argument
+    scope("--strategies", action="store_true", help="also time each strategy, forced")
+    scope("--no-lengths", action="store_true", help="time only single layers without lengths")
     add("--save", type=Path, metavar="FILE.json")
     add("--load", type=Path, metavar="FILE.json", help="report a saved run")
     add("--chart", type=Path, metavar="FILE.svg")
@@ -55,12 +59,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _measure(given: argparse.Namespace, names: list[str]) -> list[Record]:
     rounds, seconds = (2, 0.0) if given.quick else (given.rounds, 1.0)
-    records = [checker.run(rounds, given.quick)] if checker.NAME in names else []
+    records = (
+        [checker.run(rounds, given.quick)] if checker.NAME in names and not given.no_lengths else []
+    )
     if names == [checker.NAME]:
         return records
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.update(_KEEP_MEMORY if given.keep_memory else {})
-    options = Options(names, rounds, seconds, given.quick, given.cpu_time, given.strategies)
+    options = Options(
+        names, rounds, seconds, given.quick, given.cpu_time, given.strategies, given.no_lengths
+    )
     for threads in given.threads:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         for framework in given.frameworks:

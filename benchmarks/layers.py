@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from benchmarks import measure
 from benchmarks.contest import BY_HAND, NATIVE, RFPAD, Contest, check
 from benchmarks.measure import Spread, Step
-from benchmarks.workloads import LAYERS, RESNET, TINY, WHISPER, Workload
+from benchmarks.workloads import LAYERS, RESNET, TINY_LAYERS, WHISPER, Workload
 
 DENSE, NEW_LENGTHS = "dense", "new lengths"
 FILLS = {DENSE: None, "60%": 0.6, "90%": 0.9}
@@ -30,6 +30,8 @@ class Options(NamedTuple):
     small: bool
     cpu_time: bool
     strategies: bool
+    no_lengths: bool
+    """Time only the native op and rfpad's, both without lengths."""
 
     def in_turns(self, steps: dict[str, Step]) -> dict[str, list[float]]:
         clock = time.process_time if self.cpu_time else time.perf_counter
@@ -50,7 +52,7 @@ def run(framework: str, threads: int, options: Options) -> list[Record]:
 
 
 def _records(module: Any, framework: str, threads: int, options: Options) -> Iterator[Record]:
-    workloads = (*LAYERS, RESNET) if framework == "torch" else LAYERS
+    workloads = (*LAYERS, RESNET) if framework == "torch" and not options.no_lengths else LAYERS
     for workload in (each for each in workloads if each.name in options.names):
         if options.small:
             workload = workload.resized(2, min(workload.shape[2], 40))
@@ -58,7 +60,7 @@ def _records(module: Any, framework: str, threads: int, options: Options) -> Ite
             contest = module.contest(workload, layout)
             for backward in (False, True):
                 yield _compare(contest, backward, options, profile=threads == 1)
-    if GROWTH in options.names and threads == 1:
+    if GROWTH in options.names and threads == 1 and not options.no_lengths:
         layout = next(iter(module.LAYOUTS))
         for backward in (False, True):
             yield _growth(lambda each: module.contest(each, layout), backward, options)
@@ -67,14 +69,17 @@ def _records(module: Any, framework: str, threads: int, options: Options) -> Ite
 def _compare(contest: Contest, backward: bool, options: Options, profile: bool) -> Record:
     """Every contender at every fill, in the same rounds. The native op ignores the lengths."""
     steps: dict[str, Step] = {}
-    for label, fill in FILLS.items():
+    for label, fill in ({DENSE: None} if options.no_lengths else FILLS).items():
         lengths = None if fill is None else contest.workload.lengths(fill)
         contenders = contest.contenders(lengths)
+        if options.no_lengths:
+            contenders = {name: contenders[name] for name in (NATIVE, RFPAD)}
         check(contest, contenders, lengths, backward)  # which also warms them up
         steps.setdefault(NATIVE, contest.step(contenders.pop(NATIVE), backward))
         steps |= {f"{name} {label}": contest.step(f, backward) for name, f in contenders.items()}
-    steps[f"{RFPAD} {NEW_LENGTHS}"] = _on_new_lengths(contest, backward)
-    if profile and not backward:
+    if not options.no_lengths:
+        steps[f"{RFPAD} {NEW_LENGTHS}"] = _on_new_lengths(contest, backward)
+    if profile and not backward and not options.no_lengths:
         steps |= contest.passes()
     if options.strategies:
         steps |= _forced_strategies(steps)
@@ -88,7 +93,8 @@ def _compare(contest: Contest, backward: bool, options: Options, profile: bool) 
         "native": statistics.median(native),
         "ratios": {name: Spread.of_ratios(each, native) for name, each in times.items()},
     }
-    if contest.workload.name == TINY.name:  # microseconds take more rounds to see
+    # Microseconds take more rounds to see.
+    if contest.workload.name in [tiny.name for tiny in TINY_LAYERS] and not backward:
         pair = options.in_turns({name: steps[name] for name in (NATIVE, f"{RFPAD} {DENSE}")})
         record["extra"] = Spread.of([ours - own for own, ours in zip(*pair.values(), strict=True)])
     weighed = [name for name in times if name.startswith((RFPAD, BY_HAND)) and name.endswith("%")]

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from benchmarks import checker
 from benchmarks.contest import BY_HAND, PASSES, RETURNN, RFPAD
 from benchmarks.layers import DENSE, GROWTH, NEW_LENGTHS, Record
-from benchmarks.workloads import LAYERS, TINY
+from benchmarks.workloads import LAYERS, TINY_LAYERS
 
 FASTER_LAYOUT = "torch, faster layout"
 
 _SETUPS = ("torch, contiguous", "torch, channels last", FASTER_LAYOUT, "TensorFlow")
-_AVERAGED = [each.name for each in LAYERS if each is not TINY]
+_AVERAGED = [each.name for each in LAYERS if each not in TINY_LAYERS]
 _OURS = [f"{RFPAD} {label}" for label in (DENSE, "60%", "90%", NEW_LENGTHS)]
 _RIVALS = [f"{name} {label}" for name in (BY_HAND, RETURNN) for label in ("60%", "90%")]
 
@@ -38,8 +38,12 @@ def setups(layers: list[Record]) -> dict[tuple[str, int], list[Record]]:
     return {key: found[key] for key in sorted(found, key=lambda k: (k[1], _SETUPS.index(k[0])))}
 
 
+def _measured_columns(layers: list[Record]) -> list[str]:
+    return [name for name in (*_OURS, *_RIVALS) if all(name in row["ratios"] for row in layers)]
+
+
 def _means(layers: list[Record]) -> str:
-    rows, columns = [], [*_OURS, *_RIVALS]
+    rows, columns = [], _measured_columns(layers)
     for ((name, threads), records), backward in itertools.product(setups(layers).items(), (0, 1)):
         chosen = [r for r in records if r["backward"] == backward and r["workload"] in _AVERAGED]
         if chosen:
@@ -54,7 +58,7 @@ def _details(layers: list[Record]) -> Iterator[str]:
     for (name, threads), records in setups(layers).items():
         if name == FASTER_LAYOUT:
             continue
-        found = dict.fromkeys([*_OURS, *_RIVALS, *records[0]["ratios"]])
+        found = dict.fromkeys([*_measured_columns(records), *records[0]["ratios"]])
         columns = [column for column in found if column not in PASSES]
         rows = [
             [each["workload"], _pass(each), f"{each['native'] * 1e3:.3g}"]
@@ -69,11 +73,11 @@ def _details(layers: list[Record]) -> Iterator[str]:
 
 def _overheads(layers: list[Record]) -> str:
     rows = [
-        [_setup(each), _spread([1e6 * value for value in each["extra"]], 1)]
+        [_setup(each), each["workload"], _spread([1e6 * value for value in each["extra"]], 1)]
         for each in layers
         if "extra" in each and each["threads"] == 1 and not each["backward"]
     ]
-    return _table("A tiny dense call", ["Setup", "µs over native"], rows)
+    return _table("A tiny dense call", ["Setup", "Workload", "µs over native"], rows)
 
 
 def _passes(layers: list[Record]) -> str:

@@ -54,6 +54,12 @@ class Workload(NamedTuple):
 
 
 TINY = Workload("streaming step", (4, 32, 16), (3,), (1,), 32)
+TINY_LAYERS = (
+    TINY,
+    Workload("tiny 2-D conv", (2, 4, 8, 8), (3, 3), (1, 1), 4),
+    Workload("tiny 2-D pool", (2, 4, 8, 8), (3, 3), (2, 2)),
+)
+"""They show what a call costs in Python, and are left out of the means."""
 WHISPER = Workload("Whisper conv", (8, 384, 1000), (3,), (2,), 384)
 LAYERS = (
     Workload("Conformer conv 1", (8, 1, 500, 80), (3, 3), (1, 1), 32),
@@ -63,7 +69,7 @@ LAYERS = (
     Workload("depthwise 31", (16, 256, 500), (31,), (1,), 256, groups=256),
     Workload("ResNet stem", (8, 3, 224, 224), (7, 7), (2, 2), 64, ragged=2),
     Workload("ResNet pool", (8, 64, 112, 112), (3, 3), (2, 2), ragged=2),
-    TINY,
+    *TINY_LAYERS,
 )
 RESNET = Workload("ResNet-50", (4, 3, 224, 224), (), (), ragged=2)
 """Only its input is described here."""
