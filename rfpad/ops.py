@@ -400,6 +400,7 @@ def call(
     rank = spatial_rank(backend, x)
     if op.startswith("conv"):
         weight = backend.as_tensor(weight, x)
+        bias = None if bias is None else backend.as_tensor(bias, x)
         own = {**own, "kernel": kernel_of(backend, weight, rank, channels_last)}
     layer = (_described if is_eager else describe)(op, rank, padding=padding, **own)
     if behavior is None:

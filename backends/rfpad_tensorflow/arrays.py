@@ -109,11 +109,13 @@ def round(x: Tensor) -> Tensor:
 
 
 def total(x: Tensor, axes: Counts) -> Tensor:
-    return tf.reduce_sum(x, list(axes), keepdims=True)
+    return tf.raw_ops.Sum(
+        input=x, axis=list(axes) if is_tracing() else integers(axes), keep_dims=True
+    )
 
 
 def is_unpadded(pads: Pads) -> bool:
-    return all(is_certain(cells == 0) for pair in pads for cells in pair)
+    return all(is_certain(before == 0) and is_certain(after == 0) for before, after in pads)
 
 
 def pad(x: Tensor, pads: Pads, value: float) -> Tensor:

@@ -4,15 +4,14 @@ With its batch and time axes merged, a tensor splits into sequences that share i
 sequences between batches takes only one copy.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from rfpad_tensorflow import convs
-from rfpad_tensorflow.arrays import Counts, Pads, Tensor, integers, reshape
+from rfpad_tensorflow import convs, pools
+from rfpad_tensorflow.arrays import Counts, Tensor, integers, reshape
 from rfpad_tensorflow.modes import is_on_host, is_tracing, may_differentiate
 
 Region = tuple[int, int, tuple[int, ...]]
@@ -27,13 +26,18 @@ def host_ops(x: Tensor) -> Any:
 
 
 def signature(x: Tensor, weight: Any, bias: Any, lengths: Any) -> Hashable | None:
-    given = [each for each in (x, lengths, weight, bias) if each is not None]
-    if is_tracing() or not all(isinstance(each, tf.Tensor) for each in given) or not is_on_host(x):
+    if is_tracing() or not isinstance(x, tf.Tensor) or not is_on_host(x):
         return None
-    return tuple((tuple(each.shape), each.dtype) for each in given)
+    found = []
+    for tensor in (x, lengths, weight, bias):
+        if tensor is not None and not isinstance(tensor, tf.Tensor):
+            return None
+        found.append(None if tensor is None else (tuple(tensor.shape.as_list()), tensor.dtype))
+    return tuple(found)
 
 
 from_numpy = tf.constant
+bind_conv, bind_max_pool = convs.bind_conv, pools.bind_max_pool
 
 
 def as_table(array: Any) -> Any:
@@ -43,12 +47,6 @@ def as_table(array: Any) -> Any:
 def look_up(table: Any, index: Tensor) -> Tensor | None:
     values = index.numpy()
     return tf.constant(table[values]) if 0 <= values.min() <= values.max() < len(table) else None
-
-
-def bind_conv(
-    x: Tensor, weight: Tensor, stride: Counts, dilation: Counts, groups: int, pads: Pads
-) -> Callable[..., Tensor]:
-    return functools.partial(convs.conv, stride=stride, dilation=dilation, groups=groups, pads=pads)
 
 
 def move_cost(regions: int, axes: int) -> float:

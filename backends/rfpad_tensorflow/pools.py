@@ -3,22 +3,44 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from rfpad_tensorflow.arrays import Counts, Pads, Tensor, cast, integers, lowest, pad, shape, where
+from rfpad_tensorflow.arrays import (
+    Counts,
+    Pads,
+    Tensor,
+    cast,
+    integers,
+    is_unpadded,
+    lowest,
+    pad,
+    reshape,
+    shape,
+    where,
+)
 from rfpad_tensorflow.modes import has_gpu, is_on_host, is_tracing, may_differentiate
 from rfpad_tensorflow.windows import (
+    SAME,
+    VALID,
+    Padding,
     explicit_padding,
     native_padding,
-    padding_options,
+    reach_real_cells,
+    spatial_sizes,
     with_nonempty_batch,
     with_unit_axis,
     without_unit_axis,
 )
 
-_Kernel = Callable[[Tensor, Counts, Counts, str], Tensor]
+_Kernel = Callable[[Tensor, Counts, Counts, Padding], Tensor]
+
+_FULL_FLOATS = (tf.float32, tf.float64)
+_MOST_CELLS_FOR_NUMPY = 1 << 18
+"""NumPy starts sooner than an op does, but reads on one thread."""
+_LEAST_CELLS_TO_REDUCE = 1 << 20
+"""From here on, a reduction is faster than the native pool and the check of its input."""
 
 
 @with_nonempty_batch
@@ -30,6 +52,9 @@ def max_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: 
         y = pool(tf.cast(x, tf.float64 if x.dtype == tf.int32 else tf.float32))
         return tf.cast(tf.maximum(y, lowest(x)), x.dtype)
 
+    if (reduced := _max_of_tiles(x, kernel, stride, pads)) is not None:
+        return reduced
+
     # The native kernel drops NaN, and turns a window of -inf into the lowest finite number.
     y = pool(x)
 
@@ -39,25 +64,70 @@ def max_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: 
 
     if has_gpu() if is_tracing() else not is_on_host(x):
         return corrected()  # a branch on the values would make the host wait for the device
-    if not is_tracing() and _reach_real_cells(x, kernel, pads) and _has_finite_sum(x):
+    if not is_tracing() and reach_real_cells(spatial_sizes(x), kernel, pads) and _is_ordinary(x):
         return y
     return _corrected_if_needed(tf.stop_gradient(x), y, corrected)
 
 
+def bind_max_pool(
+    x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
+) -> Callable[[Tensor], Tensor]:
+    """Bind `max_pool` for eager host tensors like `x`. In a small call, choices take most time."""
+    general = functools.partial(
+        max_pool, kernel=kernel, stride=stride, dilation=dilation, pads=pads
+    )
+    sizes = spatial_sizes(x)
+    if max(dilation) > 1 or not _suits_numpy(x) or not reach_real_cells(sizes, kernel, pads):
+        return general
+    named = native_padding(sizes, kernel, stride, pads)
+    if (padding := named or explicit_padding(sizes, kernel, pads)) is None:
+        return general
+
+    def run(x: Tensor) -> Tensor:
+        if (named or not may_differentiate()) and _is_above_minus_infinity(x):
+            return _flat_pools(_max_pool2d, x, kernel, stride, padding)
+        return general(x)
+
+    return run
+
+
+def _max_of_tiles(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> Tensor | None:
+    """Reduce windows that tile one axis of a large input, which then needs no check for NaN."""
+    if not _may_reduce(x) or math.prod(sizes := x.shape.as_list()) < _LEAST_CELLS_TO_REDUCE:
+        return None
+    cells = math.prod(kernel)
+    if cells != max(kernel) or list(kernel) != list(stride) or not is_unpadded(pads):
+        return None
+    axis = 1 + kernel.index(cells)
+    sizes[axis], rest = divmod(sizes[axis], cells)
+    if rest:
+        return None
+    tiles = reshape(x, [-1, cells, math.prod(sizes[axis + 1 :])])
+    return reshape(tf.raw_ops.Max(input=tiles, axis=integers(1)), sizes)
+
+
+def _may_reduce(x: Tensor) -> bool:
+    """Whether `reduce_max` is right. It shares a tie's gradient, and drops NaN under XLA."""
+    return not may_differentiate() and x.dtype in _FULL_FLOATS and is_on_host(x) and not has_gpu()
+
+
 def _native_max_pool(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> Tensor:
-    padding: Any = native_padding(x, kernel, stride, pads)
+    sizes = spatial_sizes(x)
+    padding = native_padding(sizes, kernel, stride, pads)
     # A pool with explicit padding has no second gradient.
-    is_explicit = padding is None and len(kernel) == 2 and not may_differentiate()
-    if is_explicit and _reach_real_cells(x, kernel, pads):
-        padding = explicit_padding(x, pads)
+    if padding is None and not may_differentiate():
+        padding = explicit_padding(sizes, kernel, pads)
     if padding is None:
-        x, padding = pad(x, pads, lowest(x)), "VALID"
+        x, padding = pad(x, pads, lowest(x)), VALID
     return _flat_pools(_max_pool2d, x, kernel, stride, padding)
 
 
-def _max_pool2d(x: Tensor, kernel: Counts, stride: Counts, padding: Any) -> Tensor:
-    options = padding_options(padding)
-    return tf.raw_ops.MaxPool(input=x, ksize=[1, *kernel, 1], strides=[1, *stride, 1], **options)
+def _max_pool2d(x: Tensor, kernel: Counts, stride: Counts, padding: Padding) -> Tensor:
+    return tf.raw_ops.MaxPool(input=x, ksize=[1, *kernel, 1], strides=[1, *stride, 1], **padding)
+
+
+def _mean_pool2d(x: Tensor, kernel: Counts, stride: Counts, padding: Padding) -> Tensor:
+    return tf.raw_ops.AvgPool(value=x, ksize=[1, *kernel, 1], strides=[1, *stride, 1], **padding)
 
 
 def _corrected_if_needed(x: Tensor, y: Tensor, corrected: Callable[[], Tensor]) -> Tensor:
@@ -78,27 +148,29 @@ def sum_pool(x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: 
     x = pad(x, pads, 0)
     if max(dilation) > 1:
         return _fold_slices(tf.add, x, kernel, stride, dilation)
-    return _flat_pools(tf.nn.avg_pool2d, x, kernel, stride, "VALID") * math.prod(kernel)
+    return _flat_pools(_mean_pool2d, x, kernel, stride, VALID) * math.prod(kernel)
 
 
 def native_mean_pool(
     x: Tensor, kernel: Counts, stride: Counts, pads: Pads, count_padding: bool
 ) -> Tensor | None:
-    padding = native_padding(x, kernel, stride, pads)
     if count_padding:
-        x, padding = pad(x, pads, 0), "VALID"
+        return _mean_pool(pad(x, pads, 0), kernel, stride, VALID)
+    sizes = spatial_sizes(x)
+    padding = native_padding(sizes, kernel, stride, pads)
     # The gradient is silently wrong for a window that sticks out on both sides.
-    may_stick_out = any((size or 0) < k for size, k in zip(x.shape[1:-1], kernel, strict=True))
-    if padding == "SAME" and may_stick_out:
+    if padding is SAME and any((size or 0) < k for size, k in zip(sizes, kernel, strict=True)):
         return None
     return None if padding is None else _mean_pool(x, kernel, stride, padding)
 
 
 def global_max(x: Tensor) -> Tensor:
     batch, *sizes, channels = shape(x)
+    if _may_reduce(x):
+        return tf.raw_ops.Max(input=x, axis=integers(range(1, 1 + len(sizes))), keep_dims=True)
     cells = tf.reshape(x, [batch, math.prod(sizes), channels])
     if x.dtype.is_floating:
-        # reduce_max shares a tie's gradient, and drops NaN under XLA: pick the first winner.
+        # Pick the first winner, for the reasons in `_may_reduce`.
         values = cast(tf.stop_gradient(cells), "float64" if x.dtype == tf.float64 else "float32")
         is_nan = tf.math.is_nan(values)
         wins = values >= tf.reduce_max(values, 1, keepdims=True)
@@ -112,21 +184,28 @@ def global_max(x: Tensor) -> Tensor:
 
 
 @with_nonempty_batch
-def _mean_pool(x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tensor:
-    return _flat_pools(tf.nn.avg_pool2d, x, kernel, stride, padding)
+def _mean_pool(x: Tensor, kernel: Counts, stride: Counts, padding: Padding) -> Tensor:
+    return _flat_pools(_mean_pool2d, x, kernel, stride, padding)
 
 
-def _reach_real_cells(x: Tensor, kernel: Counts, pads: Pads) -> bool:
-    """Whether every window holds a cell of the input, in eager code."""
-    return 0 not in x.shape.as_list() and all(max(p) < k for k, p in zip(kernel, pads, strict=True))
-
-
-def _has_finite_sum(x: Tensor) -> bool:
-    """Check an eager tensor in the host's memory with a single op."""
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether an eager tensor on the host certainly holds no NaN and no -inf. It is read once."""
+    if _suits_numpy(x):
+        return _is_above_minus_infinity(x)
     return math.isfinite(tf.raw_ops.Sum(input=x, axis=integers(range(x.ndim))))
 
 
-def _flat_pools(pool: _Kernel, x: Tensor, kernel: Counts, stride: Counts, padding: str) -> Tensor:
+def _suits_numpy(x: Tensor) -> bool:
+    return x.dtype in _FULL_FLOATS and 0 < math.prod(x.shape.as_list()) <= _MOST_CELLS_FOR_NUMPY
+
+
+def _is_above_minus_infinity(x: Tensor) -> bool:
+    return bool(np.minimum.reduce(np.asarray(x), None) > -math.inf)  # false for NaN
+
+
+def _flat_pools(
+    pool: _Kernel, x: Tensor, kernel: Counts, stride: Counts, padding: Padding
+) -> Tensor:
     if len(kernel) == 1:
         return without_unit_axis(pool(with_unit_axis(x, 1), [1, *kernel], [1, *stride], padding))
     if len(kernel) == 2:

@@ -21,36 +21,45 @@ from rfpad_tensorflow.arrays import (
 from rfpad_tensorflow.modes import has_gpu, is_certain, is_tracing
 
 P = ParamSpec("P")
+Sizes = tuple[int | None, ...]
+Padding = dict[str, Any]
+"""The keywords of a raw op. Those ops skip `tf.nn`'s slow checks in Python."""
+
+VALID: Padding = {"padding": "VALID"}
+SAME: Padding = {"padding": "SAME"}
 
 
-def native_padding(x: Tensor, kernel: Counts, stride: Counts, pads: Pads) -> str | None:
-    """Return the padding name that gives a 2-D kernel the same windows as `pads`, if any does."""
+def spatial_sizes(x: Tensor) -> Sizes:
+    return tuple(x.shape.as_list()[1:-1])
+
+
+def native_padding(sizes: Sizes, kernel: Counts, stride: Counts, pads: Pads) -> Padding | None:
+    """Return the named padding that gives a 2-D kernel the same windows as `pads`, if any does."""
     if is_unpadded(pads):
-        return "VALID"
-    for size, k, s, (before, after) in zip(
-        x.shape.as_list()[1:-1], kernel, stride, pads, strict=True
-    ):
+        return VALID
+    for size, k, s, (before, after) in zip(sizes, kernel, stride, pads, strict=True):
         if size is None and s == 1:
             size = k  # at stride 1, every size has the same padding
         if not size or not is_certain(before == max(0, k - 1 - (size - 1) % s) // 2):
             return None
         if not is_certain((size + before + after - k) // s == (size - 1) // s):
             return None
-    return "SAME"
+    return SAME
 
 
-def explicit_padding(x: Tensor, pads: Pads) -> list[list[int]] | None:
-    """Return `pads` as a 2-D kernel takes them, or `None` in a graph, since XLA refuses them."""
-    if is_tracing() or 0 in x.shape.as_list():
+def explicit_padding(sizes: Sizes, kernel: Counts, pads: Pads) -> Padding | None:
+    """Return `pads` as a 2-D kernel takes them, or `None` where that is not safe.
+
+    XLA refuses them. With oneDNN, TensorFlow 2.18 can crash where a window holds only padding.
+    """
+    if is_tracing() or len(kernel) != 2 or not reach_real_cells(sizes, kernel, pads):
         return None
-    return [[0, 0], *map(list, pads), [0, 0]]
+    return {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *pads[0], *pads[1], 0, 0]}
 
 
-def padding_options(padding: Any) -> dict[str, Any]:
-    """Return a padding as the raw ops take it. They skip `tf.nn`'s slow checks in Python."""
-    if isinstance(padding, str):
-        return {"padding": padding}
-    return {"padding": "EXPLICIT", "explicit_paddings": [n for pair in padding for n in pair]}
+def reach_real_cells(sizes: Sizes, kernel: Counts, pads: Pads) -> bool:
+    """Whether every window holds a cell of the input, in eager code."""
+    return 0 not in sizes and all(max(pair) < k for k, pair in zip(kernel, pads, strict=True))
 
 
 def with_unit_axis(x: Tensor, axis: int) -> Tensor:

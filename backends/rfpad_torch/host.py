@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from rfpad_torch import convs
+from rfpad_torch import convs, pools
 from rfpad_torch.arrays import Counts, Pads
 from rfpad_torch.modes import is_plain_cpu_tensor
 from rfpad_torch.windows import native_padding
@@ -34,16 +34,17 @@ def host_ops(x: Tensor) -> Any:
 
 
 def signature(x: Tensor, weight: Any, bias: Any, lengths: Any) -> Hashable | None:
-    if not is_plain_cpu_tensor(x) or type(lengths) is not Tensor or not lengths.is_cpu:
+    if not is_plain_cpu_tensor(x) or torch.is_autocast_enabled("cpu"):
         return None
-    if torch.is_autocast_enabled("cpu"):
+    if lengths is not None and (type(lengths) is not Tensor or not lengths.is_cpu):
         return None
     try:
         of_weight = None if weight is None else (weight.shape, weight.dtype, weight.is_cpu)
         of_bias = None if bias is None else (bias.shape, bias.dtype, bias.is_cpu)
     except AttributeError:  # a list or an array
         return None
-    return x.shape, x.dtype, lengths.shape, lengths.dtype, of_weight, of_bias
+    of_lengths = None if lengths is None else (lengths.shape, lengths.dtype)
+    return x.shape, x.dtype, of_lengths, of_weight, of_bias
 
 
 from_numpy = as_table = torch.from_numpy
@@ -65,6 +66,12 @@ def bind_conv(
         return functools.partial(convs.conv, pads=pads, **options)  # type: ignore[arg-type]
     kernel = (torch.conv1d, torch.conv2d, torch.conv3d)[len(pads) - 1]
     return lambda x, weight, bias: kernel(x, weight, bias, stride, padding, dilation, groups)
+
+
+def bind_max_pool(
+    x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
+) -> Callable[[Tensor], Tensor]:
+    return lambda x: pools.max_pool(x, kernel, stride, dilation, pads)
 
 
 def move_cost(regions: int, axes: int) -> float:

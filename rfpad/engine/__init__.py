@@ -9,7 +9,7 @@ from rfpad.core.plan import NotModelledError, Plan
 from rfpad.engine import strategies
 from rfpad.engine.backend import Backend, Tensor, backend_of, unconverted
 from rfpad.engine.batch import CheckedLengths, HostLengths, read_lengths
-from rfpad.engine.dense import run_dense
+from rfpad.engine.dense import Kernel, bind_dense, run_dense
 from rfpad.engine.padded import NO_HINTS, BoundPlan, TailHints
 from rfpad.engine.validation import check_input, check_weights, spatial_sizes
 from rfpad.histories import Behavior
@@ -45,6 +45,11 @@ observers: list[Callable[[Call], None]] = []
 
 interceptors: list[Callable[..., tuple[Tensor, Tensor]]] = []
 """The last of these runs in place of `run_observed`. Layers then send every call to the engine."""
+
+_dense_kernels: dict[Hashable, Kernel] = {}
+"""The calls without lengths that have passed the checks, by their layer, behavior and shapes."""
+
+_MOST_DENSE_KERNELS = 512
 
 
 @unconverted
@@ -91,9 +96,11 @@ def compute(
 ) -> tuple[Tensor, Tensor]:
     """Return the output and its lengths, which are `None` if the input has none."""
     backend, key = backend_of(x), None
-    is_native = lengths is not None and channels_last == backend.CHANNELS_LAST
+    is_native = channels_last == backend.CHANNELS_LAST
     if is_native and (signature := backend.signature(x, weight, bias, lengths)) is not None:
         key = layer, behavior, signature
+        if lengths is None and (kernel := _dense_kernels.get(key)) is not None:
+            return kernel(x, weight, bias), None
         small = strategies.small_calls.get(key)
         if small is not None and (result := small.run(x, weight, bias, lengths)) is not None:
             return result
@@ -142,9 +149,14 @@ def _run(
     if (dtype := backend.dtype(x)) in ("uint16", "uint32"):  # frameworks lack kernels for these
         y = _run(backend, bound, backend.cast(x, "int64"), lengths, out_rows, None)
         return backend.cast(backend.clip(y, 0), dtype)
-    if lengths is None:
+    if lengths is not None:
+        return strategies.run_with_lengths(backend, bound, x, lengths, out_rows, key)
+    if key is None or (host := backend.host_ops(x)) is None:
         return run_dense(backend, bound, x)
-    return strategies.run_with_lengths(backend, bound, x, lengths, out_rows, key)
+    if len(_dense_kernels) >= _MOST_DENSE_KERNELS:
+        _dense_kernels.clear()
+    kernel = _dense_kernels[key] = bind_dense(backend, host, bound, x)
+    return kernel(x, bound.weight, bound.bias)
 
 
 def _move_channels(backend: Backend, x: Tensor, *, last: bool) -> Tensor:

@@ -69,6 +69,11 @@ class HostOps(Hashable, Protocol):
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """Return `conv` as a function of `(x, weight, bias)`, for tensors shaped like these."""
 
+    def bind_max_pool(
+        self, x: Tensor, kernel: Counts, stride: Counts, dilation: Counts, pads: Pads
+    ) -> Callable[[Tensor], Tensor]:
+        """Return `max_pool` as a function of `x`, for tensors shaped like this one."""
+
 
 class Backend(Protocol):
     """A package of plain functions that know nothing of versions, flags or lengths.

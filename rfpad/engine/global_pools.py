@@ -29,8 +29,11 @@ def global_avg_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
     counted = _ends(plan, batch)
     if not plan.zero_padding:
         counted = [at_least_zero(end - by) for end, by in zip(counted, _shifts(plan), strict=True)]
-    divisor = backend.cast(backend.clip(_cells(batch, counted), 1), backend.dtype(sums))
-    return backend.cast(sums / divisor, backend.dtype(batch.x))
+    if batch.lengths or backend.is_tracing():
+        cells = backend.clip(_cells(batch, counted), 1)
+    else:
+        cells = _cells(batch, [max(size, 1) for size in counted])
+    return backend.cast(sums / backend.cast(cells, backend.dtype(sums)), backend.dtype(batch.x))
 
 
 def _shifts(plan: Plan) -> list[int]:

@@ -51,20 +51,26 @@ def max_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
 
 
 def avg_pool(plan: Plan, batch: MaskedBatch) -> Tensor:
-    backend, axes = batch.backend, _axes(plan)
+    backend = batch.backend
     prepared = _prepare(plan, batch, widened(backend, batch.x), past=0, padding=0)
     kernel, stride, dilation = _windows(plan)
-    if plan.zero_padding:
-        is_plain = not any(axis.overhang for axis in axes)
-    else:
-        is_plain = len(batch.lengths) == 0 and not any(_may_crop(axis) for axis in axes)
     y = None
-    if is_plain and max(dilation) == 1:
+    if is_plain_mean(plan, has_lengths=len(batch.lengths) > 0):
         y = backend.native_mean_pool(prepared.x, kernel, stride, prepared.pads, plan.zero_padding)
     if y is None:
         sums = backend.sum_pool(prepared.x, kernel, stride, dilation, prepared.pads)
         y = sums / backend.cast(divisors(plan, batch, sums), backend.dtype(sums))
     return backend.cast(_drop_spare_window(plan, batch, y, prepared), backend.dtype(batch.x))
+
+
+def is_plain_mean(plan: Plan, *, has_lengths: bool) -> bool:
+    """Return whether a native mean pool would divide by the right number of cells."""
+    axes = _axes(plan)
+    if any(axis.window.dilation > 1 for axis in axes):
+        return False
+    if plan.zero_padding:
+        return not any(axis.overhang for axis in axes)
+    return not has_lengths and not any(_may_crop(axis) for axis in axes)
 
 
 def _axes(plan: Plan) -> tuple[SlidingAxis, ...]:

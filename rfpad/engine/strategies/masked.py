@@ -1,16 +1,13 @@
 """Selects with masks that are made on the host. This is fastest for small or short sequences."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from rfpad.engine.backend import Tensor
 from rfpad.engine.batch import HostLengths
-from rfpad.engine.dense import kernel_arguments, run_dense
-from rfpad.engine.padded import BoundPlan
+from rfpad.engine.dense import bind_dense
 from rfpad.engine.strategies.ragged import RaggedBatch
 from rfpad.engine.strategies.shapes import ShapeInfo
-from rfpad.engine.validation import spatial_sizes
 
 
 def applies(info: ShapeInfo) -> bool:
@@ -67,7 +64,8 @@ class SmallCall:
 
         backend, host, info = ragged.backend, ragged.host, ragged.info
         (_, size), (_, out_size), rank = info.extent, info.out_extent, len(info.plan.axes)
-        self.host, self.neutral, self.kernel = host, info.neutral, _bind_kernel(ragged)
+        self.host, self.neutral = host, info.neutral
+        self.kernel = bind_dense(backend, host, ragged.bound, ragged.x)
         # Each table has one row for each possible length.
         out_lengths = info.plan.axes[0].output_size(np.arange(size + 1))
         self.out_lengths = host.as_table(out_lengths.astype(backend.dtype(lengths)))
@@ -89,12 +87,3 @@ class SmallCall:
         out_lengths = host.look_up(self.out_lengths, lengths)
         y = self.kernel(host.masked_fill(x, tails, self.neutral), weight, bias)
         return host.masked_zero(y, out_tails), out_lengths
-
-
-def _bind_kernel(ragged: RaggedBatch) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    backend, (plan, weight, _, groups, _) = ragged.backend, ragged.bound
-    arguments = kernel_arguments(plan, spatial_sizes(backend, ragged.x, backend.CHANNELS_LAST))
-    if arguments is None or weight is None:
-        return lambda x, weight, bias: run_dense(backend, BoundPlan(plan, weight, bias, groups), x)
-    _, stride, dilation, pads = arguments
-    return ragged.host.bind_conv(ragged.x, weight, stride, dilation, groups, pads)
