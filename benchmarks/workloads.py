@@ -56,8 +56,8 @@ class Workload(NamedTuple):
 TINY = Workload("streaming step", (4, 32, 16), (3,), (1,), 32)
 TINY_LAYERS = (
     TINY,
-    Workload("tiny 2-D conv", (2, 4, 8, 8), (3, 3), (1, 1), 4),
-    Workload("tiny 2-D pool", (2, 4, 8, 8), (3, 3), (2, 2)),
+    Workload("tiny 2-D conv", (2, 4, 10, 10), (3, 3), (1, 1), 4),
+    Workload("tiny 2-D pool", (2, 4, 10, 10), (3, 3), (2, 2)),
 )
 """They show what a call costs in Python, and are left out of the means."""
 WHISPER = Workload("Whisper conv", (8, 384, 1000), (3,), (2,), 384)
