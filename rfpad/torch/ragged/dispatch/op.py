@@ -16,21 +16,17 @@ from rfpad.torch.ragged.values.sizes import SIZE_TYPES, Size
 from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Sequences
 
-REQUIRED: Any = object()
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-
-
-def decline() -> NoReturn:
-    """Leave the op to the loop over sequences."""
-    raise NoBatchedFormError
-
-
 Count = int | Size
 """A number of cells, which may differ between the sequences."""
 Result = Tensor | tuple[Tensor, ...]
 Step = Callable[..., Tensor | None]
 """Gets an op's arguments with `padded(may_share=True)` for each followed tensor, and returns the
 padded result. `None` stands for the first argument itself."""
+
+
+def decline() -> NoReturn:
+    """Leave the op to the loop over sequences."""
+    raise NoBatchedFormError
 
 
 class Found(NamedTuple):
@@ -56,11 +52,6 @@ class Op:
 
     draws_once = False
     """Whether it draws random numbers that all sequences share."""
-    # OLD FORM
-    name = ""
-    mixes_rows = False
-    keeps_scale = False
-    combine: Callable[[], Any] | None = None
 
     def __init__(
         self,
@@ -91,25 +82,6 @@ class Op:
     def lift(self, tensor: Any) -> Sequences:
         return lift(self.batch, tensor) if isinstance(tensor, Tensor) else decline()
 
-    def parse(self, **defaults: Any) -> list[Any]:
-        """The arguments after the first, in this order. The rule declines any other argument."""
-        if len(self.args) - 1 > len(defaults):
-            decline()
-        defaults.update(zip(defaults, self.args[1:], strict=False))
-        for name, value in self.kwargs.items():
-            if name in defaults or (name := _NUMPY_NAMES.get(name, name)) in defaults:
-                defaults[name] = value
-            elif (name != "input" or self.args) and value is not None:
-                decline()
-        values = [*defaults.values()]
-        return decline() if id(REQUIRED) in map(id, values) else values
-
-    def numbers(self, name: str, start: int = 1) -> list[Any]:
-        """An argument that is one sequence, or is spread over the last positions."""
-        given = self.args[start:] or [self.kwargs.get(name, ())]
-        items = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
-        return [number(item) for item in items]
-
     def require_constant(self, *arguments: Any) -> None:
         """Decline unless these arguments are the same for all sequences."""
         followed = self.followed
@@ -118,9 +90,7 @@ class Op:
         tensors: list[Any] = []
         sizes: list[Any] = []
         trees.collect_arguments(arguments, tensors, sizes)
-        if any(type(tensor) is Sequences for tensor in tensors) or not all(
-            s.is_uniform for s in sizes
-        ):
+        if Sequences in map(type, tensors) or not all(size.is_uniform for size in sizes):
             decline()
 
     def replace(self, old: Tensor, new: Sequences) -> None:

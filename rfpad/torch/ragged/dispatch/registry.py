@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 import torch
 from torch import Tensor
 
-from rfpad.torch.ragged.dispatch.op import Found, Op, decline
+from rfpad.torch.ragged.dispatch.op import Op, decline
 from rfpad.torch.ragged.values.tensor import Sequences
 
 _Compute = TypeVar("_Compute", bound=Callable[..., object])
@@ -81,8 +81,6 @@ def spellings(*functions: Any) -> Iterator[Any]:
 
 def rule(*functions: Any, **traits: Unpack[Traits]) -> Callable[[_Compute], _Compute]:
     """Declare the rule of these functions, which all take the same arguments."""
-    if isinstance(functions[0], str):
-        return _old_rule(functions[0], traits)  # type: ignore[no-any-return]
     return family(dict.fromkeys(functions, _NO_MEMBER), **traits)
 
 
@@ -106,32 +104,3 @@ def name_of(func: Any) -> str:
     """A function's name, for messages."""
     name = getattr(func, "__name__", type(func).__name__)
     return str(func.__self__.__name__ if name == "__get__" else name)
-
-
-# OLD FORM
-def _old_rule(names: str, traits: Any) -> Any:
-    spaces = {"T": Tensor, "F": torch.nn.functional, "torch": torch}
-    spaces |= {"linalg": torch.linalg, "special": torch.special}
-
-    def register(compute: Any) -> Any:
-        for pattern in names.split():
-            for spelt in dict.fromkeys(pattern.replace("#", rank) for rank in "123"):
-                prefix, _, name = spelt.rpartition(".")
-                for space in [prefix] if prefix else ["T", "torch", "F"]:
-                    if callable(func := getattr(spaces[space], name, None)):
-                        is_fresh = name in ("batch_norm", "conv1d", "conv2d", "conv3d")
-                        RULES[func] = Rule(_old(compute), name, traits | {"fresh": is_fresh})
-        return compute
-
-    return register
-
-
-def _old(compute: Any) -> Any:
-    def run(op: Op, name: str, *args: Any, **kwargs: Any) -> Any:
-        op.name = name
-        y = compute(op)
-        if type(y) is Found:
-            return y
-        return Found(y, op.mixes_rows, op.combine, keeps_scale=op.keeps_scale)
-
-    return run

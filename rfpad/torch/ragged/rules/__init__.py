@@ -1,6 +1,6 @@
 """The batched form of torch's functions. Importing this package registers the rules."""
 
-from rfpad.torch.ragged.rules import (
+from rfpad.torch.ragged.rules import (  # noqa: F401
     attention,
     convolutions,
     elementwise,
@@ -19,23 +19,3 @@ from rfpad.torch.ragged.rules import (
     reshaping,
     windows,
 )
-
-__all__ = [
-    "attention",
-    "convolutions",
-    "elementwise",
-    "factories",
-    "fourier",
-    "gathering",
-    "indexing",
-    "joining",
-    "losses",
-    "norms",
-    "products",
-    "queries",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "reshaping",
-    "windows",
-]
