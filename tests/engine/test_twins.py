@@ -1,6 +1,5 @@
 """A quick share of `python -m tests.sweep`, and the places where native kernels part ways."""
 
-import os
 import subprocess
 import sys
 
@@ -25,12 +24,24 @@ def test_the_backends_agree_with_the_definition_and_each_other(seed):
     check_case(seed, [Backend(name) for name in NAMES])
 
 
-@pytest.mark.parametrize("onednn", ["0", "1"])
-def test_the_backends_agree_with_and_without_onednn(onednn):
-    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": onednn}
-    command = [sys.executable, "-m", "tests.sweep", "400"]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.stdout.strip().endswith("400 passed, 0 failed"), done.stdout + done.stderr
+SWEEP = """
+import sys, torch
+from tests import sweep
+from tests.support.forks import in_forks
+
+def run():
+    # The last case has a kernel of 1 x 1 and a stride of 1 x 2. oneDNN gets its gradient wrong.
+    assert not sweep.main(400) | sweep.main(1, 4912)
+
+assert "tensorflow" not in sys.modules  # It reads the variable as it is imported.
+in_forks(*[({"TF_ENABLE_ONEDNN_OPTS": setting}, run) for setting in "01"])
+"""
+
+
+def test_the_backends_agree_with_and_without_onednn():
+    done = subprocess.run([sys.executable, "-c", SWEEP], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("400 passed, 0 failed") == 2
 
 
 @settings(max_examples=60)
@@ -204,12 +215,6 @@ def test_a_large_channels_last_image_of_bytes_has_a_max(backend):
     x = np.arange(800).reshape(1, 20, 20, 2).astype(np.uint8)
     y, _ = backend.run("max_pool", x=x, kernel=2, channels_last=True, behavior=5)
     np.testing.assert_array_equal(y, x.reshape(1, 10, 2, 10, 2, 2).max((2, 4)))
-
-
-def test_a_strided_pointwise_conv_has_the_right_weight_gradient_with_onednn():
-    command = [sys.executable, "-m", "tests.sweep", "1", "4912"]  # kernel 1 x 1, stride 1 x 2
-    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
-    assert subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 def test_a_mean_whose_window_is_longer_than_the_input_has_the_right_gradient(framework):

@@ -1,6 +1,11 @@
-"""Programs that the tests of `tf.distribute` run in processes of their own."""
+"""Programs for the tests of `tf.distribute`. Each prints to a file in the given folder."""
 
+import contextlib
+import functools
+import json
+import socket
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -8,6 +13,7 @@ import tensorflow as tf
 
 import rfpad
 import rfpad.keras as rk
+from tests.support.forks import in_forks
 from tests.support.keras_models import assert_close, padded
 
 
@@ -58,5 +64,22 @@ def worker():
         print(f"convert: {error}")
 
 
+def printing_to(path, program):
+    with path.open("w") as file, contextlib.redirect_stdout(file):
+        program()
+
+
+def main(folder):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
+    workers = []
+    for index, version in enumerate(["5", "3"]):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        variables = {"TF_CONFIG": config, "RFPAD_BEHAVIOR": version, "no_proxy": "127.0.0.1"}
+        workers.append((variables, functools.partial(printing_to, folder / f"{index}", worker)))
+    in_forks(*workers)
+    printing_to(folder / "mirrored", mirrored)
+
+
 if __name__ == "__main__":
-    {"mirrored": mirrored, "worker": worker}[sys.argv[1]]()
+    main(Path(sys.argv[1]))
