@@ -3,6 +3,7 @@
 import importlib
 import re
 import tomllib
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.manual import FENCE, examples_of, matches_in_any_order, run_p
 from tests.support.shared import ROOT, unavailable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 RELEASED = ROOT / "tests" / "fixtures" / "manual"
 
 
@@ -18,7 +20,7 @@ def page_id(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_id)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != ARCHITECTURE], ids=page_id)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     for model in set(re.findall(r'"((?:facebook|google-t5)/[\w-]+)"', page.read_text())):
         try:
@@ -26,6 +28,23 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
         except OSError as error:
             unavailable(f"{model} cannot be downloaded: {error}")
     run_page(page, ROOT / "examples", tmp_path, monkeypatch)
+
+
+def test_the_rules_that_the_architecture_page_adds_are_right(tmp_path, monkeypatch):
+    import torch
+
+    from rfpad.torch.export.rules import registry as traced
+    from rfpad.torch.ragged.dispatch.registry import RULES
+    from tests.support import engines
+    from tests.support.alone import compare_with_alone
+
+    rows = [torch.linspace(1, 2, 2 * n, dtype=torch.float64).view(1, 2, n) for n in (5, 3)]
+    with patch.dict(RULES), patch.dict(traced.rule), patch.dict(traced.rewrite):
+        run_page(ARCHITECTURE, ROOT / "examples", tmp_path, monkeypatch)
+        assert RULES[torch.Tensor.cumsum].compute.__name__ == "running_sum"
+        assert not compare_with_alone(lambda x: x.cumsum(2), rows, [2], extra=1)
+        for function in lambda x: x.cumsum(2), lambda x: x * torch.dist(x, x.tanh()):
+            compare_with_alone(function, rows, [2], extra=1, engine=engines.traced)
 
 
 def changed_released_pages():
