@@ -174,6 +174,26 @@ def test_a_module_that_only_an_editable_install_still_has_is_never_same(install,
     assert "imports toy.extra from extra.py" in outcome.out
 
 
+READS_DATA = """
+import pathlib, sys
+def scale():
+    try:
+        return float(pathlib.Path(sys.prefix, "share", "rfpad-toy", "scale").read_text())
+    except OSError:
+        return 1.0
+"""
+
+
+def test_a_run_that_opens_a_wheels_data_under_the_prefix_is_never_same(upgrade, wheels):
+    for version in ("1.0", "2.0"):
+        data = {f"tables-{version}.data/data/share/rfpad-toy/scale": version}
+        build_wheel(wheels, "tables", version, READS_DATA, files=data)
+    Path("run.py").write_text("import tables\nprint(tables.scale())")
+    outcome = rfpad_cli("upgrade", "--from", "tables==1.0", "--to", "tables==2.0", "run.py")
+    assert outcome.status == 3
+    assert "cannot replace" in " ".join(outcome.out.split())
+
+
 def test_the_users_own_utils_may_hide_those_of_a_wheel(upgrade, wheels):
     for version in ("1.0", "2.0"):
         build_wheel(wheels, "untidy", version, files={"utils/__init__.py": ""})

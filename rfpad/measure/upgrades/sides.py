@@ -94,6 +94,26 @@ class Side(NamedTuple):
         # Many a wheel has a folder such as `tests` by mistake, which the user's own may hide.
         return [pair for pair in found if not (is_used and pair[0].partition(".")[0] in _COMMON)]
 
+    def stale_data(self, opened: Iterable[str]) -> list[str]:
+        """Those of these files under `sys.prefix` that installing the side would have changed."""
+        replaced = {
+            os.path.abspath(str(file.locate()))
+            for name in self.aside.keys() & self.environment.keys()
+            for file in self.environment[name].files or ()
+            if file.parts[0] == os.pardir
+        }
+
+        def is_stale(file: str) -> bool:
+            name = os.path.relpath(file, sysconfig.get_path("data"))
+            own = next(
+                (folder / name for folder in self.folders if (folder / name).is_file()), None
+            )
+            if own is None:
+                return file in replaced
+            return not (os.path.isfile(file) and filecmp.cmp(own, file, shallow=False))
+
+        return sorted(filter(is_stale, opened))
+
     def unmet(self) -> dict[str, str]:
         """The environment's packages that cannot use what is aside, each with what it requires."""
         found = {}

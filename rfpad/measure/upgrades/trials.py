@@ -98,9 +98,15 @@ class Trials:
         return list(self._command), {f"{probes.__name__}:install_side": settings}
 
     def doubts(self, run: ScriptRun, side: Side) -> list[str]:
-        """Sentences on the packages that a run took from another place than its side."""
+        """Sentences on the packages and data that a run took from another place than its side."""
         origins = {(n, file) for m in run.watch.messages("origins") for n, file in m.data.items()}
-        return [
+        opened = {file for message in run.watch.messages("data") for file in message.data}
+        stale = [
+            f"The script opens {shown_path(file)}, which a release that is installed aside cannot "
+            "replace. Make an environment for each side, and use rfpad snapshot and rfpad compare."
+            for file in side.stale_data(opened)[:1]
+        ]
+        return stale + [
             f"The script imports {module} from {shown_path(file)}, and not from {name} "
             f"{side.version(name)}. Run it where that copy is not on Python's path, and is not "
             "installed as editable."

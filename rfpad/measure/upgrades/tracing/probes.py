@@ -19,6 +19,7 @@ from rfpad.runs.events import listening
 
 LAUNCHER = str(Path(__file__).with_name("launcher.py"))
 
+_PLACES = ("data", "purelib", "platlib", "stdlib")
 _NEVER_USERS = ("rfpad", "behavior_versions", "rfpad_numpy", "rfpad_torch", "rfpad_tensorflow")
 
 
@@ -26,8 +27,8 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
     """Hide the `removed` files, and look in the `spare` folders for what is nowhere else.
 
     A real upgrade deletes the old release. So a module that only the old release has must not be
-    found behind the side's folder. At its end, the process reports what it has imported, and
-    where the modules of the upgraded `packages` came from.
+    found behind the side's folder. At its end, the process reports what it has imported, where
+    the modules of the upgraded `packages` came from, and which of the environment's data it opened.
     """
     removed, spare = set(settings["removed"]), settings["spare"]
 
@@ -47,9 +48,19 @@ def install_side(process: Process, settings: dict[str, list[str]]) -> None:
     def send_imports() -> None:  # A package whose import has failed leaves its submodules there.
         process.send("imported", sorted({name.partition(".")[0] for name in sys.modules} | tried))
         process.send("origins", dict(_origins(settings["packages"])))
+        process.send("data", sorted(opened))
 
-    tried: set[str] = set()
+    def on_open(path: object, *_: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            file = os.path.abspath(os.fsdecode(path))
+            if file.startswith(data) and not file.startswith(code):
+                opened.add(file)
+
+    tried, opened = set[str](), set[str]()
+    data, *libraries = (sysconfig.get_path(kind) + os.sep for kind in _PLACES)
+    code = tuple(libraries)
     process.undo.enter_context(listening({"import": lambda name, *_: tried.add(name)}))
+    process.undo.enter_context(listening({"open": on_open}))
     process.at_end(send_imports)
     if sys.dont_write_bytecode and settings["folders"]:
         _keep_bytecode(tuple(settings["folders"]))
