@@ -80,32 +80,39 @@ def batch_norm(
     eps: float,
     real_count: int | None = None,
 ) -> Tensor:
-    """A batch norm in training. Knowing each channel's `real_count` saves a pass over the cells."""
+    """A batch norm in training. Knowing each channel's `real_count` saves passes over the cells."""
     # Padding that equals the mean leaves the mean alone, and shrinks the variance by a known
     # share. So torch's own kernel does the work, forward and backward.
     wide, axes, channels = widened(x), [0, 1, *range(3, x.dim())], x.shape[2]
     mean, cells = reductions.mean(wide, real, axes), x.numel() // channels
-    filled = torch.where(real, wide, mean).flatten(0, 1)
-    share: Tensor | float
-    correction: Tensor | float
-    if real_count is None:  # `eps` must be a number, so the cells grow in place of its shrinking.
-        count = reductions.count(x, real, axes).clamp(min=1).to(wide.dtype).reshape(1)
-        share = count / cells
-        filled, correction = filled * share.rsqrt(), share * (cells - 1) / (count - 1).clamp(min=1)
-    else:
-        share = real_count / cells
-        eps, correction = eps * share, (cells - 1) / (real_count - 1)
-    weight = (wide.new_ones(channels) if weight is None else weight.to(wide.dtype)) * share**0.5
+    filled = torch.where(real, wide, mean)
+    weight = wide.new_ones(channels) if weight is None else weight.to(wide.dtype)
     bias = None if bias is None else bias.to(wide.dtype)
-    seen = [wide.new_zeros(channels), wide.new_ones(channels)] if running else []
-    seen_mean, seen_variance = seen or [None, None]
-    cudnn = torch.backends.cudnn.enabled
-    y = torch.batch_norm(filled, weight, bias, seen_mean, seen_variance, True, 1.0, eps, cudnn)
-    if running:
-        variance = seen[1] * correction
-        variance = variance if real_count else variance.where(count > 1, 0)  # torch's is then NaN
-        _track(running, [mean, variance], momentum)
-    return torch.unflatten(y.to(x.dtype), 0, x.shape[:2])
+    if real_count is None:
+        # `eps` must be a number, so the cells grow in place of its shrinking. The kernel gets no
+        # statistics to update, because an ONNX file would normalize with those.
+        count = reductions.count(x, real, axes).clamp(min=1).to(wide.dtype).reshape(1)
+        stretch = (cells / count).sqrt()
+        filled = filled * stretch
+        y = _native_batch_norm(filled, weight / stretch, bias, None, None, eps)
+        if running:
+            variance = filled.detach().var(axes, correction=0) * count / (count - 1).clamp(min=1)
+            _track(running, [mean, variance], momentum)
+    else:
+        share, variance = real_count / cells, wide.new_ones(channels)
+        unused = wide.new_zeros(channels)
+        y = _native_batch_norm(filled, weight * share**0.5, bias, unused, variance, eps * share)
+        _track(running, [mean, variance * ((cells - 1) / (real_count - 1))], momentum)
+    return y.to(x.dtype)
+
+
+def _native_batch_norm(
+    x: Tensor, weight: Tensor, bias: Weight, mean: Weight, variance: Weight, eps: float
+) -> Tensor:
+    """torch's kernel, which writes the statistics that it finds into `mean` and `variance`."""
+    options = True, 1.0, eps, torch.backends.cudnn.enabled
+    y = torch.batch_norm(x.flatten(0, 1), weight, bias, mean, variance, *options)
+    return torch.unflatten(y, 0, x.shape[:2])
 
 
 def _track(running: list[Tensor], seen: list[Tensor], momentum: float) -> None:

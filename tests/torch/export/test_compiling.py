@@ -133,3 +133,11 @@ def test_onnx_runtime_gives_each_input_its_result_alone_and_rejects_a_bad_length
     for n in ([2, 40], [41, 40]):
         with pytest.raises(Exception, match="out of data bounds"):
             run(joined(BATCHES[0])[0], torch.tensor(n))
+
+
+def test_onnx_runtime_normalizes_by_the_batch_if_a_batch_norm_is_in_training():
+    module = with_lengths(nn.BatchNorm1d(4), BATCHES[0][0], axes=2)
+    run = in_onnxruntime(module, *joined(BATCHES[0]), axes=[2])
+    y, _ = run(*joined(BATCHES[1]))
+    cells = nn.functional.batch_norm(torch.cat(BATCHES[1], 2), None, None, training=True)
+    torch.testing.assert_close(y[:1, :, :13], cells[..., :13])

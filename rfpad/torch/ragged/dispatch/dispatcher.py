@@ -213,6 +213,8 @@ def _run_followed(op: Op) -> Any:
             found = found if type(found) is Found else Found(found)
             if not rule.is_composite:
                 _record(op, rule, found)
+            elif found.step is not None and type(found.result) is Sequences:
+                steps.remember(op, rule, found.step, found.result)
             if rule.is_fresh and type(found.result) is Sequences:
                 found.result.is_fresh = True
             return found.result

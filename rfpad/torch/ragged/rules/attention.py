@@ -22,7 +22,6 @@ from rfpad.torch.ragged.rules.common import (
 )
 from rfpad.torch.ragged.values.device import once_per_call, scalar_like
 from rfpad.torch.ragged.values.shapes import Shape, real_cells, size_of, sizes_of
-from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
 
@@ -55,29 +54,45 @@ def scaled_dot_product(
             if extents_of(mask)[axis] != 1:
                 mask = matched(op, mask, axis, scores[axis])
 
-    def masked_keys(x: Sequences) -> Tensor:
-        return filled(aligned(x, rank), (*[1] * (rank - len(x.extents)), *x.extents), 0, [rank - 2])
+    outer, scale = [op.count, *sizes_of(leading[:-1])], constant(scale)
+    key_shape, value_shape = ((*[1] * (rank - len(x.extents)), *x.extents) for x in (k, v))
 
-    def compute() -> Tensor:
-        allowed = None if mask is None else aligned(op.lift(mask), rank)
-        real, lowest = real_cells(scores, q.device, [rank - 1]), None
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None) -> Tensor:
+        real, lowest = real_cells(scores, queries.device, [rank - 1]), None
         if real is None or (is_causal and allowed is None and scores[-1] == scores[-2]):
             real = None  # a causal query sees no later key, and so none of its sequence's padding
         elif allowed is None and not is_causal:
-            real, allowed = None, _bias(q.device, (*[1] * (rank - 1), scores[-1]), q.dtype)
+            real, allowed = None, _bias(keys.device, (*[1] * (rank - 1), scores[-1]), queries.dtype)
         elif allowed is not None and allowed.is_floating_point():
             lowest = scalar_like(allowed, -math.inf)
+        keys, values = (
+            filled(keys, key_shape, 0, [rank - 2]),
+            filled(values, value_shape, 0, [rank - 2]),
+        )
+        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
         return attention(
-            [aligned(q, rank), masked_keys(k), masked_keys(v)],
-            [op.count, *sizes_of(leading[:-1])],
-            *(allowed, real, is_causal, lowest),
-            dropout_p=dropout_p,
-            scale=constant(scale),
-            enable_gqa=enable_gqa,
+            [queries, keys, values], outer, allowed, real, is_causal, lowest, **options
         )
 
+    def step(queries: Tensor, keys: Tensor, values: Tensor, *_: object, **__: object) -> Tensor:
+        return attend(queries, keys, values, None)
+
+    def compute() -> Tensor:
+        allowed = None if mask is None else aligned(op.lift(mask), rank)
+        return attend(aligned(q, rank), aligned(k, rank), aligned(v, rank), allowed)
+
+    shape = (*scores[:-1], v.extents[-1])
     work = 2 * op.count * math.prod(sizes_of(scores)) * size_of(q.extents[-1])
-    return Found(op.give((*scores[:-1], v.extents[-1]), where, compute, work=work), mixes_rows)
+    is_as_given = q is query and k is key and v is value and len(op.args) >= 3
+    if (
+        mask is None
+        and not dropout_p
+        and is_as_given
+        and all(len(x.extents) == rank for x in (q, k, v))
+    ):
+        found = op.by_step(shape, where, step, work=work)
+        return found._replace(mixes_rows=mixes_rows)
+    return Found(op.give(shape, where, compute, work=work), mixes_rows)
 
 
 @once_per_call

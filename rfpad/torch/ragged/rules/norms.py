@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rfpad.torch.arithmetic import norms
-from rfpad.torch.ragged.dispatch.op import Count, Op, constant, decline
+from rfpad.torch.ragged.dispatch.op import Count, Found, Op, constant, decline
 from rfpad.torch.ragged.dispatch.registry import rule
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.rules.common import along, constants, features, note_layer
@@ -81,23 +81,22 @@ def _require_two_cells(count: int) -> None:
         )
 
 
-def _as_one_batch(x: Sequences, norm: Callable[..., Tensor], *arguments: object) -> Tensor:
+def _as_one_batch(
+    norm: Callable[..., Tensor], padded: Tensor, *args: object, **kwargs: object
+) -> Tensor:
     """torch's own norm of the padded batch, for which the sequences join the first axis."""
-    padded = x.padded()
-    return norm(padded.flatten(0, 1), *arguments).view(padded.shape)
+    return norm(padded.flatten(0, 1), *args, **kwargs).view(padded.shape)
 
 
 @rule(*BATCH_NORMS, composite=True, fresh=True)
-def batch_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Sequences:
+def batch_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Found | Sequences:
     """In training, the statistics come from the real cells of all sequences together."""
     given = NormArguments.of(op.func, op.args, op.kwargs)
     features(op, x, 1)
     if Sequences in map(type, given):
         op.batch.diverge("it gives a batch norm weights that differ between the sequences")
     if not given.training:
-        return op.give(
-            x.extents, x.batch_axis, lambda: _as_one_batch(x, functional.batch_norm, *given)
-        )
+        return op.by_step(x.extents, x.batch_axis, functools.partial(_as_one_batch, op.func))
     for running in given.statistics:
         op.batch.journal.save_tensor(running)
     count = sum(cell_counts(replaced(x.extents, 1), op.count))
@@ -105,7 +104,9 @@ def batch_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Sequenc
     if type(x.current()) is not Padded:
         return op.wrap(Apart(batch_norm_of_all(x.rows(), given)), x.extents, x.batch_axis)
     if (real := real_cells(x.extents, x.device)) is None:
-        return op.wrap(_as_one_batch(x, functional.batch_norm, *given), x.extents, x.batch_axis)
+        return op.wrap(
+            _as_one_batch(functional.batch_norm, x.padded(), *given), x.extents, x.batch_axis
+        )
     y = norms.batch_norm(x.padded(), real, *given.on_padded(), real_count=count)
     return op.wrap(y, x.extents, x.batch_axis)
 
@@ -122,7 +123,7 @@ def instance_norm(op: Op, x: Sequences, *args: object, **kwargs: object) -> Sequ
     def compute() -> Tensor:
         real = real_cells(x.extents, x.device)
         if real is None or not given.training:
-            return _as_one_batch(x, functional.instance_norm, *given)
+            return _as_one_batch(functional.instance_norm, x.padded(), *given)
         return norms.instance_norm(x.padded(), real, *given.on_padded())
 
     if not (given.training and given.statistics):
@@ -147,7 +148,7 @@ def group_norm(
 
     def compute() -> Tensor:
         if (real := real_cells(x.extents, x.device)) is None:
-            return _as_one_batch(x, op.run_on)
+            return _as_one_batch(op.run_on, x.padded())
         padded = x.padded()
         y = norms.group_norm(padded, real, constant(num_groups), weight, bias, eps)
         return y.to(_autocast_type(padded))
@@ -163,7 +164,7 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Sequences:
+) -> Found | Sequences:
     """Normalize the last axes by their mean and variance."""
     norm = functools.partial(norms.layer_norm, weight=None, bias=None, eps=eps)
     return _over_last_axes(op, x, normalized_shape, [weight, bias], norm)
@@ -176,7 +177,7 @@ def rms_norm(
     normalized_shape: Sequence[Count],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> Sequences:
+) -> Found | Sequences:
     """Normalize the last axes by their mean square."""
     norm = functools.partial(norms.rms_norm, eps=eps)
     return _over_last_axes(op, x, normalized_shape, [weight], norm)
@@ -188,7 +189,7 @@ def _over_last_axes(
     shape: Sequence[Count],
     weights: list[Tensor | None],
     masked: Callable[..., Tensor],
-) -> Sequences:
+) -> Found | Sequences:
     """Use torch's kernel, unless these axes have padding. No weight would fit them then."""
     op.require_constant(weights)
     axes = range(len(x.extents) - len(shape), len(x.extents))
@@ -199,6 +200,8 @@ def _over_last_axes(
         tensor, _, kind = along(x, axes) if type(x.current()) is Packed else (x, 0, Padded)
         if kind is Packed:
             return op.wrap(Packed(op.run_on(tensor)), x.extents, x.batch_axis)
+        if not op.sizes:
+            return op.by_step(x.extents, x.batch_axis, op.func)
         return op.give(x.extents, x.batch_axis, lambda: op.run_on(x.padded(may_share=True)))
     if any(weight is not None for weight in weights) or tuple(shape) != tuple(x.sizes()[axes[0] :]):
         decline()

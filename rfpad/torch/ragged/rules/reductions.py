@@ -38,7 +38,7 @@ from rfpad.torch.ragged.values.shapes import (
     real_cells,
     replaced,
 )
-from rfpad.torch.ragged.values.storage import Padded
+from rfpad.torch.ragged.values.storage import Packed, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 from rfpad_torch import internals
 
@@ -293,19 +293,19 @@ def without_neutral_value(
 def softmax(
     op: Op, log: bool, x: Sequences, dim: int, dtype: DType = None, _stacklevel: int = 3
 ) -> Found:
-    """Padding gets no share."""
-    axis = axis_in(x, dim)
+    """Padding gets no share. Elsewhere, an old layer must see it as the stock model leaves it."""
+    axis, shape = axis_in(x, dim), x.extents
+    is_masked = has_padding([shape[axis]]) or not op.batch.keeps_padding
 
-    def compute() -> Any:
-        tensor, offset, kind = along(x, [axis])
-        # An old layer must see the padding as the stock model leaves it.
-        is_masked = kind is Padded and (
-            has_padding([x.extents[axis]]) or not op.batch.keeps_padding
-        )
-        real = real_cells(x.extents, x.device) if is_masked else None
-        return kind(reductions.softmax(tensor, real, axis + offset, dtype, log))
+    def step(padded: Tensor, *_: object, **__: object) -> Tensor:
+        real = real_cells(shape, padded.device) if is_masked else None
+        return reductions.softmax(padded, real, axis + 1, dtype, log)
 
-    return Found(op.give(x.extents, x.batch_axis, compute), mixes_rows=holds_batch(x, [axis]))
+    cells, offset, kind = along(x, [axis]) if type(x.current()) is Packed else (x, 1, Padded)
+    if kind is Packed:
+        y = Packed(reductions.softmax(cells, None, axis + offset, dtype, log))
+        return Found(op.wrap(y, shape, x.batch_axis), mixes_rows=holds_batch(x, [axis]))
+    return op.by_step(shape, x.batch_axis, step)._replace(mixes_rows=holds_batch(x, [axis]))
 
 
 @rule(functional.softmin, composite=True)
