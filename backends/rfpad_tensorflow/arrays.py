@@ -42,7 +42,7 @@ def shape(x: Tensor) -> tuple[Any, ...]:
     known = tuple(static.as_list())
     if None not in known:
         return known
-    running = tf.shape(x)
+    running = tf.unstack(tf.shape(x), len(known))  # one op, where a slice takes four for each axis
     return tuple(running[axis] if size is None else size for axis, size in enumerate(known))
 
 
