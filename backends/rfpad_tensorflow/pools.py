@@ -38,7 +38,7 @@ _Kernel = Callable[[Tensor, Counts, Counts, Padding], Tensor]
 
 _FULL_FLOATS = (tf.float32, tf.float64)
 _MOST_CELLS_FOR_NUMPY = 1 << 18
-"""NumPy starts sooner than an op does, but reads on one thread."""
+"""NumPy starts sooner and reads faster than an op does, but only on one thread."""
 _LEAST_CELLS_TO_REDUCE = 1 << 20
 """From here on, a reduction is faster than the native pool and the check of its input."""
 
@@ -190,7 +190,8 @@ def _mean_pool(x: Tensor, kernel: Counts, stride: Counts, padding: Padding) -> T
 
 def _is_ordinary(x: Tensor) -> bool:
     """Whether an eager tensor on the host certainly holds no NaN and no -inf. It is read once."""
-    if _suits_numpy(x):
+    has_one_thread = tf.config.threading.get_intra_op_parallelism_threads() == 1
+    if _suits_numpy(x) or (has_one_thread and x.dtype in _FULL_FLOATS):
         return _is_above_minus_infinity(x)
     return math.isfinite(tf.raw_ops.Sum(input=x, axis=integers(range(x.ndim))))
 

@@ -5,7 +5,6 @@ import weakref
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +19,14 @@ SPECIAL_VALUES = [np.nan, -np.inf, np.inf, np.finfo(np.float32).min]
 @pytest.fixture(params=["torch", "tensorflow"], scope="module")
 def backend(request):
     return Backend(request.param)
+
+
+@pytest.fixture
+def tf():
+    """Imported late: under conda, TensorFlow must not load the C++ library before torch does."""
+    import tensorflow
+
+    return tensorflow
 
 
 def own_layout(backend):
@@ -61,7 +68,9 @@ def test_a_repeat_uses_its_own_weights_and_keeps_no_tensor(backend):
 
 
 @pytest.mark.parametrize("kernel", [(1, 2), (4, 1), (1, 3), (2, 2)])
-def test_a_large_tensorflow_pool_keeps_nan_and_infinity(kernel):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_tensorflow_pool_keeps_nan_and_infinity(tf, kernel, threads, monkeypatch):
+    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: threads)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2, 128, 128, 33)).astype(np.float32)
     for value in SPECIAL_VALUES:
@@ -72,7 +81,7 @@ def test_a_large_tensorflow_pool_keeps_nan_and_infinity(kernel):
 
 
 @pytest.mark.parametrize("channels", [1, 19])
-def test_tensorflows_global_max_keeps_nan_and_infinity(channels):
+def test_tensorflows_global_max_keeps_nan_and_infinity(tf, channels):
     x = np.full((65, 8, 8, channels), -np.inf, np.float32)
     x.reshape(65, 64, channels)[range(64), range(64)] = np.nan
     found = rfpad.global_max_pool(tf.constant(x), **LAST).numpy()
@@ -89,7 +98,7 @@ def test_tensorflows_global_max_keeps_nan_and_infinity(channels):
     ],
     ids=["global", "padded", "large"],
 )
-def test_after_inference_a_tie_still_sends_its_gradient_to_the_first_cell(shape, pool):
+def test_after_inference_a_tie_still_sends_its_gradient_to_the_first_cell(tf, shape, pool):
     x = tf.ones(shape)
     pool(x)
     with tf.GradientTape() as outer:
