@@ -20,7 +20,15 @@ def page_id(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != ARCHITECTURE], ids=page_id)
+def with_survey_mark(page):
+    """A page that runs transformers or RETURNN is left to the surveys."""
+    is_slow = re.search(r"(?m)^(import|from) (transformers|returnn)", page.read_text())
+    return pytest.param(page, marks=[pytest.mark.survey] if is_slow else [])
+
+
+@pytest.mark.parametrize(
+    "page", [with_survey_mark(page) for page in PAGES if page != ARCHITECTURE], ids=page_id
+)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     for model in set(re.findall(r'"((?:facebook|google-t5)/[\w-]+)"', page.read_text())):
         try:
@@ -56,6 +64,7 @@ def changed_released_pages():
             yield page
 
 
+@pytest.mark.survey
 @pytest.mark.parametrize(
     "page", list(changed_released_pages()), ids=lambda page: str(page.relative_to(RELEASED))
 )
@@ -70,6 +79,19 @@ def test_the_links_of_a_page_lead_somewhere(page):
     paths = [(page.parent / target).resolve() for target in targets]
     root = ROOT if page.parent == ROOT else ROOT / "docs"  # the site holds nothing else
     assert [path for path in paths if not (path.exists() and path.is_relative_to(root))] == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES[1:]], ids=page_id)
+def test_the_links_to_a_section_find_it(page):
+    links = re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", FENCE.sub("", page.read_text()))
+    targets = [(page.parent / (name or page.name), anchor) for name, anchor in links]
+    written = [(path, anchor) for path, anchor in targets if path.name != "reference.md"]
+    assert [(path, anchor) for path, anchor in written if anchor not in anchors_of(path)] == []
 
 
 def test_the_sites_navigation_lists_every_page_once():
