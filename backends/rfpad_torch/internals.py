@@ -361,7 +361,7 @@ NO_TORCH_FUNCTION = _find("_C:_disabled_torch_function_impl", WITH_LENGTHS)
 flatten = _find("utils._pytree:tree_flatten", WITH_LENGTHS)
 unflatten = _find("utils._pytree:tree_unflatten", WITH_LENGTHS)
 map_only = _find("utils._pytree:tree_map_only", WITH_LENGTHS)
-assert_in_graph = _find(":_assert_async", WITH_LENGTHS)
+assert_in_graph = _find(":_assert_async", LENGTHS, WITH_LENGTHS)
 assume = _find(":_check", WITH_LENGTHS)
 """States a condition on sizes, without branching on it."""
 make_wrapper_subclass = _find(":Tensor._make_wrapper_subclass", LENGTHS, WITH_LENGTHS)

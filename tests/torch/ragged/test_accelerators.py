@@ -115,8 +115,27 @@ def test_a_whole_model_is_right_and_asks_little_more_of_a_device_than_the_stock_
     assert stock.kernels < ours.kernels <= 1.5 * stock.kernels
     assert ours.uploads <= 2
     assert ours.waiting_uploads == 0
-    # One read looks for NaN in a float input, and one compares a mask with the lengths.
-    assert ours.reads <= stock.reads + x.is_floating_point() + spec.takes_mask
+    assert ours.reads <= stock.reads + x.is_floating_point()  # That one looks for NaN.
+
+
+def test_a_mask_that_disagrees_raises_in_a_first_call_and_fails_on_the_device_later():
+    class Masked(nn.Module):
+        def forward(self, x, attention_mask):
+            return x * attention_mask
+
+    def call(first_row):
+        mask = torch.tensor([first_row, [1, 1, 1]]).to("meta")
+        with lengths(model, [2, 3]):
+            model(torch.ones(2, 3).to("meta"), attention_mask=mask)
+
+    model = Masked()
+    with simulated_device():
+        for _ in range(2):
+            with pytest.raises(ValueError, match="marks cells as real"):
+                call([0, 1, 1])
+        call([1, 1, 0])
+        with pytest.raises(RuntimeError, match="marks cells as real"):
+            call([0, 1, 1])
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

@@ -18,6 +18,7 @@ from rfpad.torch.ragged.values.roles import Role
 from rfpad.torch.ragged.values.shapes import has_values
 from rfpad.torch.ragged.values.sizes import make_size
 from rfpad.torch.ragged.values.tensor import Sequences
+from rfpad_torch import internals
 from rfpad_torch.arrays import upload
 
 _MASK_NAMES = ("attention_mask", "pixel_mask")
@@ -136,16 +137,21 @@ class Splitter:
         shape = (self.count, *self.sizes)
         return is_named and isinstance(leaf.value, Tensor) and leaf.value.shape == shape
 
-    def check_masks(self) -> None:
+    def check_masks(self, *, may_wait: bool) -> None:
+        """Unless the host may wait for a GPU, the GPU makes the check by itself."""
         for name, mask, _ in filter(self._is_named_mask, self.arguments.leaves):
             if not self.has_padding or name == self.arguments.source or not has_values(mask):
                 continue
             # A mask with negative numbers is added to scores, and has zeros on real cells.
-            if (mask >= 0).all() & (mask.bool() & ~upload(self._real, mask.device)).any():
-                raise LengthsError(
-                    f"{name} marks cells as real that are padding by n. Make the two agree; "
-                    'if the padding is in front, pass side="left".'
-                )
+            is_wrong = (mask >= 0).all() & (mask.bool() & ~upload(self._real, mask.device)).any()
+            message = (
+                f"{name} marks cells as real that are padding by n. Make the two agree; "
+                'if the padding is in front, pass side="left".'
+            )
+            if not may_wait and mask.device.type in ("cuda", "meta"):
+                internals.assert_in_graph(~is_wrong, message)
+            elif is_wrong:
+                raise LengthsError(message)
 
     def _holds_lengths(self, value: Any) -> bool:
         rows = [item if isinstance(item, list | tuple) else [item] for item in value]

@@ -107,7 +107,11 @@ class WholeCall:
     def take_apart(self, n: NDArray[Any], args: Any, kwargs: dict[str, Any]) -> Splitter:
         """Decide which axes of which arguments hold the batch and the padding."""
         splitter = self.find_axes(n, args, kwargs)
-        splitter.check_masks()
+        # A mask that disagrees with `n` mostly does so at once, and then gets a readable error.
+        checked = "checked masks", self._left, *kwargs, len(args)
+        splitter.check_masks(may_wait=checked not in self._findings)
+        if splitter.has_padding:
+            self._findings[checked] = True
         self.read_arguments(splitter)
         return splitter
 
