@@ -223,9 +223,11 @@ def test_what_the_groups_keep_in_a_module_is_joined():
             return x
 
     runs, model = [], Function(lambda x, f: f(x) + f.scaled + f.gap, f=Part()).eval()
-    with lengths(model, N):
-        model(X)
-    assert (len(runs), model.f.calls, model.f.steps) == (2, 1, 1)
+    for _ in range(2):  # the first call also tries what the buffer counts
+        runs.clear()
+        with lengths(model, N):
+            model(X)
+    assert (len(runs), model.f.calls, model.f.steps) == (2, 2, 2)
     assert_same_as_alone(model, X, N)
 
 

@@ -117,10 +117,7 @@ class Op:
 
     def contiguous_rows(self) -> dict[int, Sequence[Tensor]]:
         """Each followed operand's tensors, by its id. They may be copies."""
-        return {
-            id(x): x.rows() if type(x.held) is Apart else [row.contiguous() for row in x.rows()]
-            for x in self.followed
-        }
+        return {id(x): [row.contiguous() for row in x.rows()] for x in self.followed}
 
     def row_runner(self, given: dict[int, Sequence[Tensor]] | None = None) -> Callable[[int], Any]:
         """A function that calls the op on one sequence."""

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from rfpad.core.layer import Layer
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.shapes import Ragged, Shape, cell_counts, has_padding, sizes_of
-from rfpad.torch.ragged.values.storage import Padded
+from rfpad.torch.ragged.values.storage import Apart, Padded
 from rfpad.torch.ragged.values.tensor import Sequences
 
 # Rough costs on one CPU core, counted in multiplications of a large matrix product.
@@ -16,12 +17,17 @@ CALL = 2e6
 """Starting a kernel once more."""
 COPY = 20
 """Moving one cell."""
+HEAVY_CONV = 512
+"""From this many multiplications for each cell on, a conv repays a change of its layout."""
 
 SHORT_ROW = 256
 """A matrix product with fewer rows runs well below its full speed."""
 
 LARGE_ROW = 1 << 14
 """From this many cells for each sequence on, padding them costs more than a loop."""
+
+HUGE_ROW = 100_000
+"""From this many cells for each sequence on, joining them costs more than a loop of convs."""
 
 
 def may_skip_padding(batch: SequenceBatch, x: Sequences) -> bool:
@@ -56,6 +62,29 @@ def loop_is_faster(
 def masking_is_faster(batch: SequenceBatch, x: Sequences, work: float) -> bool:
     """Whether to fill the padding and run a window's kernel on all cells, with no strategy."""
     return not batch.keeps_padding and (work < batch.count * CALL or not may_skip_padding(batch, x))
+
+
+def may_put_channels_last(x: Sequences, layer: Layer) -> bool:
+    """Whether oneDNN would run this conv on a CPU, with a faster kernel for that layout."""
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return bool(has_onednn) and is_float32 and layer.rank < 3 and layer.groups == 1
+
+
+def channels_last_is_faster(x: Sequences, layer: Layer, outputs: int) -> bool:
+    """Whether the sequences have that layout already, or the conv repays a copy into it."""
+    if type(x.held) is Apart and x.held.tensor.stride(1) == 1 and x.extents[1] != 1:
+        return True
+    taps = math.prod(layer.kernel)
+    return layer.op == "conv" and max(layer.stride) == 1 < taps and outputs * taps >= HEAVY_CONV
+
+
+def joining_is_faster(x: Sequences, layer: Layer) -> bool:
+    """Whether to lay signals end to end for a conv. That costs a copy, and saves the calls."""
+    pads, count = layer.padding[0], x.batch.count
+    is_dense = layer.op == "conv" and layer.stride == (1,) and layer.kernel != (1,)
+    fits = is_dense and type(pads) is tuple and pads[0] < layer.windows[0].span
+    return fits and x.extents[0] == 1 and sum(cell_counts(x.extents, count)) < HUGE_ROW * count
 
 
 def packing_is_faster(batch: SequenceBatch, x: Sequences, outputs: int) -> bool:

@@ -147,6 +147,7 @@ def _run_in_lockstep(runs: Sequence[_Run], work: Callable[[_Run], None], module:
                 runs[0].batch.journal.save_tensor(statistic)
             with torch.set_grad_enabled(first.has_gradients):
                 results = batch_norm_of_all([own.x for own in group.values()], first.given)
+                results = [y.clone(memory_format=torch.contiguous_format) for y in results]
             for worker, result in zip(group, results, strict=True):
                 worker.advance(result)
     finally:

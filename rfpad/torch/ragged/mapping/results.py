@@ -58,7 +58,8 @@ class Result:
             elif isinstance(part, Tensor):
                 rows = part.rows() if type(part) is Sequences else [part] * self._batch.count
                 # A view would keep the whole batch alive, and be saved with it.
-                columns[id(part)] = [row.clone() for row in rows]
+                plain = torch.contiguous_format
+                columns[id(part)] = [row.clone(memory_format=plain) for row in rows]
         if id(self._value) in columns:
             return list(columns[id(self._value)])
         return [

@@ -60,18 +60,15 @@ class NormArguments(NamedTuple):
 
 
 def batch_norm_of_all(rows: Sequence[Tensor], given: NormArguments) -> list[Tensor]:
-    """A batch norm in training whose statistics come from all of these tensors."""
+    """A batch norm in training whose statistics come from all of these tensors. It gives views."""
     cells = [row.transpose(0, 1).flatten(1) for row in rows]
     joined = torch.cat(cells, 1)
     _require_two_cells(joined.shape[1])
     pieces = functional.batch_norm(joined[None], *given)[0].split([c.shape[1] for c in cells], 1)
     return [
-        piece.reshape(row.transpose(0, 1).shape).transpose(0, 1).clone(memory_format=_PLAIN)
+        piece.reshape(row.transpose(0, 1).shape).transpose(0, 1)
         for piece, row in zip(pieces, rows, strict=True)
     ]
-
-
-_PLAIN = torch.contiguous_format
 
 
 def _require_two_cells(count: int) -> None:
@@ -153,7 +150,11 @@ def group_norm(
         y = norms.group_norm(padded, real, constant(num_groups), weight, bias, eps)
         return y.to(_autocast_type(padded))
 
-    return op.give(x.extents, x.batch_axis, compute)
+    def alone(row: int) -> Tensor:
+        # With the channels last, as a conv may leave them, torch's variance is less precise.
+        return op.run_on(x.row(row).contiguous())
+
+    return op.give(x.extents, x.batch_axis, compute, alone=alone)
 
 
 @rule(functional.layer_norm)

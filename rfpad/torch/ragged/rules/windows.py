@@ -18,7 +18,7 @@ from rfpad.histories import Behavior
 from rfpad.settings import SETTING
 from rfpad.torch.arithmetic.reductions import lowest
 from rfpad.torch.ragged.dispatch import strategy
-from rfpad.torch.ragged.dispatch.op import Op, decline
+from rfpad.torch.ragged.dispatch.op import Found, Op, decline
 from rfpad.torch.ragged.dispatch.registry import family, rule
 from rfpad.torch.ragged.errors import LengthsError, NoBatchedFormError, Restart
 from rfpad.torch.ragged.rules.common import constants, features, filled, hashable, note_layer
@@ -103,34 +103,44 @@ def sliding(
     alone: Callable[[int], Tensor] | None = None,
     *,
     needs_lengths: bool = False,
-) -> Sequences:
-    """`run` computes `[rows, ...]` from the input's rows and their lengths."""
+    kernel: Callable[..., Tensor] | None = None,
+) -> Found:
+    """`run` computes `[rows, ...]` from the input's rows and their lengths.
+
+    `kernel` does what `run` does without lengths, from the op's own arguments. It becomes a step.
+    """
     weights = None if weight is None else weight.shape
+    extents, is_rfpads = x.extents, op.func is rfpad_op
     shape, channels, work, is_padded, neutral, reads_padding = _slide(
-        layer, behavior, x.extents, spatial, weights, op.count
+        layer, behavior, extents, spatial, weights, op.count
     )
     (note_layer if weight is None else features)(op, x, channels)
-    is_audited = bool(engine.observers) and alone is not None  # it must see one call, with lengths
+    is_audited = bool(engine.observers) and is_rfpads  # it must see one call, with lengths
     if needs_lengths or is_audited or not strategy.masking_is_faster(op.batch, x, work):
         neutral = None
+    # A weight's gradient multiplies every cell by something, and 0 times infinity is NaN.
+    is_read = reads_padding or (weight is not None and op.batch.has_gradients)
+    is_stacked = len(shape) > layer.rank + 1
 
-    def compute() -> Tensor:
-        padded, lengths, is_stacked = x.padded(), None, len(shape) > layer.rank + 1
-        # A weight's gradient multiplies every cell by something, and 0 times infinity is NaN.
-        is_read = reads_padding or (weight is not None and op.batch.has_gradients)
-        if neutral is None and (is_padded or alone is not None):
-            rows = size_of(x.extents[0]) if is_stacked else 1
-            lengths = _lengths(x.extents, spatial, op.count, rows)
-        elif is_padded and is_read:
-            value = lowest(padded.dtype) if neutral else 0
-            padded = filled(padded, x.extents, value, spatial)
-        y = run(padded.flatten(0, 1) if is_stacked else padded, lengths)
-        y = y.view(op.count, padded.shape[1], *y.shape[1:]) if is_stacked else y
+    def masked(function: Callable[..., Tensor], padded: Tensor, *args: Any, **named: Any) -> Tensor:
+        if neutral is not None and is_padded and is_read:
+            padded = filled(padded, extents, lowest(padded.dtype) if neutral else 0, spatial)
+        y = function(padded.flatten(0, 1) if is_stacked else padded, *args, **named)
+        y = y.view(*padded.shape[:2], *y.shape[1:]) if is_stacked else y
         return filled(y, shape, 0, spatial) if neutral and is_read else y
 
+    def compute() -> Tensor:
+        lengths = None
+        if neutral is None and (is_padded or is_rfpads):
+            lengths = _lengths(extents, spatial, op.count, size_of(extents[0]) if is_stacked else 1)
+        return masked(run, x.padded(), lengths)
+
     if is_audited or needs_lengths:
-        return op.wrap(compute(), shape, x.batch_axis)
-    return op.give(shape, x.batch_axis, compute, work=work, alone=alone)
+        return Found(op.wrap(compute(), shape, x.batch_axis))
+    if kernel is not None and neutral is not None and not op.sizes and not op.kwargs:
+        step = functools.partial(masked, kernel)
+        return op.by_step(shape, x.batch_axis, step, work=work, alone=alone)
+    return Found(op.give(shape, x.batch_axis, compute, work=work, alone=alone))
 
 
 def _output_extent(extent: Extent, planned: Any) -> Extent:
@@ -161,7 +171,7 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Sequences:
+) -> Found:
     """Padding never wins."""
     if return_indices:
         decline()
@@ -189,7 +199,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Sequences:
+) -> Found:
     """A window counts the cells that it would count in its sequence alone."""
     if divisor_override or not x.dtype.is_floating_point:
         decline()
@@ -206,7 +216,7 @@ def avg_pool(
     return _pool(op, x, layer)
 
 
-def _pool(op: Op, x: Sequences, layer: Layer) -> Sequences:
+def _pool(op: Op, x: Sequences, layer: Layer) -> Found:
     spatial = spatial_axes(x, layer.rank)
 
     def run(rows: Tensor, lengths: Tensor | None) -> Tensor:
@@ -284,7 +294,8 @@ def _on_engine(op: Op, x: Sequences, spatial: range) -> tuple[Sequences, Sequenc
         rows.extend(() if rows else x.rows())
         return run(rows[row], None)
 
-    return sliding(op, x, layer, behavior, spatial, weight, run, alone), None
+    y: Any = sliding(op, x, layer, behavior, spatial, weight, run, alone).result
+    return y, None
 
 
 def _keep_old_behavior(op: Op, layer: Layer, behavior: Behavior, *, is_masked: bool) -> None:
@@ -341,6 +352,6 @@ def _with_given_lengths(op: Op, x: Sequences, spatial: range) -> tuple[Sequences
         for axis, own in zip(spatial, lengths.reshape(op.count, -1).T.tolist(), strict=False):
             shape[axis] = ragged(own, size_of(shape[axis]))
         x = op.wrap(x.padded(), tuple(shape), x.batch_axis)
-    y = sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True)
+    y: Any = sliding(op, x, layer, behavior, spatial, weight, run, needs_lengths=True).result
     out = found[0].unflatten(0, (op.count, rows))
     return y, op.wrap(out, tuple(out.shape[1:]), BatchAxis(0))
