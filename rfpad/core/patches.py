@@ -23,7 +23,7 @@ class _Wrappers:
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
         self._own = self._installed = vars(owner).get(name, _ABSENT)
-        self._original = getattr(owner, name) if self._own is _ABSENT else self._own
+        self._original = getattr(owner, name, None) if self._own is _ABSENT else self._own
         self.users: dict[tuple[bool, Wrap], int] = {}
         """How many blocks need each wrapper, by whether it is outermost and by what makes it."""
 
@@ -46,7 +46,9 @@ _WRAPPERS: dict[tuple[Any, str], _Wrappers] = {}
 
 
 @contextlib.contextmanager
-def wrapped(owner: Any, name: str, wrap: Wrap, *, is_outermost: bool = False) -> Iterator[None]:
+def wrapped(
+    owner: Any, name: str, wrap: Wrap, *, is_outermost: bool = False, is_new: bool = False
+) -> Iterator[None]:
     """Wrap an attribute of a class or a module during a block.
 
     If another package replaces the attribute meanwhile, its change stays, with the wrapper inside
@@ -57,7 +59,10 @@ def wrapped(owner: Any, name: str, wrap: Wrap, *, is_outermost: bool = False) ->
         name: The attribute's name.
         wrap: Makes the wrapper. Blocks that pass the same `wrap` share one wrapper.
         is_outermost: For a wrapper that must see each call, even one that another answers itself.
+        is_new: Whether the owner may lack the attribute. `wrap` then gets `None`.
     """
+    if not is_new:
+        getattr(owner, name)
     key, user = (owner, name), (is_outermost, wrap)
     wrappers = _add(key, user)
     try:

@@ -90,7 +90,7 @@ class TorchRunner:
         kind = next((device.type for device in devices), "cuda")
         try:
             for module, own in buffers.items():
-                internals.own_buffers(module).update(_cloned(own))
+                internals.own_buffers(module).update(trees.clone_tensors(own))
             indices = [device.index for device in devices]
             with torch.random.fork_rng(indices, device_type=kind), draws.kept():
                 yield
@@ -118,16 +118,12 @@ class TorchRunner:
             self._call((x if scale == 1 else x * scale, *args), kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        args, kwargs = _cloned((args, kwargs))  # The model may work in place.
+        args, kwargs = trees.clone_tensors((args, kwargs))  # The model may work in place.
         self.model(*args, **kwargs)
 
     def _named_tensors(self) -> dict[str, Any]:
         _, *given = by_name(self.model.forward, (self._x, *self._args), self._kwargs).items()
         return {name: _as_array(value) for name, value in given if isinstance(value, Tensor)}
-
-
-def _cloned(value: Any) -> Any:
-    return trees.map_leaves(lambda part: part.clone() if isinstance(part, Tensor) else part, value)
 
 
 def _as_array(tensor: Tensor) -> Any:

@@ -55,7 +55,7 @@ class Attachment(Scope):
         self.one_by_one = {}
         self.key = _free_key(model)
         """The attribute of the model under which a wrapper of `forward` finds this object."""
-        for name, method in _methods_in_attributes(model).items():
+        for name, method in covering.methods_in_attributes(model).items():
             vars(model)[name] = AttachedMethod(self, name, method)
         self._install()
         model.forward = self
@@ -289,18 +289,6 @@ def _call_forward(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
 
 
-def _methods_in_attributes(model: nn.Module) -> dict[str, Any]:
-    """Such as `self.embed = functools.partial(self._encode, layers=2)`."""
-    return {name: value for name, value in vars(model).items() if _runs_module(value)}
-
-
-def _runs_module(value: Any) -> bool:
-    if isinstance(value, functools.partial):
-        parts = value.func, *value.args
-        return _runs_module(value.func) or any(isinstance(part, nn.Module) for part in parts)
-    return inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
-
-
 def _attaching_copies(set_state: Any) -> Any:
     """`copy.copy` gives a new model the attributes of the old one, which would run the old one."""
 
@@ -421,7 +409,7 @@ def _takes(method: Callable[..., Any], name: str) -> bool:
 
 
 def _check_name(model: nn.Module, name: str) -> None:
-    every = ["forward", *covering.methods_of(type(model)), *_methods_in_attributes(model)]
+    every = ["forward", *covering.methods_of(type(model)), *covering.methods_in_attributes(model)]
     if any(name in inspect.signature(getattr(model, method)).parameters for method in every):
         return
     names = parameter_names.__wrapped__(model.forward)

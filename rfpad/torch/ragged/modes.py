@@ -4,4 +4,4 @@ from torch.overrides import TorchFunctionMode
 
 
 class OwnMode(TorchFunctionMode):
-    """`running.thread.watched_by` swaps one of these for another, and leaves all others alone."""
+    """`thread.watched_by` swaps one of these for another, and leaves all others alone."""

@@ -47,8 +47,7 @@ class LengthsScope(Scope):
         return own_hooks.call_model(self.model, args, kwargs, self._forward)
 
     def covering_methods(self) -> contextlib.AbstractContextManager[None]:
-        # Only the call of a submodule shows that `forward` was called around the model's own call.
-        return covering.covered(type(self.model), with_forward=not list(self.model.children()))
+        return covering.covered(self.model)
 
     def lengths_for(self, call: MethodCall) -> NDArray[Any] | None:
         self._start()

@@ -16,8 +16,8 @@ def _swap_modes(new: OwnMode | None) -> OwnMode | None:
     """Replace rfpad's own mode, and leave the user's modes as they are."""
     depth = internals.count_function_modes()
     modes = [internals.pop_function_mode() for _ in range(depth)]
-    old = next((m for m in modes if isinstance(m, OwnMode)), None)
-    for mode in [*(m for m in reversed(modes) if m is not old), new]:
+    old = next((mode for mode in modes if isinstance(mode, OwnMode)), None)
+    for mode in [*(other for other in reversed(modes) if other is not old), new]:
         if mode is not None:
             internals.push_function_mode(mode)
     return old

@@ -4,7 +4,7 @@ import copy
 import enum
 import logging
 import types
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +116,17 @@ def map_leaves(
     items = [map_leaves(change, child, is_leaf, (*parents, id(value))) for child in parts.children]
     is_same = all(new is old for new, old in zip(items, parts.children, strict=True))
     return value if is_same else parts.rebuild(items)
+
+
+def replace_parts(value: Any, by_id: Mapping[int, Any]) -> Any:
+    """Put other parts in the place of the leaves or containers that have these ids."""
+    if not by_id:
+        return value
+    return map_leaves(lambda part: by_id.get(id(part), part), value, lambda part: id(part) in by_id)
+
+
+def clone_tensors(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
 
 
 Path = tuple[Any, ...]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rfpad.torch import attach, lengths
+from rfpad.torch import attach, lengths, mask_of
 from tests.support.batches import Function, assert_same_as_alone, gradients, padded, sequences
 
 N = [5, 8, 3]
@@ -93,10 +93,11 @@ def test_weight_norm_trains_inside_a_part(norm):
     torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.parametrize("sub", [torch.sub, torch.Tensor.sub_])
 @pytest.mark.parametrize("is_attached", [False, True])
-def test_a_pre_hook_that_changes_the_models_own_input_works_on_each_sequence(is_attached):
+def test_a_pre_hook_that_changes_the_models_own_input_works_on_each_sequence(is_attached, sub):
     model, x = nn.AdaptiveMaxPool1d(1), torch.tensor([[[1.0, 2.0, 3.0]], [[4.0, 6.0, 0.0]]])
-    model.register_forward_pre_hook(lambda _, args: args[0] - args[0].mean(2, True))
+    model.register_forward_pre_hook(lambda _, args: sub(args[0], args[0].mean(2, True)))
     if is_attached:
         attach(model, lambda args, kwargs: [3, 2])
     with contextlib.nullcontext() if is_attached else lengths(model, [3, 2]):
@@ -154,3 +155,10 @@ def test_a_hook_that_only_picks_or_casts_the_models_result_fires_once(with_lengt
     wanted = torch.cat([x.mean(2) for x in sequences(X, N)]).float()
     torch.testing.assert_close(with_lengths(model, X), wanted)
     assert seen == [1]
+
+
+def test_a_hook_that_masks_the_models_result_itself_is_told_that_it_need_not(with_lengths):
+    model = nn.Tanh()
+    model.register_forward_hook(lambda _, args, y: y.sum(2) / mask_of(y).sum(2))
+    with pytest.raises(ValueError, match="leave the masking out"):
+        with_lengths(model, X)

@@ -396,6 +396,16 @@ def test_a_partial_method_in_an_attribute_is_attached_and_comes_back():
     assert model.doubled is own
 
 
+def test_a_partial_method_in_an_attribute_gets_the_lengths_of_a_block():
+    model, before = Codec(), dict(vars(Codec))
+    model.doubled = own = functools.partial(model._pooled, gain=2)
+    with lengths(model, N):
+        y = model.doubled(X)
+        assert not hasattr(Codec(), "doubled")
+    torch.testing.assert_close(y, joined(own, X, N))
+    assert (model.doubled, dict(vars(Codec))) == (own, before)
+
+
 def test_a_private_method_is_a_mere_step_of_a_call_that_needs_no_lengths():
     class Framing(Codec):
         forward = Codec.in_frames

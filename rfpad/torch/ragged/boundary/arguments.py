@@ -15,6 +15,8 @@ from rfpad.torch.ragged.errors import LengthsError
 
 
 class Leaf(NamedTuple):
+    """A tensor, an array or a list with an item per sequence, somewhere in the arguments."""
+
     name: str
     value: Any
     argument: str = ""
@@ -27,7 +29,8 @@ def parameter_names(function: Any) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return ()
-    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return tuple(parameter.name for parameter in parameters if parameter.kind not in starred)
 
 
 def by_name(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -81,10 +84,8 @@ class Arguments:
         """A name in `shared` or `per_row` may be absent from this call, but not from the model."""
         known = {*self.named, *(leaf.name for leaf in self.leaves)}
         for name in {*self._options.shared, *self._options.per_row} - known:
-            methods = [
-                m for kind in type(model).__mro__ for m in vars(kind).values() if callable(m)
-            ]
-            if any(name in parameter_names(method) for method in methods):
+            members = (member for kind in type(model).__mro__ for member in vars(kind).values())
+            if any(name in parameter_names(method) for method in filter(callable, members)):
                 continue
             is_open = any(isinstance(value, Mapping) for value in self.named.values())
             is_open |= inspect.getfullargspec(type(model).forward).varkw is not None
@@ -95,7 +96,7 @@ class Arguments:
                 )
 
     def _collect(self, argument: str, name: str, value: Any, parents: tuple[int, ...]) -> None:
-        if isinstance(value, Tensor | np.ndarray) or self._has_item_for_each(value):
+        if isinstance(value, Tensor | np.ndarray) or self._has_item_per_sequence(value):
             if not any(leaf.value is value for leaf in self.leaves):
                 self.leaves.append(Leaf(name, value, argument))
         elif (parts := trees.branch(value)) is not None and id(value) not in parents:
@@ -103,7 +104,7 @@ class Arguments:
                 own = key if isinstance(key, str) else name
                 self._collect(argument, own, child, (*parents, id(value)))
 
-    def _has_item_for_each(self, value: Any) -> bool:
+    def _has_item_per_sequence(self, value: Any) -> bool:
         if type(value) not in (list, tuple) or len(value) != self.count:
             return False
         tensors = trees.tensors_in(value)
@@ -112,11 +113,8 @@ class Arguments:
     def replaced(self, values: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The arguments, with these values for the leaves."""
         new = {id(leaf.value): value for leaf, value in zip(self.leaves, values, strict=True)}
-
-        def change(value: Any) -> Any:
-            return trees.map_leaves(lambda e: new.get(id(e), e), value, lambda e: id(e) in new)
-
-        return tuple(map(change, self.args)), {k: change(value) for k, value in self.kwargs.items()}
+        args = tuple(trees.replace_parts(arg, new) for arg in self.args)
+        return args, {name: trees.replace_parts(arg, new) for name, arg in self.kwargs.items()}
 
 
 def _refuse_cache(name: str, value: Any) -> None:

@@ -54,7 +54,7 @@ def checked(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, outcome:
     for path, tensor in tensors.items():
         if (shapes := habits.shapes[path]) is not None and len(shapes[0]) == tensor.dim():
             moved[id(tensor)] = _placed(batch, tensor, *shapes)
-    return trees.map_leaves(lambda part: moved.get(id(part), part), outcome)
+    return trees.replace_parts(outcome, moved)
 
 
 def _check_draws(batch: SequenceBatch, habits: Habits) -> None:
@@ -132,7 +132,7 @@ def in_stock_form(batch: SequenceBatch, splitter: Splitter, sampler: Sampler, ou
             shape, dtype = forms[path]
             y = _widened(batch, part, shape) if sizes and len(shape) == part.dim() else part
             changed[id(part)] = y.to(dtype) if is_cast and y.is_floating_point() else y
-    return trees.map_leaves(lambda part: changed.get(id(part), part), outcome)
+    return trees.replace_parts(outcome, changed)
 
 
 def _widened(batch: SequenceBatch, tensor: Tensor, shape: torch.Size) -> Tensor:

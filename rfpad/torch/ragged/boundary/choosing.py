@@ -21,7 +21,10 @@ _MOST_TRIALS = 64
 def choose_axes(
     options: list[Splitter], misreads: Callable[[Splitter], bool | None], sampler: Sampler
 ) -> Splitter:
-    """`misreads` says whether the first layer would get a ragged axis as its features."""
+    """Pick the input's ragged axes: by its NaNs, its first layer, a trial, or its longest sequence.
+
+    `misreads` says whether the first layer would get a ragged axis as its features.
+    """
     if len(options) > 1 and any(option.has_padding for option in options):
         options = _with_bad_padding(options) or options
     if len(options) > 1:
@@ -92,6 +95,7 @@ def choose_crops(splitter: Splitter, sampler: Sampler) -> None:
 
 
 def _search(splitter: Splitter, sampler: Sampler) -> Sequence[Reading] | None:
+    """The cheapest crops with which one sequence runs. Raise if a rival gives another result."""
     row, lengths = telling_sequence(splitter)
     every = itertools.islice(itertools.product(*splitter.options), 1 << 14)
     best: Sequence[Reading] | None = None

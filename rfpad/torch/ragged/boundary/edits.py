@@ -11,7 +11,7 @@ import numpy as np
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems, refill
+from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems, container_of, refill
 
 Edits = dict[trees.Path, Any]
 """By its path in `(args, kwargs)`, the new items of each container, or an array's new values."""
@@ -29,18 +29,12 @@ class _Given(str):
         return self
 
 
-def _container(value: Any) -> Any:
-    if trees.is_atom(value):
-        return None
-    return value if isinstance(value, MUTABLE) else getattr(value, "__dict__", None)
-
-
 def recording(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Edits]:
     """The model's result and its edits. The arguments are left as they were."""
     parts = [(path, part) for path, part in trees.walk((args, kwargs)) if len(path) > 1]
     arrays = [(path, part, part.copy()) for path, part in parts if type(part) is np.ndarray]
-    owners = {id(part): (path, part) for path, part in parts if _container(part) is not None}
-    saved = [(path, part, SavedItems(_container(part))) for path, part in owners.values()]
+    owners = {id(part): (path, part) for path, part in parts if container_of(part) is not None}
+    saved = [(path, part, SavedItems(container_of(part))) for path, part in owners.values()]
     try:
         result = forward(*args, **kwargs)
         changed = [(path, part, before) for path, part, before in saved if before.has_changed()]
@@ -49,9 +43,7 @@ def recording(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tupl
         if not changed:
             return result, edits
         edited = {id(part): _Given.at(path) for path, part, _ in changed}
-        outcome: tuple[Any, Edits] = trees.map_leaves(
-            lambda part: edited.get(id(part), part), (result, edits), lambda p: id(p) in edited
-        )
+        outcome: tuple[Any, Edits] = trees.replace_parts((result, edits), edited)
         return outcome
     finally:
         for _, _, restore in saved:
@@ -62,6 +54,7 @@ def recording(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tupl
 
 
 def _edit(path: trees.Path, before: SavedItems) -> dict[Any, Any]:
+    """A container's old size and its new items. An item that it held before goes by its path."""
     old, new = trees.items_of(before.items), trees.items_of(before.target)
     keys = {id(item): key for key, item in old.items()}
 
@@ -88,7 +81,7 @@ def apply(outcome: tuple[Any, Edits], args: Any, kwargs: dict[str, Any]) -> Any:
         if type(edit) is np.ndarray:
             fits = getattr(target, "shape", None) == edit.shape
         else:
-            fits = str(len(_container(target) or ())) == edit["size"]
+            fits = str(len(container_of(target) or ())) == edit["size"]
         if not fits:
             raise LengthsError(
                 f"the model changes a {type(target).__name__} among its arguments that has an item "
@@ -102,6 +95,6 @@ def apply(outcome: tuple[Any, Edits], args: Any, kwargs: dict[str, Any]) -> Any:
         if type(edit) is np.ndarray:
             given[path][...] = edit
         else:
-            container, items = _container(given[path]), edit["items"]
+            container, items = container_of(given[path]), edit["items"]
             refill(container, items if isinstance(container, dict) else list(items.values()))
     return result

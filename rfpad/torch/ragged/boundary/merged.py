@@ -54,7 +54,7 @@ def in_stock_order(splitter: Splitter, sampler: Sampler, outcome: Any) -> Any:
             findings[key] = orders
         if orders:
             changed[id(value)] = _ordered(value, orders[0])
-    return trees.map_leaves(lambda part: changed.get(id(part), part), outcome)
+    return trees.replace_parts(outcome, changed)
 
 
 def _is_merged(value: Any) -> bool:

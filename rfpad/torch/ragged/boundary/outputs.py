@@ -11,7 +11,7 @@ from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining
 from rfpad.torch.ragged.dispatch.dispatcher import recovered
 from rfpad.torch.ragged.errors import LengthsError, UnjoinableError
-from rfpad.torch.ragged.values.batch import SequenceBatch
+from rfpad.torch.ragged.values.batch import THREAD, SequenceBatch
 from rfpad.torch.ragged.values.padding import LAYOUTS, Fill, Layout, fits, to_user
 from rfpad.torch.ragged.values.shapes import STACKED, has_values, ragged, ragged_axes, sizes_of
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES
@@ -66,6 +66,11 @@ def mask_of(y: Tensor) -> Tensor:
 
 def _layout_of(y: Tensor) -> Layout:
     layout = LAYOUTS.get(y)
+    if layout is None and (THREAD.call or THREAD.run):
+        raise LengthsError(
+            "lengths_of and mask_of cannot be used in a part of the model, and a hook that changes "
+            "a result is one. It sees each sequence without padding, so leave the masking out."
+        )
     if layout is None:
         raise LengthsError(
             f"this {type(y).__name__} is not a tensor that a model returned inside "
@@ -108,7 +113,9 @@ def for_user(batch: SequenceBatch, result: Any, fill: Fill | None, *, ran_alone:
             LAYOUTS[value] = Layout(tuple(value.shape), None, batch.count, batch.left)
         return tensors.get(id(value), value)
 
-    return trees.map_leaves(plain, result, lambda e: type(e) is torch.Size or _is_list_of_sizes(e))
+    return trees.map_leaves(
+        plain, result, lambda part: type(part) is torch.Size or _is_list_of_sizes(part)
+    )
 
 
 def _repacked(value: Any) -> Any:

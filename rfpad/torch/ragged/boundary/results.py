@@ -65,7 +65,7 @@ def with_stock_padding(
         place: stock_padding.restored(tensor, values, everywhere=True)
         for (place, tensor), values in zip(results.written.items(), stock[1], strict=True)
     }
-    outcome = trees.map_leaves(lambda part: new.get(id(part), part), results.outcome)
+    outcome = trees.replace_parts(results.outcome, new)
     return Results(outcome, written, results.one_by_one)
 
 

@@ -46,6 +46,11 @@ def choose_batch_axes(splitter: Splitter, sampler: Sampler) -> None:
 
 
 class _Search:
+    """Finds a reading of all arguments with which the model runs, and tries its rivals in turn.
+
+    The trials have a number of rows that no axis of an argument has, so that a wrong reading shows.
+    """
+
     def __init__(self, splitter: Splitter, sampler: Sampler) -> None:
         self._splitter, self._sampler = splitter, sampler
         self._leaves, self._count = splitter.arguments.leaves, splitter.count
@@ -110,14 +115,16 @@ class _Search:
         assert split is not None
         row = _other_row(value, split, self._longest)
         self.is_conclusive &= row is not None
+        # The model runs with both readings. If it gives the same, either will do.
         if agrees(outcome, other) and (row is None or self._is_idle(leaf, axes, rivals, row)):
             return rival is None and not isinstance(value, Tensor)  # that saves a loop
-        if None not in (own, rival):
+        if None not in (own, rival):  # The batch is on one of two axes.
             is_own, is_rival = (self._goes_by_row(leaf, a, row) for a in (axes, rivals))
             is_declared = self._splitter.arguments.is_per_row(self._leaves[leaf])
             if is_own == is_rival and row is not None and not is_declared:
                 raise _doubt(name, value)
             return is_rival and not is_own
+        # One reading splits the leaf by row, and the other shares it.
         by_row, by_row_outcome = (rivals, other) if own is None else (axes, outcome)
         shared_outcome = outcome if own is None else other
         if self._copies == 1:
@@ -213,6 +220,7 @@ def choose_relative_lengths(splitter: Splitter, sampler: Sampler) -> None:
 
 
 def _holds_shares(splitter: Splitter, sampler: Sampler, leaf: int, *, is_exact: bool) -> bool:
+    """Whether the model multiplies the vector by a size. Raise if it uses it in another way."""
     rows = [int(pick(splitter.ragged.lengths[:, 0])) for pick in (np.argmax, np.argmin)]
     readings = [Reading(reading.batch_axis) for reading in splitter.chosen]
     values = splitter.values_of(rows, readings, is_finite=True)

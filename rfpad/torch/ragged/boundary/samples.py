@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.boundary import edits
@@ -16,11 +16,9 @@ Call = tuple[Any, dict[str, Any]]
 """The `args` and `kwargs` of a call."""
 
 
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
-
-
 class Sampler:
+    """Makes the trials for one call of a model."""
+
     def __init__(self, scopes: list[Any], forward: Callable[..., Any]) -> None:
         self.model: nn.Module = scopes[-1].model
         self.forward = functools.partial(edits.recording, forward)
@@ -40,7 +38,7 @@ class Sampler:
 
     def bound(self, call: Call) -> Callable[[], Any]:
         """A trial undoes its writes into the arguments, so it gives copies of its results."""
-        return lambda: trees.map_leaves(_copied, self.forward(*call[0], **call[1]))
+        return lambda: trees.clone_tensors(self.forward(*call[0], **call[1]))
 
     def outcome(
         self, call: Call, *, is_stock: bool = False, observe: Observer | None = None

@@ -83,6 +83,7 @@ class Splitter:
         return self.arguments.method, self.ragged.axes, *leaves, *switches
 
     def _batch_axes(self, leaf: Leaf) -> list[int | None]:
+        """The axes of a leaf that may hold the batch, the likeliest first. `None` shares it."""
         value, arguments = leaf.value, self.arguments
         if value is arguments.input:
             return [0]
@@ -118,6 +119,7 @@ class Splitter:
         return not is_square and self._readings(leaf, 0)[0].crops != ()
 
     def _readings(self, leaf: Leaf, batch_axis: int | None) -> list[Reading]:
+        """The ways to crop a leaf, the cheapest first. One that shows the padding costs nothing."""
         value = leaf.value
         if value is self.arguments.input:
             return [Reading(0, _in_order(self.ragged.axes))]
@@ -125,8 +127,10 @@ class Splitter:
             return [Reading(batch_axis)]
         if self._is_named_mask(leaf) and batch_axis == 0:
             return [Reading(0, _in_order(range(1, value.ndim)))]
-        found = [Reading(batch_axis, c, len(c)) for c in self._crops(value.shape, batch_axis)]
-        shown = (r for r in found if batch_axis == 0 and self.shows_padding(leaf, r))
+        found = [
+            Reading(batch_axis, crops, len(crops)) for crops in self._crops(value.shape, batch_axis)
+        ]
+        shown = (way for way in found if batch_axis == 0 and self.shows_padding(leaf, way))
         if (own := next(shown, None)) is not None:
             others = [other._replace(cost=other.cost + 1) for other in found if other is not own]
             found = [own._replace(cost=0), *others]
@@ -138,7 +142,7 @@ class Splitter:
         return is_named and isinstance(leaf.value, Tensor) and leaf.value.shape == shape
 
     def check_masks(self, *, may_wait: bool) -> None:
-        """Unless the host may wait for a GPU, the GPU makes the check by itself."""
+        """Raise if a mask calls a padded cell real. Unless `may_wait`, a GPU checks by itself."""
         for name, mask, _ in filter(self._is_named_mask, self.arguments.leaves):
             if not self.has_padding or name == self.arguments.source or not has_values(mask):
                 continue
@@ -159,12 +163,13 @@ class Splitter:
         return is_whole and list(map(list, rows)) == self.ragged.lengths.tolist()
 
     def _crops(self, shape: Sequence[int], batch_axis: int | None) -> Iterator[Crops]:
-        each_axis = [
+        """Each choice of axes that are as long as a ragged axis of the input."""
+        choices = [
             [None, *((axis, column) for column, own in enumerate(self.sizes) if own == size)]
             for axis, size in enumerate(shape)
             if axis != batch_axis and self.has_padding
         ]
-        for picks in itertools.islice(itertools.product(*each_axis), 81):
+        for picks in itertools.islice(itertools.product(*choices), 81):
             yield tuple(pick for pick in picks if pick is not None)
 
     def shows_padding(self, leaf: Leaf, reading: Reading) -> bool:

@@ -36,6 +36,7 @@ def _in_same_scopes(patches: Patches, function: Any, *, is_reentrant: bool = Fal
 
 
 def _steered(patches: Patches, given: Checkpoint) -> Checkpoint | None:
+    """What torch is to repeat in the backward pass. `None` switches the checkpoint off."""
     if THREAD.run is not None:
         # The statistics of a batch norm could not be repeated for one sequence.
         return None if THREAD.run.is_in_lockstep else given
@@ -88,8 +89,8 @@ def _followed_again(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[to
     stack, scopes = list(call.stack), list(call.scopes)
 
     def frozen(arguments: Any) -> Any:
-        copies = {id(e): e.frozen() for e in trees.tensors_in(arguments) if type(e) is Sequences}
-        return trees.map_leaves(lambda leaf: copies.get(id(leaf), leaf), arguments)
+        copies = {id(x): x.frozen() for x in trees.tensors_in(arguments) if type(x) is Sequences}
+        return trees.replace_parts(arguments, copies)
 
     kept = frozen((args, kwargs))
 
@@ -105,6 +106,7 @@ def _followed_again(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[to
 
 @contextlib.contextmanager
 def _revived(call: Any, stack: list[Any], scopes: list[Any]) -> Iterator[None]:
+    """A block in which a call that has ended is running again, in the module where it was."""
     batch = call.batch
     before = batch.is_live, call.stack, call.scopes, call.one_by_one
     mark = len(batch.journal.changes)

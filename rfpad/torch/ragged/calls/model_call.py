@@ -14,12 +14,12 @@ from rfpad.torch.ragged.dispatch.dispatcher import is_in_custom_function, recove
 from rfpad.torch.ragged.errors import Divergence, LengthsError, is_final
 from rfpad.torch.ragged.fallback.group_run import GroupRun
 from rfpad.torch.ragged.fallback.groups import UngroupableError, run_in_groups
-from rfpad.torch.ragged.fallback.module_run import SequenceError, mutable_parts, run_alone
+from rfpad.torch.ragged.fallback.module_run import SequenceError, run_alone
 from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.rules import recurrent
 from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.journal import SavedItems, containers_of
+from rfpad.torch.ragged.values.journal import SavedItems, containers_of, mutable_parts
 from rfpad.torch.ragged.values.padding import split
 from rfpad.torch.ragged.values.shapes import has_padding
 from rfpad.torch.ragged.values.sizes import SIZE_TYPES

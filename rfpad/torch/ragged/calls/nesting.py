@@ -32,6 +32,7 @@ def read_lengths(n: Any) -> NDArray[Any]:
 def run_inside(
     scope: Any, forward: Callable[..., Any], find: FindLengths, arguments: Any, source: str = ""
 ) -> Any:
+    """Call the submodule on arguments that have its own lengths, which `find` gives."""
     running = THREAD.run or THREAD.call
     if THREAD.run is not None and THREAD.run.is_stock:
         return forward(*arguments[0], **arguments[1])
@@ -49,11 +50,12 @@ def run_inside(
 
 
 def _followed(whole: WholeCall, find: FindLengths, arguments: Any) -> Any:
+    """The arguments as followed tensors with the submodule's lengths."""
     batch = THREAD.batch
     assert batch is not None
-    given = [e for e in trees.tensors_in(arguments) if type(e) is Sequences and e.batch_axis]
+    given = [x for x in trees.tensors_in(arguments) if type(x) is Sequences and x.batch_axis]
     padded = {id(tensor): to_user(tensor)[0] for tensor in given}
-    plain = trees.map_leaves(lambda leaf: padded.get(id(leaf), leaf), arguments)
+    plain = trees.replace_parts(arguments, padded)
     if (n := find(*plain)) is None:
         return arguments
     splitter = whole.take_apart(n, *plain)
@@ -62,7 +64,7 @@ def _followed(whole: WholeCall, find: FindLengths, arguments: Any) -> Any:
             f"{batch.place()} has lengths for {len(n)} sequences, but the model around it has "
             f"{batch.count}. Call that submodule on its own."
         )
-    shape = next((e.extents for e in given if padded[id(e)] is splitter.arguments.input), ())
+    shape = next((x.extents for x in given if padded[id(x)] is splitter.arguments.input), ())
     known = {axis: lengths_along(shape[axis], batch.count) for axis in ragged_axes(shape)}
     wanted = dict(zip(splitter.ragged.axes, splitter.ragged.columns(), strict=True))
     if known == wanted:
@@ -73,6 +75,7 @@ def _followed(whole: WholeCall, find: FindLengths, arguments: Any) -> Any:
 
 
 def _cropped(whole: WholeCall, n: NDArray[Any] | None, arguments: Any) -> Any:
+    """The arguments of the sequence that is running alone, cropped to the submodule's lengths."""
     if n is None:
         return arguments
     if len(n) != THREAD.run.copies:

@@ -82,7 +82,9 @@ class _Recorder(OwnMode):
         def replay() -> list[Tensor]:
             if not is_sound:
                 batch.diverge("it uses what a hook made from the padded batch", whole_model=True)
-            own = trees.map_arguments(lambda e: e.make() if type(e) is _Operand else e, call)
+            own = trees.map_arguments(
+                lambda arg: arg.make() if type(arg) is _Operand else arg, call
+            )
             return trees.tensors_in(follow(func, *own[0], **own[1]))
 
         for place, tensor in enumerate(made):

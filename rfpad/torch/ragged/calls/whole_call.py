@@ -206,18 +206,10 @@ class WholeCall:
         outside = internals.set_forward_grad_enabled(not torch.is_inference_mode_enabled())
         with outside, watched_by(None, call=call, batch=batch, row=None, run=None):
             try:
-                yield call
-            except BaseException:
-                batch.journal.undo_since(0)
-                raise
+                with batch.live():
+                    yield call
             finally:
-                batch.is_live, batch.divergence = False, None
                 call.before_change = lambda: None
-                batch.shadows.clear()
-                batch.escaped.clear()
-                batch.tables.clear()
-                batch.steps.clear()
-                batch.journal.changes.clear()
 
     def _follow(self, call: ModelCall, arguments: Any) -> tuple[Any, str | None]:
         for _, part in trees.walk(arguments):

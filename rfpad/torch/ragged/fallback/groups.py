@@ -17,11 +17,10 @@ from rfpad.torch.ragged.dispatch import loop, writes
 from rfpad.torch.ragged.errors import Divergence, LengthsError
 from rfpad.torch.ragged.fallback.group_run import GroupRun, Rows, stands_for_batch
 from rfpad.torch.ragged.fallback.lockstep import run_all
-from rfpad.torch.ragged.fallback.module_run import mutable_parts
 from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.device import column
-from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, refill
+from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, mutable_parts, refill
 from rfpad.torch.ragged.values.shapes import (
     Extent,
     Ragged,

@@ -16,7 +16,7 @@ from rfpad.torch.ragged.fallback.shared_draws import Draws, Tape
 from rfpad.torch.ragged.fallback.trials import Trials
 from rfpad.torch.ragged.places import Site
 from rfpad.torch.ragged.values.batch import SequenceBatch
-from rfpad.torch.ragged.values.journal import MUTABLE, SavedItems
+from rfpad.torch.ragged.values.journal import SavedItems, mutable_parts
 from rfpad.torch.ragged.values.tensor import Sequences
 
 
@@ -35,13 +35,6 @@ class _NeedsSurvey(BaseException):
 
 
 _MOST_SURVEYS = 3
-
-
-def mutable_parts(value: Any) -> list[Any]:
-    """The lists, sets and dicts in an argument, and the attributes of its objects."""
-    parts = (each for _, each in trees.walk(value) if not trees.is_atom(each))
-    found = [e if isinstance(e, MUTABLE) else getattr(e, "__dict__", None) for e in parts]
-    return [each for each in found if each is not None]
 
 
 def run_alone(

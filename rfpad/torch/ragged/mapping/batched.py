@@ -203,7 +203,7 @@ class Call(ModelCall):
                 with watched_by(self.mode):
                     result = function(*arguments)
                 if self.batch.divergence is None:
-                    results = Result(result, self.batch, self._state).for_each(given)
+                    results = Result(result, self.batch, self._state).per_input(given)
             except torch.OutOfMemoryError:
                 raise
             except (Exception, Divergence, Restart):
@@ -211,22 +211,16 @@ class Call(ModelCall):
             if self._has_had_effects(inputs):
                 raise OrderMattersError
             kept = self._kept if results is None and self._kept else []
-            return results, [(module, own.for_each({}) or []) for module, own in kept]
+            return results, [(module, own.per_input({}) or []) for module, own in kept]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         batch = self.batch
         with patches.without_compiler(), watched_by(None, call=self, batch=batch):
             try:
-                yield
-            except BaseException:
-                batch.journal.undo_since(0)
-                raise
+                with batch.live():
+                    yield
             finally:
-                batch.is_live, batch.divergence = False, None
-                batch.escaped.clear()
-                batch.tables.clear()
-                batch.journal.changes.clear()
                 # The batch and this call refer to each other, which must not keep tensors alive.
                 self._kept = None
 

@@ -30,7 +30,7 @@ _REDRAW_SECONDS = 0.1
 def batch_map(
     function: Callable[..., _Result], *inputs: Iterable[Any], batch_size: int | None = None
 ) -> list[_Result]:
-    """Compute `[function(*each) for each in zip(*inputs)]` in batches.
+    """Compute `[function(*args) for args in zip(*inputs)]` in batches.
 
     rfpad groups the inputs by size, pads them, runs the function and crops its results. Each result
     is that of the loop, up to rounding. Where a batch would give another result or save no time,

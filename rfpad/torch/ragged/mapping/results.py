@@ -45,7 +45,7 @@ class Result:
         return Result(copy.deepcopy(self._value, self._shared | copies), self._batch, self._state)
 
     @torch.enable_grad()
-    def for_each(self, given: dict[int, Sequence[Tensor]]) -> list[Any] | None:
+    def per_input(self, given: dict[int, Sequence[Tensor]]) -> list[Any] | None:
         """Each input's own copy. `given` has the tensors that the followed inputs stand for."""
         if not self.is_known:
             return None

@@ -30,12 +30,11 @@ from rfpad.torch.ragged.calls import patches
 from rfpad.torch.ragged.calls.whole_call import WholeCall
 from rfpad.torch.ragged.dispatch import loop, writes
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.fallback.module_run import mutable_parts
 from rfpad.torch.ragged.methods import generating, own_hooks
 from rfpad.torch.ragged.modes import OwnMode
 from rfpad.torch.ragged.thread import INTERCEPTION, intercepting_modules
 from rfpad.torch.ragged.values.batch import THREAD
-from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of
+from rfpad.torch.ragged.values.journal import Journal, SavedItems, containers_of, mutable_parts
 from rfpad.torch.ragged.values.padding import LAYOUTS
 from rfpad.torch.ragged.values.shapes import BatchAxis, has_padding, ragged_axes
 
@@ -126,7 +125,9 @@ class Scope(abc.ABC):
 
 def is_public(model: nn.Module, name: str) -> bool:
     """Whether a method is one that the model's class offers to its users."""
-    return name == "__call__" or (not name.startswith("_") and hasattr(type(model), name))
+    return name == "__call__" or (
+        not name.startswith("_") and inspect.isfunction(getattr(type(model), name, None))
+    )
 
 
 def first_batch(method: Method, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -45,16 +45,33 @@ def has_own_call(kind: type) -> bool:
     return not _is_from_framework(kind, "__call__")
 
 
+def methods_in_attributes(model: nn.Module) -> dict[str, Any]:
+    """Such as `self.embed = functools.partial(self._encode, layers=2)`."""
+    return {name: value for name, value in vars(model).items() if _runs_module(value)}
+
+
+def _runs_module(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        parts = value.func, *value.args
+        return _runs_module(value.func) or any(isinstance(part, nn.Module) for part in parts)
+    return inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
+
+
 def attachment_of(model: nn.Module) -> Scope | None:
     scopes = (value for value in vars(model).values() if isinstance(value, Scope))
     return next((scope for scope in scopes if scope.model is model and not scope.is_removed), None)
 
 
 @contextlib.contextmanager
-def covered(kind: type, *, with_forward: bool) -> Iterator[None]:
-    """Let a class's methods look for a scope. On the model itself, a copy would keep them."""
+def covered(model: nn.Module) -> Iterator[None]:
+    """Let a model's methods look for a scope. Its class holds the wrappers, so no copy does."""
+    kind = type(model)
+    # Without submodules, nothing else would show that `forward` was called around the model.
+    special = ["forward"] * (not list(model.children())) + ["__call__"] * has_own_call(kind)
     with contextlib.ExitStack() as undo:
-        special = ["forward"] * with_forward + ["__call__"] * has_own_call(kind)
+        for name in methods_in_attributes(model):
+            if not hasattr(kind, name) or type(vars(kind).get(name)) is _MethodInAttribute:
+                undo.enter_context(patches.wrapped(kind, name, _descriptor_for(name), is_new=True))
         for name in (*methods_of(kind), *special):
             undo.enter_context(patches.wrapped(kind, name, _wrap_for(name)))
         yield
@@ -69,6 +86,41 @@ def cover_own_call(kind: type) -> None:
 @functools.cache
 def _wrap_for(name: str) -> patches.Wrap:
     return functools.partial(_covering, name)
+
+
+@functools.cache
+def _descriptor_for(name: str) -> patches.Wrap:
+    return lambda _: _MethodInAttribute(name)
+
+
+class _MethodInAttribute:
+    """Stands in the class for an attribute that a model holds itself."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Any, kind: Any = None) -> Any:
+        if model is None:
+            return self
+        if self._name not in vars(model):
+            raise AttributeError(self._name)
+        method = vars(model)[self._name]
+        if torch.compiler.is_compiling() or not _runs_module(method) or not scope_of(model):
+            return method
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (scope := scope_of(model)) is None:
+                return method(*args, **kwargs)
+            return scope.call_method(self._name, method, args, kwargs)
+
+        return call
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)[self._name] = value
+
+    def __delete__(self, model: Any) -> None:
+        del vars(model)[self._name]
 
 
 def _covering(name: str, function: Any) -> Any:

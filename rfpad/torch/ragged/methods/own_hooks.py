@@ -19,8 +19,13 @@ from rfpad.torch.ragged.boundary.samples import Call
 from rfpad.torch.ragged.calls.model_call import is_observed
 from rfpad.torch.ragged.dispatch import draws
 from rfpad.torch.ragged.errors import LengthsError
-from rfpad.torch.ragged.fallback.module_run import mutable_parts
-from rfpad.torch.ragged.values.journal import Journal, SavedItems, SavedValues, containers_of
+from rfpad.torch.ragged.values.journal import (
+    Journal,
+    SavedItems,
+    SavedValues,
+    containers_of,
+    mutable_parts,
+)
 from rfpad.torch.ragged.values.shapes import has_values
 from rfpad_torch import internals
 
@@ -60,6 +65,9 @@ class _HookedCall:
         self.model, self._given, self._forward = model, given, forward
         self._arguments = given
         """The arguments after the pre-hooks."""
+        has_pre_hook = any(map(hooks.is_users, internals.hooks_before(model)))
+        self._inputs = _SavedTensors(trees.tensors_in(given) if has_pre_hook else [])
+        self._is_changed_by_pre_hook = False
         self._joined: list[internals.Hook] = []
         """The forward hooks that have changed the result."""
         self._before: _State | None = None
@@ -76,13 +84,13 @@ class _HookedCall:
         return result
 
     def run_forward(self, forward: Callable[..., Any], arguments: Call, run: Run) -> Any:
-        model, pre_hooks = self.model, []
+        model = self.model
+        if not self._joined:  # or else this is a second run of the same call
+            self._is_changed_by_pre_hook = self._take_back_changed_input()
+        pre_hooks = list(filter(hooks.is_users, internals.hooks_before(model)))
+        pre_hooks = pre_hooks if self._is_changed_by_pre_hook else []
         if any(map(hooks.is_users, internals.hooks_after(model))):
             self._before = _State(model, (self._given, arguments))
-        # A tensor that a pre-hook adds is an argument of its own.
-        old, new = trees.tensors_in(self._given), trees.tensors_in(self._arguments)
-        if len(old) > len(new) or not all(map(_is_same, old, new)):
-            pre_hooks = list(filter(hooks.is_users, internals.hooks_before(model)))
         if not pre_hooks and not self._joined:
             return run(forward, arguments)
 
@@ -96,6 +104,13 @@ class _HookedCall:
 
         vars(hooked)["__wrapped__"] = forward  # for its signature
         return run(hooked, self._given if pre_hooks else arguments)
+
+    def _take_back_changed_input(self) -> bool:
+        """Undo the pre-hooks' writes, and say whether they have changed any value of the input."""
+        # A tensor that a pre-hook adds is an argument of its own.
+        old, new = trees.tensors_in(self._given), trees.tensors_in(self._arguments)
+        is_replaced = len(old) > len(new) or not all(map(_is_same, old, new))
+        return self._inputs.restore() or is_replaced
 
     def review(self, hook: internals.Hook, result: Any) -> Any:
         """The result to go on with, once a forward hook has had it."""
@@ -126,25 +141,37 @@ class _State:
                 containers += containers_of(module, is_changing=False)
                 tensors += module.buffers(recurse=False)
         self._containers = list(map(SavedItems, containers))
-        self._tensors = [(SavedValues(tensor), tensor.grad_fn) for tensor in tensors]
+        self._tensors = _SavedTensors(tensors)
         generators = draws.TORCH, draws.NUMPY, draws.PYTHON
-        self._generators = [functools.partial(g.set_state, g.get_state()) for g in generators]
+        self._generators = [functools.partial(put, get()) for get, put in generators]
 
     def forget_unchanged(self) -> None:
         """Call this before the hooks run, so that what they store in the model stays there."""
         self._containers = [saved for saved in self._containers if saved.has_changed()]
 
     def restore(self) -> None:
-        for restore in (*self._containers, *self._generators):
+        for restore in self._containers:
             restore()
-        for saved, history in self._tensors:
+        for rewind in self._generators:
+            rewind()
+        self._tensors.restore()
+
+
+class _SavedTensors:
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._saved = [(SavedValues(tensor), tensor.grad_fn) for tensor in tensors]
+
+    def restore(self) -> bool:
+        """Put the values back, and say whether any had changed."""
+        changed = [pair for pair in self._saved if not _is_same(pair[0].values, pair[0].target)]
+        for saved, history in changed:
             if saved.target.grad_fn is not history:
                 raise LengthsError(
-                    "a forward hook on the model itself changes its result, so the model must run "
-                    f"again, but it has written into a tensor that needs a gradient. {_WRAP_IT}"
+                    "a hook on the model itself changes a value, so rfpad must repeat it, but "
+                    f"cannot undo a write into an argument that needs a gradient. {_WRAP_IT}"
                 )
-            if not _is_same(saved.values, saved.target):
-                saved()
+            saved()
+        return bool(changed)
 
 
 def _copied(leaf: Any) -> Any:

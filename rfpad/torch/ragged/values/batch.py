@@ -1,7 +1,8 @@
 """The state that all sizes and tensors of one model call share."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -75,6 +76,19 @@ class SequenceBatch:
         """Called when Python code uses a number on which the sequences could disagree."""
         self.before_layer: Callable[[bool], None] | None = None
         """Told whether a layer takes a ragged axis for its features."""
+
+    @contextlib.contextmanager
+    def live(self) -> Iterator[None]:
+        """The block of one call. An error undoes the call, and no tensor outlives it in here."""
+        try:
+            yield
+        except BaseException:
+            self.journal.undo_since(0)
+            raise
+        finally:
+            self.is_live, self.divergence = False, None
+            for held in self.shadows, self.escaped, self.tables, self.steps, self.journal.changes:
+                held.clear()
 
     def answered_for_batch(self) -> None:
         """From here on the sequences are mixed, so only a loss may follow, and no layer."""

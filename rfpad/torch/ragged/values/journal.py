@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rfpad.torch.ragged import trees
 from rfpad_torch import internals
 
 _Value = TypeVar("_Value")
@@ -96,6 +97,19 @@ class SavedValues:
             self.target.data.copy_(self.values)
         else:
             self.target.data = self.values.clone()
+
+
+def container_of(value: Any) -> Any:
+    """The list, set or dict through which a value could be changed, or `None`."""
+    if trees.is_atom(value):
+        return None
+    return value if isinstance(value, MUTABLE) else getattr(value, "__dict__", None)
+
+
+def mutable_parts(value: Any) -> list[Any]:
+    """The lists, sets and dicts in an argument, and the attributes of its objects."""
+    found = (container_of(part) for _, part in trees.walk(value))
+    return [container for container in found if container is not None]
 
 
 def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
