@@ -93,11 +93,10 @@ def batch_norm(
         # statistics to update, because an ONNX file would normalize with those.
         count = reductions.count(x, real, axes).clamp(min=1).to(wide.dtype).reshape(1)
         stretch = (cells / count).sqrt()
-        filled = filled * stretch
-        y = _native_batch_norm(filled, weight / stretch, bias, None, None, eps)
+        y = _native_batch_norm(filled * stretch, weight / stretch, bias, None, None, eps)
         if running:
-            variance = filled.detach().var(axes, correction=0) * count / (count - 1).clamp(min=1)
-            _track(running, [mean, variance], momentum)
+            squares = (filled - mean).detach().square().sum(axes)
+            _track(running, [mean, squares / (count - 1).clamp(min=1)], momentum)
     else:
         share, variance = real_count / cells, wide.new_ones(channels)
         unused = wide.new_zeros(channels)

@@ -14,7 +14,7 @@ from rfpad.engine import sliding
 from rfpad.engine.backend import Backend
 from rfpad.engine.batch import MaskedBatch
 from rfpad.torch.arithmetic import reductions
-from rfpad.torch.arithmetic.slicing import along, take_windows
+from rfpad.torch.arithmetic.slicing import along, take
 
 Geometry = Sequence[Sequence[int]]
 """The kernel, the stride, the dilation and the padding, each with a number for each axis."""
@@ -76,12 +76,17 @@ def adaptive_windows(
     return torch.minimum(cells, end - 1).clamp(min=0), cells < end
 
 
+def _gathered(x: Tensor, axis: int, cells: Tensor) -> Tensor:
+    """`x` with an axis for the taps and one for the windows, in place of one of its own."""
+    return torch.unflatten(take(x, axis, cells.flatten(1)), axis, cells.shape[1:])
+
+
 def adaptive_mean(x: Tensor, axis: int, cells: Tensor, inside: Tensor) -> Tensor:
     """The mean of each of the `adaptive_windows` of an axis, in float32 or wider."""
-    windows = take_windows(reductions.widened(x), axis, cells)
+    windows = _gathered(reductions.widened(x), axis, cells)
     return reductions.mean(windows, along(inside, axis, windows.dim()), [axis]).squeeze(axis)
 
 
 def adaptive_max(x: Tensor, axis: int, cells: Tensor) -> Tensor:
     """The maximum of each window. Start with the last axis, so that a tie goes as in torch."""
-    return take_windows(x, axis, cells).max(axis).values
+    return _gathered(x, axis, cells).max(axis).values

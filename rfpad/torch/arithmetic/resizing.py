@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rfpad.torch.arithmetic.reductions import widened
-from rfpad.torch.arithmetic.slicing import along, take_windows
+from rfpad.torch.arithmetic.slicing import along, take
 
 SMALL_IMAGE = 128
 """Up to this sum of the new height and width, torch takes its kernel for channels last."""
@@ -20,7 +20,11 @@ Taps = tuple[Tensor, Tensor]
 
 def weighted_sum(x: Tensor, axis: int, cells: Tensor, weights: Tensor) -> Tensor:
     """Resize an axis with these taps. The result is float32 or wider."""
-    return (take_windows(widened(x), axis, cells) * along(weights, axis, x.dim() + 1)).sum(axis)
+    x = widened(x)
+    total = take(x, axis, cells[:, 0]) * along(weights[:, 0], axis, x.dim())
+    for tap in range(1, cells.shape[1]):
+        total = total.addcmul(take(x, axis, cells[:, tap]), along(weights[:, tap], axis, x.dim()))
+    return total
 
 
 def _step(old: Tensor, new: Tensor, factor: float | None, dtype: torch.dtype) -> Tensor:

@@ -26,11 +26,6 @@ def take(x: Tensor, axis: int, cells: Tensor) -> Tensor:
     return x.gather(axis, along(cells, axis, x.dim()).expand(sizes))
 
 
-def take_windows(x: Tensor, axis: int, cells: Tensor) -> Tensor:
-    """Replace an axis by two, with the cells `[rows or 1, taps, windows]`."""
-    return torch.unflatten(take(x, axis, cells.flatten(1)), axis, cells.shape[1:])
-
-
 def own_index(index: Tensor, length: Tensor, size: int) -> Tensor:
     """Count negative indices from each row's own end. An index into the padding must still fail."""
     index = torch.where(index < 0, index + length, index)

@@ -263,6 +263,14 @@ class Builder(Graph):
         y = compute(x.rows.flatten(0, 1))
         return Value(shape, self.dtype, rows=y.unflatten(0, (-1, self.capacity(shape[0]))))
 
+    def on_last_axes(
+        self, x: Value, first: int, shape: Shape, compute: Callable[[Node], Node]
+    ) -> Value:
+        """Run a kernel that works on the axes from `first` on, and takes any others in front."""
+        if first and x.shape[0] == 1:
+            return Value(shape, self.dtype, folded=compute(x.folded))
+        return Value(shape, self.dtype, rows=compute(x.rows))
+
     def weight(self, x: Value | None) -> Node:
         if x is not None and x.shared is None:
             raise CannotFollowError(f"it gives {self.op} a weight that depends on the input")

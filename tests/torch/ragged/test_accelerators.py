@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.counts import Counts, simulated_device
 from benchmarks.models import NARROW
 from rfpad.torch import batch_dependence, convert, lengths, with_lengths
+from rfpad.torch.arithmetic import pools, resizing, slicing
 from rfpad.torch.ragged.dispatch import draws, strategy
 from rfpad.torch.ragged.rules import resampling
 from rfpad.torch.ragged.values.device import relation
@@ -198,15 +199,23 @@ def test_resizing_a_long_axis_takes_work_in_step_with_its_length(mode, options, 
     def resize(x):
         return functional.interpolate(x, scale_factor=(1, scale), mode=mode, **options)
 
-    def counted(signals, *rest, original=resampling._on_one_axis):
+    def counted(x, axis, cells):
+        picked.append(cells.shape[1])
+        return slicing.take(x, axis, cells)
+
+    def probed(call, signals, *rest, original=resampling._Interpolation._on_one_axis):
         assert len(signals) < 200
-        return original(signals, *rest)
+        return original(call, signals, *rest)
 
     monkeypatch.setattr(strategy, "may_skip_padding", lambda batch, x: False)
-    monkeypatch.setattr(resampling, "_on_one_axis", counted)
+    monkeypatch.setattr(resampling._Interpolation, "_on_one_axis", probed)
+    for module in pools, resizing:
+        monkeypatch.setattr(module, "take", counted)
+    picked = []
     model, n, x = Function(resize), [5000, 1237, 15], torch.randn(3, 1, 2, 5000).double()
     with lengths(model, n, axes=3, fallback=False):
         y = model(x)
+    assert 0 < sum(picked) < 200 * y.shape[-1]
     for row, length in enumerate(n):
         alone = resize(x[row : row + 1, ..., :length])
         torch.testing.assert_close(y[row : row + 1, ..., : alone.shape[-1]], alone)

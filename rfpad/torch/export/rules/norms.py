@@ -31,17 +31,13 @@ def _layer_norm(
     axes = range(x.rank - len(sizes), x.rank)
     for axis, size in zip(axes, sizes, strict=True):
         b.domain.same(x.shape[axis], size)
-    affine = b.weight(weight), b.weight(bias)
-    if x.ragged(axes):
-        require_cells(b, x, axes)
-        return b.like(
-            x, b.call(norms.layer_norm, x.rows, b.real(x, axes), in_rows(axes), *affine, eps)
+    options = b.weight(weight), b.weight(bias), eps
+    if not x.ragged(axes):
+        return b.on_last_axes(
+            x, axes[0], x.shape, lambda node: b.call(functional.layer_norm, node, sizes, *options)
         )
-    if x.is_folded and axes[0]:
-        return Value(
-            x.shape, b.dtype, folded=b.call(functional.layer_norm, x.folded, sizes, *affine, eps)
-        )
-    return Value(x.shape, b.dtype, rows=b.call(functional.layer_norm, x.rows, sizes, *affine, eps))
+    require_cells(b, x, axes)
+    return b.like(x, b.call(norms.layer_norm, x.rows, b.real(x, axes), in_rows(axes), *options))
 
 
 @rewrite(aten.rms_norm)

@@ -50,9 +50,12 @@ def _with_constant(
         if varies(after) or after > 0:
             x = b.filled(x, fill, [axis])
         cells = [0, 0] * (x.rank - 1 - axis) + [before, b.capacity(after)]
-        folded = x.is_folded and axis > 0
-        node = b.call(functional.pad, x.folded if folded else x.rows, cells, value=value)
-        y = Value(x.resized(axis, size), x.dtype, **{"folded" if folded else "rows": node})
+        y = b.on_last_axes(
+            x,
+            axis,
+            x.resized(axis, size),
+            lambda node: b.call(functional.pad, node, cells, value=value),
+        )
     return y if abs(value) < float("inf") else b.filled(y)
 
 

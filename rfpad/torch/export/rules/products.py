@@ -27,14 +27,9 @@ def _linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
         )
     b.domain.same(x.shape[-1], weight.shape[1])
     shape = (*x.shape[:-1], weight.shape[0])
-    if x.rank > 1 and x.shape[0] == 1:
-        return Value(
-            shape,
-            b.dtype,
-            folded=b.call(functional.linear, x.folded, weight.shared, b.weight(bias)),
-        )
-    return Value(
-        shape, b.dtype, rows=b.call(functional.linear, x.rows, weight.shared, b.weight(bias))
+    weights = weight.shared, b.weight(bias)
+    return b.on_last_axes(
+        x, x.rank - 1, shape, lambda node: b.call(functional.linear, node, *weights)
     )
 
 

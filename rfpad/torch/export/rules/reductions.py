@@ -57,26 +57,14 @@ def require_cells(b: Builder, x: Value, axes: Sequence[int]) -> None:
         b.domain.require(at_least(x.shape[axis], 1))
 
 
-@family({aten.sum: reductions.total, aten.nansum: reductions.nansum})
-def _sum(
-    b: Builder,
-    reduce: Reduction,
-    x: Value,
-    axes: Axes = None,
-    keep: bool = False,
-    dtype: DType = None,
+@family({aten.sum: reductions.total, aten.nansum: reductions.nansum, aten.prod: reductions.product})
+def _sum_or_product(
+    b: Builder, reduce: Reduction, x: Value, axes: Axes = None, keep: bool = False, **options: DType
 ) -> list[Value]:
-    """Add the real cells."""
-    return _reduced(b, reduce, x, _axes(x, axes), keep, dtype=dtype)
-
-
-@rule(aten.prod)
-def _prod(
-    b: Builder, x: Value, axes: Axes = None, keep: bool = False, dtype: DType = None
-) -> list[Value]:
-    """Multiply the real cells."""
+    """Combine the real cells. A product of padding could overflow."""
     axes = _axes(x, axes)
-    return _reduced(b, reductions.product, _cleared(b, x, axes), axes, keep, dtype=dtype)
+    x = _cleared(b, x, axes) if reduce is reductions.product else x
+    return _reduced(b, reduce, x, axes, keep, **options)
 
 
 @family({aten.any: reductions.any_true, aten.all: reductions.all_true})

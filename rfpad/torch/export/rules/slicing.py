@@ -42,12 +42,9 @@ def _slice(b: Builder, x: Value, axis: int, start: Term, end: Term, step: Term) 
     start, size = bounds(b, x.shape[axis], start, end, step)
     if varies(start):
         return b.take(x, axis, b.positions(size) * step + b.per_row(start), size)
-    cut = (*[slice(None)] * axis, slice(start, start + b.capacity((size - 1) * step + 1), step))
-    if size == 0:
-        cut = (*cut[:-1], slice(0, 0))
-    if x.is_folded and axis:
-        return Value(x.resized(axis, size), x.dtype, folded=x.folded[cut])
-    return Value(x.resized(axis, size), x.dtype, rows=x.rows[(slice(None), *cut)])
+    end = start if size == 0 else start + b.capacity((size - 1) * step + 1)
+    cut = (..., slice(start, end, step), *[slice(None)] * (x.rank - 1 - axis))
+    return b.on_last_axes(x, axis, x.resized(axis, size), lambda node: node[cut])
 
 
 def checked_index(b: Builder, index: Term, size: Term) -> Term:

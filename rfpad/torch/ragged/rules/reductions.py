@@ -112,8 +112,10 @@ def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
 
 @family(
     {torch.sum: reductions.total, torch.nansum: reductions.nansum, torch.prod: reductions.product}
+    | {torch.any: reductions.any_true, torch.all: reductions.all_true}
+    | {torch.amax: reductions.maximum, torch.amin: reductions.minimum}
 )
-def sum_or_product(
+def with_neutral_padding(
     op: Op,
     reduce: Reduction,
     x: Sequences,
@@ -121,23 +123,8 @@ def sum_or_product(
     keepdim: bool = False,
     dtype: DType = None,
 ) -> Found:
-    """Padding counts as 0 or 1."""
-    return _reduce(op, reduce, x, dim, keepdim, dtype=dtype)
-
-
-@family(
-    {
-        torch.any: reductions.any_true,
-        torch.all: reductions.all_true,
-        torch.amax: reductions.maximum,
-        torch.amin: reductions.minimum,
-    }
-)
-def truth_or_extreme(
-    op: Op, reduce: Reduction, x: Sequences, dim: Axes = None, keepdim: bool = False
-) -> Found:
-    """Padding counts as a value that decides nothing."""
-    return _reduce(op, reduce, x, dim, keepdim)
+    """Padding counts as a value without effect."""
+    return _reduce(op, reduce, x, dim, keepdim, **({} if dtype is None else {"dtype": dtype}))
 
 
 @family(
@@ -221,48 +208,26 @@ def spread(
     return _reduce(op, reduce, x, dim, keepdim, correction=correction)
 
 
-@rule(torch.linalg.vector_norm)
-def vector_norm(
+@family({torch.linalg.vector_norm: False, torch.norm: False, torch.linalg.norm: True})
+def norm(
     op: Op,
+    knows_matrices: bool,
     x: Sequences,
     ord: float | str | None = None,
     dim: Axes = None,
     keepdim: bool = False,
     dtype: DType = None,
+    p: float | str | None = None,
 ) -> Found:
-    """Zeros in the padding add nothing to a norm, unless its order is negative."""
-    order = 2 if ord in (None, "fro") else constant(ord)
+    """Zeros add nothing to a vector norm whose order, `ord` or `p`, is not negative."""
+    order = constant(p if ord is None else ord)
+    if order in (None, "fro"):
+        order = 2
+    elif knows_matrices and len(_axes(x, dim)) != 1:
+        decline()
     if isinstance(order, str) or (order < 0 and has_padding([x.extents[a] for a in _axes(x, dim)])):
         decline()
     return _reduce(op, reductions.vector_norm, x, dim, keepdim, order=order, dtype=dtype)
-
-
-@rule(torch.norm)
-def old_norm(
-    op: Op,
-    x: Sequences,
-    p: float | str | None = None,
-    dim: Axes = None,
-    keepdim: bool = False,
-    dtype: DType = None,
-) -> Found:
-    """A vector norm, whose order has another name."""
-    return vector_norm(op, x, p, dim, keepdim, dtype)
-
-
-@rule(torch.linalg.norm)
-def vector_or_matrix_norm(
-    op: Op,
-    x: Sequences,
-    ord: float | str | None = None,
-    dim: Axes = None,
-    keepdim: bool = False,
-    dtype: DType = None,
-) -> Found:
-    """Of the norms of a matrix, only the Frobenius norm is also one of a vector."""
-    if len(x.extents if dim is None else axes_in(x, dim)) != 1 and ord not in (None, "fro"):
-        decline()
-    return vector_norm(op, x, ord, dim, keepdim, dtype)
 
 
 @family(

@@ -1,7 +1,7 @@
 """Ops whose windows follow from the size: adaptive pools, interpolation and patches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +75,8 @@ def _resized(
         y = x
         for axis in reversed(range(len(shape) - rank, len(shape))):
             if shape[axis] != y.extents[axis]:
-                y = op.wrap(
-                    resize(y, axis, shape[axis]), replaced(y.extents, axis, shape[axis]), None
-                )
+                padded = resize(y, axis, shape[axis])
+                y = op.wrap(padded, replaced(y.extents, axis, shape[axis]), None)
         padded = y.padded(may_share=True).to(x.dtype)
         return filled(padded, shape, 0) if op.batch.keeps_padding else padded  # for an old layer
 
@@ -95,19 +94,20 @@ def _grid(x: Sequences, axis: int, extent: Extent) -> list[Tensor]:
     return [torch.arange(size_of(extent), device="cpu")[None], old, new.clamp(min=1)]
 
 
-def _windows(x: Sequences, axis: int, extent: Extent) -> tuple[Tensor, Tensor]:
+def _windows(x: Sequences, axis: int, extent: Extent) -> Iterator[Tensor]:
+    """The cells of an adaptive pool's windows, and then the mask of those that count."""
     with internals.no_modes():
         positions, old, new = _grid(x, axis, extent)
-        return pools.adaptive_windows(positions, old, new, int((old // new).max()))
+        tables = pools.adaptive_windows(positions, old, new, int((old // new).max()))
+    return (upload(table, x.device) for table in tables)
 
 
 def _mean_of_windows(x: Sequences, axis: int, extent: Extent) -> Tensor:
-    tables = [upload(table, x.device) for table in _windows(x, axis, extent)]
-    return pools.adaptive_mean(x.padded(), axis + 1, *tables)
+    return pools.adaptive_mean(x.padded(), axis + 1, *_windows(x, axis, extent))
 
 
 def _max_of_windows(x: Sequences, axis: int, extent: Extent) -> Tensor:
-    return pools.adaptive_max(x.padded(), axis + 1, upload(_windows(x, axis, extent)[0], x.device))
+    return pools.adaptive_max(x.padded(), axis + 1, next(_windows(x, axis, extent)))
 
 
 def _pooled(op: Op, x: Sequences, rank: int, sizes: Sizes) -> tuple[list[Extent], list[int]]:
@@ -189,9 +189,8 @@ def interpolate(
             if factor not in (None, 1) and any(one == other > 0 for one, other in lengths):
                 decline()  # whether torch then copies this axis depends on the others
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    call = _Interpolation(
-        wanted, [None] * rank if recompute_scale_factor else factors, dtype, options
-    )
+    kept = [None] * rank if recompute_scale_factor else factors
+    call = _Interpolation(wanted, kept, dtype, options)
     work = 100 * op.count * math.prod(sizes_of([*x.extents[:2], *wanted]))
     takes_cells = not antialias and align_corners is None
     if mode == "area" and takes_cells:
@@ -211,14 +210,11 @@ class _Interpolation(NamedTuple):
     options: dict[str, Any]
 
     def nearest(self, x: Sequences, axis: int, extent: Extent) -> Tensor:
-        padded = x.padded(may_share=True)
+        padded, factor = x.padded(may_share=True), self.factors[axis - 2]
         with internals.no_modes():
-            positions, old, new = _grid(x, axis, extent)
             if self.options["mode"] == "nearest":
                 kernel = self._is_channels_last(padded, x.batch.count)
-                cells = resizing.nearest_cells(
-                    positions, old, new, self.factors[axis - 2], self.dtype, kernel
-                )
+                cells = resizing.nearest_cells(*_grid(x, axis, extent), factor, self.dtype, kernel)
             elif (size := size_of(x.extents[axis])) <= _MOST_CELLS:
                 numbers = torch.arange(size, device="cpu")[None]
                 cells = self._responses(numbers, x, axis, extent)[:, 0].long()
@@ -235,18 +231,17 @@ class _Interpolation(NamedTuple):
 
     def weighted(self, x: Sequences, axis: int, extent: Extent) -> Tensor:
         formula = _FORMULAS.get((self.options["mode"], len(self.wanted)))
+        factor, corners = self.factors[axis - 2], bool(self.options["align_corners"])
         with internals.no_modes():
-            positions, old, new = _grid(x, axis, extent)
             if formula is None or self.options["antialias"]:
                 taps = self._shown_taps(x, axis, extent)
             else:
-                factor, corners = self.factors[axis - 2], bool(self.options["align_corners"])
-                taps = formula(
-                    positions.double(), old.clamp(min=1), new, factor, self.dtype, corners
-                )
-        return resizing.weighted_sum(
-            x.padded(), axis + 1, *(upload(table, x.device) for table in taps)
-        )
+                positions, old, new = _grid(x, axis, extent)
+                grid = positions.double(), old.clamp(min=1), new
+                cells, weights = formula(*grid, factor, self.dtype, corners)
+                taps = cells, weights * (old > 0)[:, None]  # an empty sequence gives zeros
+        cells, weights = (upload(table, x.device) for table in taps)
+        return resizing.weighted_sum(x.padded(), axis + 1, cells, weights)
 
     def _shown_taps(self, x: Sequences, axis: int, extent: Extent) -> resizing.Taps:
         positions, old, new = _grid(x, axis, extent)
@@ -257,9 +252,8 @@ class _Interpolation(NamedTuple):
         phases = torch.arange(min(period, size), device="cpu")[:, None]
         if len(phases) * size > _MOST_CELLS:
             decline()
-        weights = self._responses(
-            torch.arange(size, device="cpu") % period == phases, x, axis, extent
-        )
+        combs = torch.arange(size, device="cpu") % period == phases
+        weights = self._responses(combs, x, axis, extent)
         centres = ((positions + 0.5) * scales)[:, None]
         cells = (phases + period * ((centres - phases) / period).round().long()).clamp(0, size - 1)
         most = int((weights != 0).sum(1).numpy().max(initial=1))
@@ -274,27 +268,21 @@ class _Interpolation(NamedTuple):
         lengths = [lengths_along(side, x.batch.count) for side in (x.extents[axis], extent)]
         for row, (old, new) in enumerate(zip(*lengths, strict=True)):
             if old and new:
-                own = signals[:, :old].to(self.dtype)
-                factor = self.factors[axis - 2]
-                found[row, :, :new] = _on_one_axis(
-                    own, axis, len(self.wanted), new, factor, self.options
-                )
+                found[row, :, :new] = self._on_one_axis(signals[:, :old].to(self.dtype), axis, new)
         return found
 
+    def _on_one_axis(self, signals: Tensor, axis: int, size: int) -> Tensor:
+        """What torch makes of `[signals, cells]`. Its kernels round differently in each rank."""
 
-def _on_one_axis(
-    signals: Tensor, axis: int, rank: int, size: int, factor: float | None, options: dict[str, Any]
-) -> Tensor:
-    """What torch makes of `[signals, cells]`. Its kernels round differently in each rank."""
+        def per_axis(own: Any, others: Any) -> list[Any]:
+            return [own if place == axis else others for place in range(2, len(self.wanted) + 2)]
 
-    def per_axis(own: Any, others: Any) -> list[Any]:
-        return [own if place == axis else others for place in range(2, rank + 2)]
-
-    # The other axes have two cells, because the kernels with antialiasing mishandle one.
-    cells = signals.reshape(1, len(signals), *per_axis(-1, 1)).expand(1, -1, *per_axis(-1, 2))
-    sizes = (per_axis(size, 2), None) if factor is None else (None, per_axis(factor, 1))
-    y = functional.interpolate(cells.contiguous(), *sizes, **options)
-    return y[0].movedim(axis - 1, 1).reshape(len(signals), size, -1)[..., 0]
+        # The other axes have two cells, because the kernels with antialiasing mishandle one.
+        cells = signals.reshape(1, len(signals), *per_axis(-1, 1)).expand(1, -1, *per_axis(-1, 2))
+        factor = self.factors[axis - 2]
+        sizes = (per_axis(size, 2), None) if factor is None else (None, per_axis(factor, 1))
+        y = functional.interpolate(cells.contiguous(), *sizes, **self.options)
+        return y[0].movedim(axis - 1, 1).reshape(len(signals), size, -1)[..., 0]
 
 
 @rule(torch.pixel_shuffle)
