@@ -121,7 +121,7 @@ def measure(
 
     def step(run: Callable[[], list[Tensor]]) -> Step:
         def train() -> None:
-            sum(each.square().sum() for each in run()).backward()  # type: ignore[union-attr]
+            sum(y.square().sum() for y in run()).backward()  # type: ignore[union-attr]
             model.zero_grad()
 
         return train if work == TRAINING else torch.no_grad()(run)
@@ -139,7 +139,7 @@ def measure(
     for warm_up in steps.values():
         warm_up()
     times = in_turns(steps, rounds, 0, clock)
-    ratios = {name: Spread.of_ratios(each, times[PADDED]) for name, each in times.items()}
+    ratios = {name: Spread.of_ratios(own, times[PADDED]) for name, own in times.items()}
     own, padded = memory_of(steps[RFPAD], device), memory_of(steps[PADDED], device)
     memory = own / padded if own is not None and padded else math.nan
     seconds = statistics.median(times[PADDED])
@@ -183,17 +183,17 @@ def draw(results: list[Result], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    shown = [each for each in results if each.work == INFERENCE]
-    threads = sorted({each.threads for each in shown})
+    shown = [result for result in results if result.work == INFERENCE]
+    threads = sorted({result.threads for result in shown})
     figure = Figure(figsize=(3 + 3 * len(threads), 3.6), layout="constrained")
     panels = figure.subplots(1, len(threads), sharex=True, sharey=True, squeeze=False)[0]
     for axes, count in zip(panels, threads, strict=True):
-        own = [each for each in shown if each.threads == count]
+        own = [result for result in shown if result.threads == count]
         for offset, name, colour in (-0.2, RFPAD, "#0072b2"), (0.2, LOOP, "#e69f00"):
-            widths = [each.ratios[name].median for each in own]
+            widths = [result.ratios[name].median for result in own]
             axes.barh([i + offset for i in range(len(own))], widths, 0.4, color=colour, label=name)
         axes.axvline(1, color="black", lw=0.8)
-        axes.set_yticks(range(len(own)), [each.model.name for each in own], size=9)
+        axes.set_yticks(range(len(own)), [result.model.name for result in own], size=9)
         axes.set(ylim=(len(own) - 0.5, -0.5), title=f"{count} thread{'s' * (count > 1)}")
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("inference time over that of the padded batch, 60% full", size=10)

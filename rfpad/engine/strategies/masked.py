@@ -45,7 +45,7 @@ def _tail_table(channels_last: bool, rank: int, axis: int, size: int) -> Any:
     # All rows are views of one line, so the memory grows only with the size.
     rows = np.lib.stride_tricks.sliding_window_view(np.arange(2 * size) >= size, size)[::-1]
     position = axis + (1 if channels_last else 2)
-    return np.expand_dims(rows, [each for each in range(1, rank + 2) if each != position])
+    return np.expand_dims(rows, [other for other in range(1, rank + 2) if other != position])
 
 
 class SmallCall:

@@ -29,17 +29,17 @@ def run(ragged: RaggedBatch) -> Tensor:
 def _kernel(ragged: RaggedBatch) -> Callable[[Tensor], Tensor]:
     """Return the function that runs one sequence, and sums weight gradients in full precision."""
     backend, bound = ragged.backend, ragged.bound
-    weights = [each for each in (bound.weight, bound.bias) if each is not None]
+    weights = [tensor for tensor in (bound.weight, bound.bias) if tensor is not None]
     if not any(map(ragged.host.needs_gradient, weights)):
         return ragged.run_dense
     if (dtype := backend.conv_dtype(ragged.x)) not in ("float16", "bfloat16"):
         return ragged.run_dense
     # A framework adds up the gradients of a shared tensor in that tensor's dtype. So the
     # sequences share float32 weights, and each one rounds them for itself.
-    shared = [widened(backend, each) for each in weights]
+    shared = [widened(backend, tensor) for tensor in weights]
 
     def run_one(x: Tensor) -> Tensor:
-        weight, *bias = (backend.cast(each, dtype) for each in shared)
+        weight, *bias = (backend.cast(tensor, dtype) for tensor in shared)
         return run_dense(backend, bound._replace(weight=weight, bias=bias[0] if bias else None), x)
 
     return run_one

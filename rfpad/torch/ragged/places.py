@@ -1,6 +1,7 @@
 """Finds the line of the model's own code that is running, or that has raised."""
 
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -23,6 +24,13 @@ def current_site() -> Site:
         if package != "torch" or frame.f_code.co_name == "forward":
             site.append((frame.f_code, columns_of(frame)))
     return tuple(site)
+
+
+def is_in_checkpoint(start: Callable[..., Any]) -> bool:
+    """Whether an activation checkpoint has begun since the innermost call of this function."""
+    frames = frames_from(sys._getframe(1))
+    inner = itertools.takewhile(lambda frame: frame.f_code is not start.__code__, frames)
+    return "torch.utils.checkpoint" in map(module_of, inner)
 
 
 def current_line() -> str:

@@ -1,6 +1,7 @@
 """What cannot be followed runs once per sequence, in the smallest part that works."""
 
 import copy
+import functools
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from rfpad.torch import lengths, lengths_of
 from tests.support.batches import Function, assert_same_as_alone, joined, padded, sequences
@@ -168,6 +170,24 @@ def test_a_batch_norm_in_training_gets_the_whole_batch_inside_such_a_part(is_mod
         torch.autograd.grad(each.square().sum(), model.first.weight) for each in (y, expected)
     ]
     torch.testing.assert_close((y, gradients[0]), (expected, gradients[1]))
+
+
+def test_a_checkpoint_inside_such_a_part_repeats_the_draw_that_the_sequences_share():
+    def noisy(x, conv):
+        return x * (conv.weight.sum() * torch.rand(())).sin()
+
+    conv, found = nn.Conv1d(1, 1, 1).double(), []
+    for run in noisy, functools.partial(checkpoint, noisy, use_reentrant=False):
+        model = nn.Sequential(
+            Function(lambda x, conv, run=run: run(x * size_of(x), conv), conv=conv)
+        )
+        with lengths(model, N):
+            y = model(X)
+        slope = torch.autograd.grad(y.sum(), conv.weight)[0]
+        # From the one factor sin(weight * noise), the right slope follows.
+        angle = (y[0, 0, 0] / X[0, 0, 0] / N[0]).asin()
+        found.append(slope / (y.sum() / angle.tan() * angle / conv.weight))
+    torch.testing.assert_close(torch.cat(found).flatten().tolist(), [1.0, 1.0])
 
 
 def test_a_cache_that_follows_the_length_serves_each_sequence_and_later_calls():

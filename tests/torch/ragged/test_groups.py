@@ -267,6 +267,12 @@ def test_a_constant_with_as_many_rows_as_a_group_is_not_split():
     torch.testing.assert_close(y[1:2, :, :4], model(X[1:2, :, :4]))
 
 
+def test_a_size_that_the_groups_return_is_that_of_each_sequence():
+    model = Function(lambda x: (even(x), x.shape[2]))
+    with lengths(model, N):
+        assert model(X)[1].tolist() == N
+
+
 def test_a_loss_covers_the_whole_batch():
     model = Function(lambda x: even(x).square().mean())
     with lengths(model, N):

@@ -38,11 +38,10 @@ def _in_same_scopes(patches: Patches, function: Any, *, is_reentrant: bool = Fal
 def _steered(patches: Patches, given: Checkpoint) -> Checkpoint | None:
     """What torch is to repeat in the backward pass. `None` switches the checkpoint off."""
     if THREAD.run is not None:
-        # The statistics of a batch norm could not be repeated for one sequence.
-        return None if THREAD.run.is_in_lockstep else given
+        return None if THREAD.run.skips_checkpoints else given
     if THREAD.call is None:
         return given._replace(function=_in_same_scopes(patches, given.function))
-    if THREAD.call.is_in_lockstep:
+    if THREAD.call.skips_checkpoints:
         return None
     with watched_by(None):
         repeat, tensors = _followed_again(*given)

@@ -52,8 +52,8 @@ class ModelCall:
         """The depth in `stack` and the name of the helper function that is running as a part."""
         self.int_depth = 0
         """The depth in `stack` at which `int()` may give a number for each sequence."""
-        self.is_in_lockstep = False
-        """Whether the call has only some of the sequences, and meets the others at batch norms."""
+        self.skips_checkpoints = False
+        """Whether it has only some sequences, which could not repeat a batch norm alone."""
         self._failure: BaseException | None = None
         self.line = ""
         """The line of the model that made the most recent module run once per sequence."""
@@ -314,7 +314,7 @@ class _GroupCall(ModelCall):
         super().__init__(outer.model, run.group, may_fall_back=False)
         self.stack = run.stack = outer.stack[:-1]
         self.scopes, self.before_change = list(outer.scopes), outer.before_change
-        self.is_rehearsal, self.is_in_lockstep = outer.is_rehearsal, run.is_in_lockstep
+        self.is_rehearsal, self.skips_checkpoints = outer.is_rehearsal, run.skips_checkpoints
         self.batch.report = lambda reason: None
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

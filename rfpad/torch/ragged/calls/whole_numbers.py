@@ -9,14 +9,14 @@ import dis
 import functools
 import gc
 import itertools
-import sys
 import traceback
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from rfpad.core.patches import Shared
-from rfpad.core.stack import columns_of, frames_from, module_of, package_of
+from rfpad.core.stack import columns_of, package_of
+from rfpad.torch.ragged import places
 from rfpad.torch.ragged.errors import Divergence
 from rfpad.torch.ragged.values.batch import THREAD, is_followed
 from rfpad.torch.ragged.values.sizes import DIFFERENT_DATA, SIZE_TYPES, derive
@@ -100,14 +100,9 @@ def _whole_number(*args: Any, **kwargs: Any) -> Any:
     if not is_asked or type(value) not in (Sequences, *SIZE_TYPES):
         return int(*args, **kwargs)
     assert value is not None
-    if not is_followed(value.batch) or _is_in_checkpoint(sys._getframe(1)):
+    # A checkpoint repeats its function in the backward pass, when the code is swapped back.
+    if not is_followed(value.batch) or places.is_in_checkpoint(call.attempt):
         return int(value)
     number = value.item() if type(value) is Sequences else value
     whole = number if type(number) is bool else derive(int, number)
     return whole if type(whole) in SIZE_TYPES and not whole.is_uniform else int(whole)
-
-
-def _is_in_checkpoint(frame: FrameType) -> bool:
-    """A checkpoint repeats its function in the backward pass, when the code is swapped back."""
-    own = itertools.takewhile(lambda outer: package_of(outer) != "rfpad", frames_from(frame))
-    return "torch.utils.checkpoint" in map(module_of, own)

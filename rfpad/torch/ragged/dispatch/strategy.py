@@ -38,19 +38,19 @@ def may_skip_padding(batch: SequenceBatch, x: Sequences) -> bool:
 @functools.lru_cache(maxsize=256)
 def filled_share(shape: Shape) -> float:
     """The share of the padded batch's cells that are real."""
-    axes = [each for each in shape if isinstance(each, Ragged)]
-    cells = sum(map(math.prod, zip(*(each.lengths for each in axes), strict=True)))
-    room = math.prod(each.size for each in axes) * len(axes[0].lengths) if axes else 0
+    axes = [extent for extent in shape if isinstance(extent, Ragged)]
+    cells = sum(map(math.prod, zip(*(axis.lengths for axis in axes), strict=True)))
+    room = math.prod(axis.size for axis in axes) * len(axes[0].lengths) if axes else 0
     return cells / room if room else 1.0
 
 
 def loop_is_faster(
     batch: SequenceBatch, operands: Sequence[Sequences], shape: Shape, work: float
 ) -> bool:
-    for each in operands:
-        is_loose = type(each.held) is not Padded
-        if is_loose and math.prod(sizes_of(each.extents)) >= LARGE_ROW and has_padding(shape):
-            return may_skip_padding(batch, each) and _has_no_empty_row(shape)
+    for x in operands:
+        is_loose = type(x.held) is not Padded
+        if is_loose and math.prod(sizes_of(x.extents)) >= LARGE_ROW and has_padding(shape):
+            return may_skip_padding(batch, x) and _has_no_empty_row(shape)
     if work <= batch.count * CALL or not operands or not may_skip_padding(batch, operands[0]):
         return False
     if work == math.inf:
@@ -109,4 +109,4 @@ def rows_are_short(batch: SequenceBatch, x: Sequences, spatial: range) -> bool:
 
 def _has_no_empty_row(shape: Shape) -> bool:
     # torch refuses many ops on an empty sequence, while the batched forms accept it.
-    return all(min(each.lengths) for each in shape if isinstance(each, Ragged))
+    return all(min(extent.lengths) for extent in shape if isinstance(extent, Ragged))

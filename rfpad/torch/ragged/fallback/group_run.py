@@ -48,7 +48,7 @@ class GroupRun(FollowingMode):
         self.stack: list[nn.Module] = []
         self.meet: Callable[[Any, Tensor, NormArguments], Tensor] | None = None
         """Computes a batch norm in training, together with the other groups."""
-        self.is_in_lockstep = False
+        self.skips_checkpoints = False
         self.made: TensorMap[bool] = TensorMap()
         """The tensors whose memory belongs to this run."""
         self.before: dict[int, Saved] = {}

@@ -32,7 +32,7 @@ from rfpad.torch.ragged.values.shapes import (
     size_of,
     sizes_of,
 )
-from rfpad.torch.ragged.values.sizes import SIZE_TYPES
+from rfpad.torch.ragged.values.sizes import SIZE_TYPES, make_size
 from rfpad.torch.ragged.values.storage import Apart, Padded, Storage
 from rfpad.torch.ragged.values.tensor import Aliases, Sequences
 
@@ -104,7 +104,7 @@ def _run_until_agreed(
 
     def work(run: GroupRun) -> None:
         _run_group(run, follow, is_root)
-        if not run.is_in_lockstep:
+        if not run.skips_checkpoints:  # else it is in lockstep, and depends on the others
             done[run.rows] = run
 
     while True:
@@ -254,6 +254,8 @@ class _Joiner:
             leaf.values if type(leaf) in SIZE_TYPES else [leaf] * len(run.rows)
             for run, leaf in zip(self._runs, leaves, strict=True)
         )
+        if all(type(leaf) in SIZE_TYPES and leaf.padded is not None for leaf in leaves):
+            return make_size(self._batch, values, first.padded)
         return loop.join_plain(self._batch, dict(enumerate(values)))
 
     def _in_order(self, groups: Any) -> list[Any]:
@@ -281,15 +283,17 @@ class _Joiner:
         return value
 
     def _extent(self, extents: Sequence[Extent]) -> Extent:
-        kinds = {extent[2:] for extent in extents if isinstance(extent, Ragged)}
-        if not kinds and len(set(extents)) == 1:
+        axes = [extent for extent in extents if isinstance(extent, Ragged)]
+        if not axes and len(set(extents)) == 1:
             return extents[0]
-        if len(kinds) > 1:
-            raise trees.StructureError("an axis holds other cells in each group")
+        selected = {axis.is_selected for axis in axes}
+        if len(selected) > 1:
+            raise trees.StructureError("a mask has picked an axis's cells in only some groups")
         counts = [len(run.rows) for run in self._runs]
         lengths = self._in_order(map(lengths_along, extents, counts))
-        joined = ragged(lengths, size_of(extents[0]))
-        return Ragged(joined.lengths, joined.size, *(kinds.pop() if kinds else ()))
+        is_merged = any(axis.is_merged for axis in axes)
+        joined = ragged(lengths, size_of(extents[0]), is_merged=is_merged)
+        return joined._replace(is_selected=any(selected))
 
     def _storage(self, parts: Sequence[Sequences], sizes: list[int]) -> Storage:
         if any(type(part.held) is Apart for part in parts):

@@ -47,14 +47,14 @@ class Joiner:
         self._keep_own_writes()
         is_complete = self._is_root and len(results) == self._batch.count
         parts = trees.walk(results[self._tried]) if is_complete else ()
-        lists = {path for path, each in parts if self._trials.has_item_for_each(path, each)}
+        lists = {path for path, part in parts if self._trials.has_item_per_row(path, part)}
 
         def join(path: trees.Path, leaves: Sequence[Any]) -> Any:
             if path not in lists:
                 return self._leaf(path, leaves)
             if isinstance(leaves[0], np.ndarray):
                 return _joined_arrays(leaves)
-            return type(leaves[0])(item for each in leaves for item in each)
+            return type(leaves[0])(item for leaf in leaves for item in leaf)
 
         if not self._is_root or self._batch.is_one_call:
             self._write_back()
@@ -62,7 +62,7 @@ class Joiner:
         self._join_state()
         if not self._is_root:
             self._batch.size_was_read |= any(
-                type(each) is list and len(each) == 1 for _, each in trees.walk(result)
+                type(part) is list and len(part) == 1 for _, part in trees.walk(result)
             )
             joined = set(map(id, self._joined.values()))
             for run in self._runs.values():
@@ -84,14 +84,14 @@ class Joiner:
     def _leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
         rows, first = dict(zip(self._runs, leaves, strict=True)), leaves[0]
         is_number = set(map(type, leaves)) in ({int}, {float}) and KEPT not in path
-        is_count = is_number and all(each % 1 == 0 for each in leaves)
+        is_count = is_number and all(leaf % 1 == 0 for leaf in leaves)
         if is_count and self._trials.doubles(path, rows[self._tried]):
             counts = [rows.get(row, 0 * first) for row in range(self._batch.count)]
             return make_size(self._batch, counts, None, (sum(counts),) * (len(counts) + 1))
         if self._batch.count > 1 and (loss := self._number_from_tensor(path, rows)) is not None:
             return loss
         is_weight = isinstance(first, nn.Parameter | nn.Module)
-        if all(each is first for each in leaves):
+        if all(leaf is first for leaf in leaves):
             if len(leaves) > 1 or is_weight or not isinstance(first, Tensor) or KEPT in path:
                 return first
         elif is_weight and KEPT in path:
@@ -99,7 +99,7 @@ class Joiner:
                 f"{type(self._module).__name__} makes weights while it runs, so each sequence "
                 "would get its own. Call the model once outside lengths first."
             )
-        if not all(isinstance(each, Tensor) for each in leaves):
+        if not all(isinstance(leaf, Tensor) for leaf in leaves):
             return loop.join_plain(self._batch, rows)
         key = tuple(map(id, leaves))
         if key not in self._joined:
@@ -128,15 +128,17 @@ class Joiner:
             copies = [run.inputs.get(key, (None, None))[1] for run in self._runs.values()]
             if list(map(id, copies)) == list(map(id, rows.values())):
                 return given
-        if KEPT in path and all(torch.equal(each, first) for each in rows.values()):
+        if KEPT in path and all(torch.equal(other, first) for other in rows.values()):
             return first
         value = loop.join_tensors(self._batch, rows, self._inputs)
         is_complete = KEPT not in path and len(rows) == self._batch.count
         if is_complete and len(ragged_axes(value.extents)) < self._trials.ragged_rank:
             found = self._trials.stretched_axes(path, rows[self._trials.longest])
             value.extents = tuple(
-                ragged([each] * len(rows)) if axis in found and isinstance(each, int) else each
-                for axis, each in enumerate(value.extents)
+                ragged([extent] * len(rows))
+                if axis in found and isinstance(extent, int)
+                else extent
+                for axis, extent in enumerate(value.extents)
             )
         self._batch.has_answered_unpadded |= not self._trials.is_filled
         value.role = self._runs[self._tried].role_of(first)
@@ -154,7 +156,7 @@ class Joiner:
     def _place_batch(self, path: trees.Path, value: Sequences, rows: dict[int, Tensor]) -> bool:
         """Set the batch axis, or how to combine the sequences. Return whether it is a constant."""
         ones = [axis for axis, extent in enumerate(value.extents) if extent == 1]
-        given = [each.batch_axis for each in self._inputs if each.batch_axis is not None]
+        given = [x.batch_axis for x in self._inputs if x.batch_axis is not None]
         first = rows[self._tried]
         grown, is_unmoved = self._trials.grown_axes(path, first)
         is_usual = len(ones) == 1 < len(value.extents) and BatchAxis(ones[0]) in given
@@ -165,7 +167,7 @@ class Joiner:
         # A score that compares the sequences may be the same for each of them alone.
         is_small = first.numel() == 1 and KEPT not in path
         is_unmoved &= not (is_small and self._runs[self._tried].formulas.of(first).is_computed)
-        if is_unmoved and is_dense and all(torch.equal(each, first) for each in rows.values()):
+        if is_unmoved and is_dense and all(torch.equal(other, first) for other in rows.values()):
             return True
         if grown:
             value.batch_axis = BatchAxis(grown[0])
@@ -185,7 +187,7 @@ class Joiner:
 
     def _combine(self, rows: dict[int, Tensor], doubled: Callable[[], Any]) -> Any:
         run = self._trials.doubled[0]
-        own = [self._runs[row].formulas.of(each) for row, each in rows.items()]
+        own = [self._runs[row].formulas.of(own) for row, own in rows.items()]
         rebuilder = Rebuilder(self._batch, list(rows), self._tried)
         try:
             result = rebuilder.rebuild(own, run.formulas.of(doubled()))
@@ -206,13 +208,13 @@ class Joiner:
         runs = self._runs.values()
         updates: list[tuple[Any, Any]] = []
         totals = self._totals()
-        for key, saved in {k: each for run in runs for k, each in run.before.items()}.items():
+        for key, saved in {k: saved for run in runs for k, saved in run.before.items()}.items():
             now = type(saved)(saved.target)
             own: list[Any] = [run.after.get(key, now) for run in runs]
             if isinstance(now, SavedValues):
-                self._join_values(now.target, [each.values for each in own])
-            elif any(each.has_changed() for each in own):
-                updates.append((now.target, self._join_items(key, [each.items for each in own])))
+                self._join_values(now.target, [state.values for state in own])
+            elif any(state.has_changed() for state in own):
+                updates.append((now.target, self._join_items(key, [state.items for state in own])))
         for target, joined in updates:
             self._batch.journal.add(SavedItems(target))
             refill(target, joined)
@@ -229,7 +231,7 @@ class Joiner:
             own = written.get(loop.memory_of(buffer))
             if own is None or own.values.shape != buffer.shape or own.values.equal(buffer):
                 continue
-            if self._trials.adds_for_each(name, buffer, own.values):
+            if self._trials.adds_per_row(name, buffer, own.values):
                 totals.append((buffer, buffer + (own.values - buffer) * self._batch.count))
         return totals
 
@@ -242,10 +244,10 @@ class Joiner:
             return items[list(self._runs).index(self._trials.longest)]
 
     def _join_values(self, target: Tensor, values: list[Tensor]) -> None:
-        if all(torch.equal(each, target) for each in values):
+        if all(torch.equal(other, target) for other in values):
             return
         self._batch.journal.save_tensor(target)
-        if all(torch.equal(each, values[0]) for each in values):
+        if all(torch.equal(other, values[0]) for other in values):
             if (target.shape, target.dtype) == (values[0].shape, values[0].dtype):
                 target.data.copy_(values[0])
             else:
@@ -265,27 +267,31 @@ class Joiner:
         if not self._is_root:
             # Statistics may be averaged, but no sequence may read what another has written.
             memory = loop.memory_of(target)
-            buffers = [each for each in self._module.buffers() if loop.memory_of(each) == memory]
-            for each in buffers:
-                self._batch.escaped[each] = self._refusal
+            buffers = [
+                candidate
+                for candidate in self._module.buffers()
+                if loop.memory_of(candidate) == memory
+            ]
+            for statistic in buffers:
+                self._batch.escaped[statistic] = self._refusal
 
     def _write_back(self) -> None:
         """Repeat on the followed inputs what the runs have written into their copies."""
         runs = self._runs.values()
-        copies = [(run, *each) for run in runs for each in run.inputs.values()]
+        copies = [(run, *pair) for run in runs for pair in run.inputs.values()]
         for value in {id(x): x for run, x, own in copies if id(own) in run.written}.values():
             rows = {run.row: run.tensor_of(value) for run in runs}
             if all(
                 own.equal(value.row(row)) and not own.requires_grad for row, own in rows.items()
             ):
                 continue
-            if any(each.aliases is value.aliases and each is not value for each in self._inputs):
+            if any(x.aliases is value.aliases and x is not value for x in self._inputs):
                 raise trees.StructureError("it writes into one of two inputs that share memory")
             writes.write(value, loop.join_tensors(self._batch, rows, [value]))
 
 
 def _joined_arrays(arrays: Sequence[Any]) -> Any:
-    if len({each.shape for each in arrays}) > 1:
+    if len({array.shape for array in arrays}) > 1:
         raise trees.StructureError("the shape of a NumPy array differs between the sequences")
     return np.concatenate(arrays)
 
@@ -293,4 +299,4 @@ def _joined_arrays(arrays: Sequence[Any]) -> Any:
 def _is_statistic_of_instance_norm(module: nn.Module, tensor: Tensor) -> bool:
     """In a batch, these get the mean of the sequences' updates too."""
     norms = [e for e in module.modules() if isinstance(e, internals.InstanceNorm)]
-    return any(tensor is each for norm in norms for each in norm.buffers())
+    return any(tensor is held for norm in norms for held in norm.buffers())

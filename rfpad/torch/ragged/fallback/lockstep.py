@@ -45,7 +45,7 @@ class _Worker:
         self._normalized: Tensor | None = None
         self._error: BaseException | None = None
         self._turn, self._pause = threading.Semaphore(0), threading.Semaphore(0)
-        run.meet, run.is_in_lockstep = self._meet, True
+        run.meet, run.skips_checkpoints = self._meet, True
         context = contextvars.copy_context()
         self._thread = threading.Thread(target=context.run, args=[self._main], daemon=True)
 
@@ -154,6 +154,8 @@ def _run_in_lockstep(runs: Sequence[_Run], work: Callable[[_Run], None], module:
         for worker in workers:
             while worker.request:
                 worker.advance()
+        for run in runs:
+            run.meet = None  # or the run and its worker would keep each other's tensors alive
 
 
 def _is_same(one: NormArguments, other: NormArguments) -> bool:

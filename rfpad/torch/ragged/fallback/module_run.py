@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from rfpad.torch.ragged import trees
+from rfpad.torch.ragged import places, trees
 from rfpad.torch.ragged.dispatch import loop
 from rfpad.torch.ragged.errors import is_final
 from rfpad.torch.ragged.fallback import lockstep
@@ -34,6 +34,10 @@ class _NeedsSurvey(BaseException):
         self.run, self.site = run, site
 
 
+class _SharesInCheckpoint(BaseException):
+    """A checkpoint would draw other numbers when it repeats this draw for one sequence."""
+
+
 _MOST_SURVEYS = 3
 
 
@@ -47,7 +51,7 @@ def run_alone(
     is_root: bool,
 ) -> Any:
     """The joined result of `forward`. If it cannot be joined, the batch diverges."""
-    inputs = [each for each in trees.tensors_in(arguments) if type(each) is Sequences]
+    inputs = [x for x in trees.tensors_in(arguments) if type(x) is Sequences]
     empty = loop.empty_rows(inputs, batch.count)
     results: dict[int, Any] = {}
 
@@ -55,7 +59,7 @@ def run_alone(
         given = list(map(SavedItems, () if is_root else mutable_parts((*args, *kwargs.values()))))
         try:
             result = forward(*args, **kwargs)
-            if any(each.has_changed() for each in given):
+            if any(saved.has_changed() for saved in given):
                 batch.diverge("a part that runs once per sequence changes one of its arguments")
             return result
         finally:
@@ -107,7 +111,7 @@ def _as_one_call(
     """Run all sequences, with the same numbers where the stock model draws once for them."""
     habits, mark = habits_of(module, batch.purpose), len(batch.journal.changes)
     tape: Tape = {}
-    surveys = 0
+    surveys, skips_checkpoints = 0, False
 
     def survey(row: int, draws: Tape) -> None:
         habits.survey(lambda copies: (new_run(row, copies=copies), call), draws)
@@ -118,8 +122,12 @@ def _as_one_call(
         def is_shared(site: Site) -> bool:
             if site not in habits.draws_once and surveys < _MOST_SURVEYS:
                 raise _NeedsSurvey(run, site)
-            return habits.draws_once.get(site, False)
+            is_once = habits.draws_once.get(site, False)
+            if is_once and not skips_checkpoints and places.is_in_checkpoint(SequenceRun.call):
+                raise _SharesInCheckpoint
+            return is_once
 
+        run.skips_checkpoints = skips_checkpoints
         run.draws = Draws(tape, is_shared)
         return run
 
@@ -135,6 +143,10 @@ def _as_one_call(
             survey(need.run.row, need.run.draws.own)
             habits.draws_once.setdefault(need.site, False)
             surveys += 1
+            continue
+        except _SharesInCheckpoint:
+            batch.journal.undo_since(mark)
+            skips_checkpoints = True
             continue
         if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1
             sites = {site for run in runs for site in run.draws.amounts}

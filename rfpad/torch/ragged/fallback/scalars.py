@@ -63,9 +63,11 @@ class Formulas:
         self, result: Any, func: Any, call: Any, tensors: list[Any], targets: list[Tensor]
     ) -> None:
         formula, known = None, self._known
-        is_layer = any(isinstance(each, nn.Parameter) and each.dim() for each in tensors)
+        is_layer = any(isinstance(operand, nn.Parameter) and operand.dim() for operand in tensors)
         if isinstance(result, Tensor | tuple) and not is_layer and not (targets and call[1]):
-            depth = 1 + max([getattr(known.get(each), "depth", 0) for each in tensors], default=0)
+            depth = 1 + max(
+                [getattr(known.get(operand), "depth", 0) for operand in tensors], default=0
+            )
             if depth <= _DEEPEST and (not targets or result in known):
                 arguments = trees.map_arguments(self.of, call)
                 formula = Formula(
@@ -73,23 +75,23 @@ class Formulas:
                 )
                 if targets:
                     arguments[0][0].is_overwritten = True
-        for each in targets:
-            known.pop(each)
-            known.pop(internals.base_of(each))
+        for target in targets:
+            known.pop(target)
+            known.pop(internals.base_of(target))
         if formula is None:
             return
-        for place, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-            if isinstance(each, Tensor) and (targets or not any(each is t for t in tensors)):
+        for place, made in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+            if isinstance(made, Tensor) and (targets or not any(made is t for t in tensors)):
                 if targets:
-                    formula.arguments[0][0].value = each.detach()  # or it would keep itself alive
-                known[each] = (
+                    formula.arguments[0][0].value = made.detach()  # or it would keep itself alive
+                known[made] = (
                     formula if place is None else formula._replace(func=_Item(func, place))
                 )
 
     def keep_small_ones(self) -> None:
-        for each in self._known.tensors():
-            if each.numel() > _LARGEST:
-                self._known.pop(each)
+        for tensor in self._known.tensors():
+            if tensor.numel() > _LARGEST:
+                self._known.pop(tensor)
 
 
 class _Item(NamedTuple):
@@ -109,27 +111,29 @@ class Rebuilder:
     def rebuild(self, own: Sequence[Any], doubled: Any) -> Any:
         """`own` has a value for each sequence, and `doubled` is that of the trial."""
         first, every = own[self._tried], (*own, doubled)
-        if all(isinstance(each, Term) for each in every):
+        if all(isinstance(term, Term) for term in every):
             key = id(doubled.value), id(doubled.formula)
             if key not in self._done:
                 self._done[key] = self._tensor(own, doubled)
             return self._done[key]
-        if any(type(each) is not type(first) for each in every):
+        if any(type(term) is not type(first) for term in every):
             raise CannotCombineError("rfpad cannot tell how it combines the sequences")
         if isinstance(first, slice):
-            parts = [[each.start, each.stop, each.step] for each in every]
+            parts = [[term.start, term.stop, term.step] for term in every]
             return slice(*self.rebuild(parts[:-1], parts[-1]))
         if not isinstance(first, list | tuple | dict):
             return self._number(own, doubled)
-        if any(len(each) != len(first) for each in every):
+        if any(len(term) != len(first) for term in every):
             raise CannotCombineError("it is computed in a Python loop over the batch")
         if isinstance(first, dict):
             return {key: self.rebuild([e.get(key) for e in own], doubled.get(key)) for key in first}
-        return type(first)(self.rebuild(each[:-1], each[-1]) for each in zip(*every, strict=True))
+        return type(first)(
+            self.rebuild(column[:-1], column[-1]) for column in zip(*every, strict=True)
+        )
 
     def _number(self, own: Sequence[Any], doubled: Any) -> Any:
         first, count = own[self._tried], self._batch.count
-        is_uniform = all(each == first for each in own)
+        is_uniform = all(number == first for number in own)
         if is_uniform and doubled == first:
             return first
         if isinstance(first, int | float) and first and (is_uniform or not any(n % 1 for n in own)):
@@ -143,8 +147,8 @@ class Rebuilder:
 
     def _tensor(self, own: Sequence[Term], doubled: Term) -> Any:
         """Follow the formula as far back as all runs share it. Before that, rows are rows."""
-        values, twice = [each.value for each in own], doubled.value
-        funcs = [each.formula and each.formula.func for each in (*own, doubled)]
+        values, twice = [term.value for term in own], doubled.value
+        funcs = [term.formula and term.formula.func for term in (*own, doubled)]
         if funcs[0] is not None and funcs.count(funcs[0]) == len(funcs):
             if (
                 not twice.dim()
@@ -157,14 +161,14 @@ class Rebuilder:
         grown = loop.grown_axes(first.shape, twice.shape)
         if len(grown) == 1 and not doubled.is_overwritten:
             return self._joined(values, BatchAxis(grown[0]))
-        is_constant = all(each is first or torch.equal(each, first) for each in (*values, twice))
+        is_constant = all(other is first or torch.equal(other, first) for other in (*values, twice))
         if (
             is_constant
             and not doubled.is_overwritten
             and not (doubled.is_computed and first.numel() == 1)
         ):
             return first
-        if not grown and len({each.shape for each in values}) > 1 and twice.equal(first):
+        if not grown and len({other.shape for other in values}) > 1 and twice.equal(first):
             return self._joined(values, None)  # made from the lengths, as positions are
         raise CannotCombineError("rfpad cannot tell how it combines the sequences")
 
@@ -178,8 +182,8 @@ class Rebuilder:
             raise CannotCombineError(str(error)) from error
         result = result[func.place] if type(func) is _Item else result
         rows = result.rows() if type(result) is Sequences else [result] * self._batch.count
-        for row, each in zip(self._rows, own, strict=True):
-            if not each.is_overwritten and not _is_close(rows[row].detach(), each.value.detach()):
+        for row, term in zip(self._rows, own, strict=True):
+            if not term.is_overwritten and not _is_close(rows[row].detach(), term.value.detach()):
                 raise CannotCombineError("it is random, or an operand has changed since")
         return result
 
@@ -204,13 +208,18 @@ def _summands(term: Term) -> list[Any]:
     found: list[Any] = []
     rest: list[Any] = [term]
     while rest:
-        each = rest.pop()
-        formula = getattr(each, "formula", None)
-        if formula and formula.func in _SUMS and not formula.arguments[1] and not each.value.dim():
+        summand = rest.pop()
+        formula = getattr(summand, "formula", None)
+        if (
+            formula
+            and formula.func in _SUMS
+            and not formula.arguments[1]
+            and not summand.value.dim()
+        ):
             rest += formula.arguments[0]
         elif (
-            getattr(each, "is_overwritten", False)
-            or torch.as_tensor(getattr(each, "value", each)).any()
+            getattr(summand, "is_overwritten", False)
+            or torch.as_tensor(getattr(summand, "value", summand)).any()
         ):
-            found.append(each)
+            found.append(summand)
     return found

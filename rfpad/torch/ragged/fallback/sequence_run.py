@@ -68,7 +68,8 @@ class SequenceRun(OwnMode):
         self.meet: Meet | None = None
         """Computes a batch norm in training, together with the other sequences."""
         self.before_change: Callable[[], None] = lambda: None
-        self.is_in_lockstep = False
+        self.skips_checkpoints = False
+        """Whether it has a batch norm or a shared draw, which no sequence could repeat alone."""
         self.why_alone: str | None = None
         """Set if the batch has padding, which an old layer would have to see."""
         self.stack: list[nn.Module] = []
@@ -149,9 +150,9 @@ class SequenceRun(OwnMode):
     def save_module(self, module: nn.Module, *, is_changing: bool) -> None:
         if is_changing:
             self.before_change()
-        for each in containers_of(module, is_changing=is_changing):
-            if id(each) not in self.before and not self.journal.is_paused:
-                self.before[id(each)] = SavedItems(each)
+        for container in containers_of(module, is_changing=is_changing):
+            if id(container) not in self.before and not self.journal.is_paused:
+                self.before[id(container)] = SavedItems(container)
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory belongs to this run."""
@@ -172,7 +173,7 @@ class SequenceRun(OwnMode):
     def suspend(self) -> None:
         """Put the model back as this sequence found it."""
         with watched_by(None):
-            self.after = {key: type(each)(each.target) for key, each in self.before.items()}
+            self.after = {key: type(saved)(saved.target) for key, saved in self.before.items()}
             for restore in self.before.values():
                 restore()
 
@@ -201,20 +202,20 @@ class SequenceRun(OwnMode):
         if symbols or Sequences in map(type, tensors):
             args, kwargs = trees.map_arguments(self._own, (args, kwargs))
             tensors = list(map(self._own, tensors))
-        if escaped and any(each in escaped for each in tensors):
+        if escaped and any(tensor in escaped for tensor in tensors):
             self.batch.diverge("it uses a tensor that another module has kept", whole_model=True)
         targets = writes.targets_of(func, args, kwargs)
-        for each in targets:
-            self._before_write(each)
+        for target in targets:
+            self._before_write(target)
         try:
             result = self._compute(func, args, kwargs)
         except Exception:
             self.has_failed_op = True
             raise
-        shared = [loop.memory_of(each) for each in tensors if not self.has_made(each)]
-        for each in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(each, Tensor) and not (shared and loop.memory_of(each) in shared):
-                self.made[id(each)] = weakref.ref(each)
+        shared = [loop.memory_of(tensor) for tensor in tensors if not self.has_made(tensor)]
+        for output in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(output, Tensor) and not (shared and loop.memory_of(output) in shared):
+                self.made[id(output)] = weakref.ref(output)
         self.formulas.record(result, func, (args, kwargs), tensors, targets)
         if self.batch.is_one_call and not self.is_trial:
             operands = [(tensor, self.role_of(tensor)) for tensor in tensors]
@@ -245,8 +246,8 @@ class SequenceRun(OwnMode):
         given = norms.NormArguments.of(func, args, kwargs)
         if given.training and func in norms.BATCH_NORMS and self.meet is not None:
             return self.meet(self, args[0] if args else kwargs["input"], given)
-        for each in given.statistics if given.training else ():
-            self._before_write(each)
+        for statistic in given.statistics if given.training else ():
+            self._before_write(statistic)
         if self.is_trial and given.training and func in norms.BATCH_NORMS and args:
             x = args[0]
             if x.dim() > 1 and x.numel() == x.shape[1]:  # torch refuses one cell for each channel

@@ -115,7 +115,7 @@ class Trials:
 
     @functools.cached_property
     def _stretched(self) -> dict[trees.Path, Any]:
-        runs = (self._new_run(self.longest, copies=1, stretch=each) for each in (2, 0.5))
+        runs = (self._new_run(self.longest, copies=1, stretch=factor) for factor in (2, 0.5))
         return next(filter(None, map(self._parts, runs)), {})
 
     def _remembered(self, question: tuple[Any, ...], find: Callable[[], _Finding]) -> _Finding:
@@ -154,7 +154,7 @@ class Trials:
             ("doubles", path), lambda: self.doubled[1].get(path) == 2 * own
         )
 
-    def adds_for_each(self, name: str, buffer: Tensor, own: Tensor) -> bool:
+    def adds_per_row(self, name: str, buffer: Tensor, own: Tensor) -> bool:
         """Whether a buffer, which one sequence turns into `own`, grows twice as much for two."""
 
         def find() -> bool:
@@ -163,7 +163,7 @@ class Trials:
 
         return self._remembered(("adds", name), find)
 
-    def has_item_for_each(self, path: trees.Path, own: Any) -> bool:
+    def has_item_per_row(self, path: trees.Path, own: Any) -> bool:
         """Whether a list, tuple or array holds one item for each sequence of a batch."""
         return _size(own) == 1 and self._remembered(
             ("items", path), lambda: _size(self.doubled[1].get(path)) == 2

@@ -181,7 +181,7 @@ def _itself(value: Any) -> Any:
 
 def _call_with_numbers(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     args, kwargs = trees.map_arguments(
-        lambda each: each.answer(_itself) if type(each) in SIZE_TYPES else each,
+        lambda value: value.answer(_itself) if type(value) in SIZE_TYPES else value,
         (args, kwargs or {}),
     )
     return func(*args, **kwargs)
@@ -213,10 +213,12 @@ def batch_size(batch: SequenceBatch, size: int = 1) -> Any:
 def derive(op: Callable[..., Any], *operands: Any) -> Any:
     """Apply an op to each sequence's numbers."""
     operands = tuple(
-        each.plain() if type(each) in SIZE_TYPES and not is_followed(each.batch) else each
-        for each in operands
+        operand.plain()
+        if type(operand) in SIZE_TYPES and not is_followed(operand.batch)
+        else operand
+        for operand in operands
     )
-    sizes: list[Size] = [each for each in operands if type(each) in SIZE_TYPES]
+    sizes: list[Size] = [operand for operand in operands if type(operand) in SIZE_TYPES]
     if not sizes:
         return op(*operands)
     batch = sizes[0].batch
@@ -225,19 +227,26 @@ def derive(op: Callable[..., Any], *operands: Any) -> Any:
 
     def columns(pick: Callable[[Size], Numbers]) -> list[Numbers]:
         rest = batch.count + 1
-        return [pick(each) if type(each) in SIZE_TYPES else (each,) * rest for each in operands]
+        return [
+            pick(operand) if type(operand) in SIZE_TYPES else (operand,) * rest
+            for operand in operands
+        ]
 
     values = tuple(map(op, *columns(lambda size: size.values)))
     padded = together = None
     if all(size.padded is not None for size in sizes):
-        padded = _or_else(max(values), op, *(each[0] for each in columns(lambda s: (s.padded,))))
+        padded = _or_else(
+            max(values), op, *(column[0] for column in columns(lambda s: (s.padded,)))
+        )
     if any(size.together is not None for size in sizes):
         rows = zip(*columns(lambda s: s.together or (*s.values, s.padded)), strict=True)
         together = tuple(_or_else(math.nan, op, *row) for row in rows)
     is_ragged = any(size.is_ragged for size in sizes)
     result = make_size(batch, values, padded, together, is_ragged=is_ragged)
     if type(values[0]) is float:
-        in_loss = [each.combined if type(each) in SIZE_TYPES else each for each in operands]
+        in_loss = [
+            operand.combined if type(operand) in SIZE_TYPES else operand for operand in operands
+        ]
         result.fraction = _or_else(math.nan, op, *in_loss)
     return result
 
