@@ -1,8 +1,10 @@
 import compileall
 import gc
 import os
+import random
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -62,6 +64,23 @@ def _the_collector_skips_what_was_there_before():
     gc.freeze()
     yield
     gc.collect()
+
+
+def seed_the_global_generators():
+    random.seed(0)  # Keras draws the seeds of its layers from it.
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+def pytest_collectstart():
+    seed_the_global_generators()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A test draws the same numbers in every run, whichever tests came before it."""
+    seed_the_global_generators()
 
 
 def top_folder(item):

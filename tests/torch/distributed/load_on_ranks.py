@@ -1,5 +1,6 @@
-"""A script for torchrun that saves and loads checkpoints. `test_checkpoints.py` starts it."""
+"""Saves and loads checkpoints on two ranks. `test_checkpoints.py` starts it."""
 
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rfpad
 import rfpad.torch as rt
+from tests.support.forks import in_forks
 
 X = torch.tensor([[[-1.0, -2.0, -3.0, -4.0]]])
 FROM_RANK_0 = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
@@ -107,12 +109,11 @@ def outcome(model, load, folder):
     return {"y": y, "versions": versions, "warned": warned}
 
 
-def main():
+def main(folder, rank):
     if not hasattr(torch.cpu.Stream, "record_event"):  # sharding on a CPU needs these in torch 2.6
         torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
         torch.cpu.Stream.wait_event = lambda self, event: None
-    distributed.init_process_group("gloo")
-    folder = Path(sys.argv[1])
+    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     for name, layers in ("ours", rt), ("stock", nn):
         state = get_model_state_dict(wrap(network(2, 1, layers), "sharded"))
         checkpoint.save({"model": state}, checkpoint_id=folder / name)
@@ -126,9 +127,9 @@ def main():
     results["given"] = outcome(given, load_from_rank_0, folder)
     converted_late = rt.convert(wrap(network(5, 2, nn), "sharded"), 5)
     results["converted late"] = outcome(converted_late, load_stock_folder, folder)
-    torch.save(results, folder / f"{distributed.get_rank()}.pt")
+    torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    in_forks(*[({}, functools.partial(main, Path(sys.argv[1]), rank)) for rank in range(2)])

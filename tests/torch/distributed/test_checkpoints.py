@@ -29,7 +29,7 @@ EXPECTED = {
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_on_two_ranks(load_on_ranks.__file__, tmp_path_factory.mktemp("ranks"))
+    return run_on_two_ranks(load_on_ranks, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

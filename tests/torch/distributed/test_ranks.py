@@ -5,13 +5,13 @@ from torch.utils.data import DataLoader
 import rfpad
 import rfpad.torch as rt
 from rfpad.torch.distributed.ranks import disagreements
-from tests.support.two_ranks import run_on_two_ranks
+from tests.support.two_ranks import TORCHRUN, run_on_two_ranks
 from tests.torch.distributed import train_on_ranks
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_on_two_ranks(train_on_ranks.__file__, tmp_path_factory.mktemp("ranks"))
+    return run_on_two_ranks(train_on_ranks, tmp_path_factory.mktemp("ranks"), TORCHRUN)
 
 
 def test_two_ranks_reach_the_weights_of_one_process(ranks):

@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import json
@@ -267,6 +268,13 @@ def test_no_tensor_outlives_its_call():
         assert reference() is None
 
 
+def empty_the_bounded_caches():
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("rfpad") else ():
+            if isinstance(value, functools._lru_cache_wrapper) and value.cache_info().maxsize:
+                value.cache_clear()
+
+
 def test_memory_does_not_grow_with_new_lengths_batches_or_sizes():
     def steps(sizes):
         for size in sizes:
@@ -274,6 +282,7 @@ def test_memory_does_not_grow_with_new_lengths_batches_or_sizes():
             rfpad.max_pool(x, 2, padding=1, lengths=[size] * len(x))
             rfpad.max_pool(x, 2, padding=1)
         del x
+        empty_the_bounded_caches()
         gc.collect()
         sys._clear_type_cache()  # it holds on to the attribute names that NumPy makes
         return tracemalloc.get_traced_memory()[0]
@@ -281,14 +290,14 @@ def test_memory_does_not_grow_with_new_lengths_batches_or_sizes():
     with rfpad.behavior(1), rfpad.audit() as report:
         tracemalloc.start()
         try:
-            # The first steps fill the engine's caches, which have a bound.
-            used = [steps(range(*each)) for each in itertools.pairwise([1, 1400, 1600, 1800, 2000])]
+            # The sizes are above 256, since Python keeps the smaller numbers anyway.
+            used = [steps(range(*ends)) for ends in itertools.pairwise([260, 300, 500, 700, 900])]
         finally:
             tracemalloc.stop()
-    # A cache may rebuild its table in any one stretch, but a leak shows in all of them.
+    # A table may be rebuilt in any one stretch, but a leak shows in all of them.
     growth = min(late - early for early, late in itertools.pairwise(used))
     assert growth < 6000  # keeping one number for each call would take over 10,000
-    assert [layer.observed["calls"] for layer in report.layers] == [1999, 1999]
+    assert [layer.observed["calls"] for layer in report.layers] == [640, 640]
 
 
 def test_ever_new_layers_at_one_line_end_in_one_unknown(monkeypatch):
