@@ -190,6 +190,27 @@ def test_a_checkpoint_inside_such_a_part_repeats_the_draw_that_the_sequences_sha
     torch.testing.assert_close(torch.cat(found).flatten().tolist(), [1.0, 1.0])
 
 
+def test_a_checkpoint_around_such_a_part_repeats_a_first_call_that_finds_a_new_draw():
+    def noisy(x, conv):
+        y = conv(x * size_of(x)).sin()
+        return conv(y * torch.rand(())).sin() if x.shape[2] == 8 else y
+
+    slopes = []
+    for run in lambda x, f: f(x), lambda x, f: checkpoint(f, x, use_reentrant=False):
+        torch.manual_seed(0)
+        model = Function(run, f=Function(noisy, conv=nn.Conv1d(2, 2, 1))).double()
+        with lengths(model, N):
+            loss = model(X).sum()
+        slopes.append(torch.autograd.grad(loss, [*model.parameters()]))
+    torch.testing.assert_close(*slopes)
+
+
+def test_a_lazy_layer_in_such_a_part_gets_one_set_of_weights():
+    model = Function(lambda x, f: f(x * size_of(x)), f=nn.LazyConv1d(8, 3, dtype=torch.float64))
+    assert_same_as_alone(model.eval(), X, N)
+    assert 0.1 < model.f.weight.abs().max() < 6**-0.5
+
+
 def test_a_cache_that_follows_the_length_serves_each_sequence_and_later_calls():
     class Positions(nn.Module):
         length = table = None

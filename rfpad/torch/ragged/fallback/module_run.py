@@ -15,6 +15,7 @@ from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.fallback.shared_draws import Draws, Tape
 from rfpad.torch.ragged.fallback.trials import Trials
 from rfpad.torch.ragged.places import Site
+from rfpad.torch.ragged.thread import watched_by
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.journal import SavedItems, mutable_parts
 from rfpad.torch.ragged.values.tensor import Sequences
@@ -25,13 +26,6 @@ class SequenceError(Exception):
 
     def __init__(self, row: int) -> None:
         self.row = row
-
-
-class _NeedsSurvey(BaseException):
-    """A run has reached a random draw that may be meant for the whole batch."""
-
-    def __init__(self, run: SequenceRun, site: Site) -> None:
-        self.run, self.site = run, site
 
 
 class _SharesInCheckpoint(BaseException):
@@ -111,44 +105,44 @@ def _as_one_call(
     """Run all sequences, with the same numbers where the stock model draws once for them."""
     habits, mark = habits_of(module, batch.purpose), len(batch.journal.changes)
     tape: Tape = {}
-    surveys, skips_checkpoints = 0, False
+    surveys = 0
 
     def survey(row: int, draws: Tape) -> None:
         habits.survey(lambda copies: (new_run(row, copies=copies), call), draws)
+        if module.training:
+            habits.refuse_fork(batch.place())
 
-    def sharing_run(row: int) -> SequenceRun:
+    def sharing_run(row: int, skips_checkpoints: bool = False) -> SequenceRun:
         run = new_run(row)
 
         def is_shared(site: Site) -> bool:
+            nonlocal surveys
             if site not in habits.draws_once and surveys < _MOST_SURVEYS:
-                raise _NeedsSurvey(run, site)
+                # The run goes on afterwards, because a checkpoint must repeat the same steps.
+                run.suspend()
+                with watched_by(None):
+                    survey(row, run.draws.own)
+                run.resume()
+                habits.draws_once.setdefault(site, False)
+                surveys += 1
             is_once = habits.draws_once.get(site, False)
-            if is_once and not skips_checkpoints and places.is_in_checkpoint(SequenceRun.call):
+            if is_once and not run.skips_checkpoints and places.is_in_checkpoint(SequenceRun.call):
                 raise _SharesInCheckpoint
             return is_once
 
-        run.skips_checkpoints = skips_checkpoints
-        run.draws = Draws(tape, is_shared)
+        run.draws, run.skips_checkpoints = Draws(tape, is_shared), skips_checkpoints
         return run
 
     if module.training and not habits.is_surveyed:
         survey(first, {})
-    while True:
-        if module.training:
-            habits.refuse_fork(batch.place())
-        try:
-            runs = run_all(sharing_run)
-        except _NeedsSurvey as need:
-            batch.journal.undo_since(mark)
-            survey(need.run.row, need.run.draws.own)
-            habits.draws_once.setdefault(need.site, False)
-            surveys += 1
-            continue
-        except _SharesInCheckpoint:
-            batch.journal.undo_since(mark)
-            skips_checkpoints = True
-            continue
-        if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1
-            sites = {site for run in runs for site in run.draws.amounts}
-            batch.unsure_draws |= {site: not habits.draws_once.get(site) for site in sites}
-        return runs
+    elif module.training:
+        habits.refuse_fork(batch.place())
+    try:
+        runs = run_all(sharing_run)
+    except _SharesInCheckpoint:
+        batch.journal.undo_since(mark)
+        runs = run_all(lambda row: sharing_run(row, skips_checkpoints=True))
+    if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1
+        sites = {site for run in runs for site in run.draws.amounts}
+        batch.unsure_draws |= {site: not habits.draws_once.get(site) for site in sites}
+    return runs

@@ -159,7 +159,7 @@ class SequenceRun(OwnMode):
         return (reference := self.made.get(id(tensor))) is not None and reference() is tensor
 
     def _before_write(self, tensor: Tensor) -> None:
-        if self.journal.is_paused or self.has_made(tensor):
+        if self.has_made(tensor):
             return
         memory = loop.memory_of(tensor)
         given = [id(own) for _, own in self.inputs.values() if loop.memory_of(own) == memory]
@@ -183,7 +183,7 @@ class SequenceRun(OwnMode):
                 restore()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.journal.is_paused:
             return func(*args, **(kwargs or {}))
         kwargs, escaped = kwargs or {}, self.batch.escaped
         if self.observe is not None:
