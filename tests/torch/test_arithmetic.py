@@ -60,6 +60,12 @@ def test_random_sizes_give_the_values_and_gradients_of_each_input_alone(make, en
         assert not compare_with_alone(model, rows, axes, [model.gain], 2, engine=ENGINES[engine])
 
 
+@pytest.mark.skipif("inter-area" not in F.interpolate.__doc__, reason="this torch lacks the mode")
+def test_a_mode_whose_axes_affect_each_other_gives_each_input_its_result_alone():
+    model = Calling(lambda x: F.interpolate(x.detach(), (4, 41), mode="inter-area"))
+    compare_with_alone(model, rows_of([[3, 20], [3, 90]]), [2, 3], [], 2, engine=ENGINES["lengths"])
+
+
 @pytest.mark.parametrize("width", [20, 40])
 def test_nearest_picks_the_cells_of_the_kernel_that_torch_takes_for_the_whole_image(width):
     """Only the kernel for small images takes a size that has doubled for a factor of 2."""

@@ -42,6 +42,8 @@ _FORMULAS = {
     ("trilinear", 3): resizing.linear_taps,
     ("bicubic", 2): resizing.cubic_taps,
 }
+_AXIS_BY_AXIS = {"nearest", "nearest-exact", "area", "lanczos", *(mode for mode, _ in _FORMULAS)}
+"""The modes that treat each axis by itself. With "inter-area", one axis's scale affects both."""
 
 Sizes = Count | Sequence[Count | None]
 Resize = Callable[[Sequences, int, Extent], Tensor]
@@ -184,6 +186,8 @@ def interpolate(
         size = [derive(lambda n, factor: math.floor(n * factor), *pair) for pair in pairs]
     wanted = [extent_from(count) for count in _per_axis(size, rank)]
     if has_padding([*x.extents[2:], *wanted]):
+        if mode not in _AXIS_BY_AXIS:
+            decline()
         for old, new, factor in zip(x.extents[2:], wanted, factors, strict=True):
             lengths = zip(lengths_along(old, op.count), lengths_along(new, op.count), strict=True)
             if factor not in (None, 1) and any(one == other > 0 for one, other in lengths):
