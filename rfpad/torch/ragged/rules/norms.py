@@ -152,7 +152,7 @@ def group_norm(
 
     def alone(row: int) -> Tensor:
         # With the channels last, as a conv may leave them, torch's variance is less precise.
-        return op.run_on(x.row(row).contiguous())
+        return op.run_on(x.row(row).contiguous())  # type: ignore[no-any-return]
 
     return op.give(x.extents, x.batch_axis, compute, alone=alone)
 

@@ -89,11 +89,11 @@ def _resized(
     return op.give(shape, x.batch_axis, in_turn, work=work)
 
 
-def _grid(x: Sequences, axis: int, extent: Extent) -> list[Tensor]:
+def _grid(x: Sequences, axis: int, extent: Extent) -> tuple[Tensor, Tensor, Tensor]:
     """On the host, the positions of an axis's new cells, and its old and new lengths."""
     lengths = [lengths_along(side, x.batch.count) for side in (x.extents[axis], extent)]
     old, new = torch.tensor(lengths, device="cpu")[..., None]
-    return [torch.arange(size_of(extent), device="cpu")[None], old, new.clamp(min=1)]
+    return torch.arange(size_of(extent), device="cpu")[None], old, new.clamp(min=1)
 
 
 def _windows(x: Sequences, axis: int, extent: Extent) -> Iterator[Tensor]:
