@@ -200,6 +200,19 @@ def test_a_checkpoint_repeats_the_groups_and_their_dropout(place):
     torch.testing.assert_close(*slopes)
 
 
+@pytest.mark.parametrize("ask", [lambda t: 2 if t > 6 else 3, int])
+def test_a_further_question_may_come_up_inside_a_checkpoint(ask):
+    def inner(y, conv):
+        y = conv(y).sin()
+        return conv(y * ask(y.shape[2])).sin()
+
+    def function(x, conv):
+        return conv(checkpoint(inner, even(x), conv, use_reentrant=False)).sin()
+
+    model = nn.Sequential(Function(function, conv=nn.Conv1d(2, 2, 1))).double()
+    compare_with_alone(model, sequences(X, N), [2], [*model.parameters()])
+
+
 def test_a_hook_inside_still_gets_each_sequence_once_and_in_order():
     seen, model = [], nn.Sequential(counted(lambda x, f: f(even(x)), [], f=nn.Tanh()))
     model[0].f.register_forward_hook(lambda module, args, y: seen.append(y.shape))

@@ -194,13 +194,18 @@ class ModelCall:
                 result, reason = self._attempt_once(module, forward, args, kwargs, born)
                 if reason is None:
                     return result, None
-        self.line, answers, self._failure = line, getattr(self._failure, "answers", None), None
+        self.line, answers = line, self._take_answers()
         needs_whole = batch.keeps_padding or batch.keeps_rows or batch.shadows
         if answers is not None and self._may_fall_back_in_part() and not needs_whole:
             undo()
             with contextlib.suppress(UngroupableError), watched_by(None):
                 return self._in_groups(module, forward, (args, kwargs), first, answers), None
         return None, first
+
+    def _take_answers(self) -> tuple[Any, ...] | None:
+        """The answers behind the failure. It is dropped, since it may keep a checkpoint open."""
+        answers, self._failure = getattr(self._failure, "answers", None), None
+        return answers
 
     def _may_repeat(self) -> bool:
         """Whether the running module can start again on the batch, unnoticed by any hook."""
@@ -341,7 +346,7 @@ class _GroupCall(ModelCall):
         finally:
             self.stack.pop()
         if reason is not None:
-            self.batch.diverge(reason, answers=getattr(self._failure, "answers", None))
+            self.batch.diverge(reason, answers=self._take_answers())
         return result
 
 

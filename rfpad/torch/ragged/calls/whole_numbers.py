@@ -104,5 +104,5 @@ def _whole_number(*args: Any, **kwargs: Any) -> Any:
     if not is_followed(value.batch) or places.is_in_checkpoint(call.attempt):
         return int(value)
     number = value.item() if type(value) is Sequences else value
-    whole = number if type(number) is bool else derive(int, number)
+    whole: Any = number if type(number) is bool else derive(int, number)
     return whole if type(whole) in SIZE_TYPES and not whole.is_uniform else int(whole)

@@ -112,7 +112,7 @@ class GroupRun(FollowingMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in BATCH_NORMS and (given := NormArguments.of(func, args, kwargs)).training:
-            result = self._batch_norm(args[0] if args else kwargs["input"], given)
+            result: Any = self._batch_norm(args[0] if args else kwargs["input"], given)
         else:
             if draws.is_draw(func) or (draws.is_dropout(func) and kwargs.get("training", True)):
                 self._require_draw_for_rows(args, kwargs)

@@ -214,7 +214,7 @@ class _Joiner:
     def _join_state(self) -> None:
         """Give the modules the attributes and buffers that the groups have left."""
         changed = {key: saved for run in self._runs for key, saved in run.before.items()}
-        updates = []
+        updates: list[tuple[Any, Any]] = []
         for key, saved in changed.items():
             now = type(saved)(saved.target)
             left: list[Any] = [run.after.get(key, now) for run in self._runs]

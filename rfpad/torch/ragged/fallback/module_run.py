@@ -1,5 +1,6 @@
 """Runs a module once for each sequence."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -137,9 +138,10 @@ def _as_one_call(
         survey(first, {})
     elif module.training:
         habits.refuse_fork(batch.place())
-    try:
+    runs: list[SequenceRun] = []
+    with contextlib.suppress(_SharesInCheckpoint):  # older torch ends a checkpoint with its error
         runs = run_all(sharing_run)
-    except _SharesInCheckpoint:
+    if not runs:
         batch.journal.undo_since(mark)
         runs = run_all(lambda row: sharing_run(row, skips_checkpoints=True))
     if batch.size_was_read:  # its caller may have passed the batch size on as a plain 1
