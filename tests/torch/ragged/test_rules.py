@@ -24,6 +24,15 @@ def around(op, **layers):
     return convert(Function(function, first=first, **layers).double().eval(), behavior=5)
 
 
+@pytest.mark.parametrize("end", [2, None])
+@pytest.mark.parametrize(
+    "reduce", [torch.median, torch.nanmedian, torch.max, torch.min, torch.amax]
+)
+def test_ties_share_the_gradient_of_a_reduction_as_they_do_alone(reduce, end):
+    rows = [torch.ones(1, 1, n, dtype=torch.float64) for n in (4, 3)]
+    compare_with_alone(lambda x: x * reduce(x[..., :end]), rows, [2])
+
+
 @pytest.mark.parametrize(
     "reduce", [torch.mean, torch.std, torch.max, lambda x: x.sum() / x.numel()]
 )

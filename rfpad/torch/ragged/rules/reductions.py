@@ -246,7 +246,10 @@ def without_neutral_value(
         if real is not None or not cells.numel():
             decline()
         result = native(cells, axes, keepdim=True)
-        return result[0] if dim is None and isinstance(result, tuple) else result
+        if dim is not None or not isinstance(result, tuple):
+            return result
+        # Without an axis, ties share the gradient. This form would give it to one of them.
+        return decline() if needs_gradient(cells) else result[0]
 
     return _reduce(op, reduce, x, dim, keepdim)
 
