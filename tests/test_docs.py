@@ -64,9 +64,10 @@ def changed_released_pages():
             yield page
 
 
-@pytest.mark.survey
 @pytest.mark.parametrize(
-    "page", list(changed_released_pages()), ids=lambda page: str(page.relative_to(RELEASED))
+    "page",
+    [*map(with_survey_mark, changed_released_pages())],
+    ids=lambda page: str(page.relative_to(RELEASED)),
 )
 def test_the_examples_of_a_released_manual_still_run(page, tmp_path, monkeypatch):
     """Each file holds the code blocks of one page, exactly as they were released."""
