@@ -66,6 +66,20 @@ def test_a_mode_whose_axes_affect_each_other_gives_each_input_its_result_alone()
     compare_with_alone(model, rows_of([[3, 20], [3, 90]]), [2, 3], [], 2, engine=ENGINES["lengths"])
 
 
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "rank"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
+)
+def test_a_long_float32_axis_is_resized_at_the_positions_that_torch_rounds_to(mode, rank, corners):
+    """Near cell 9000, one step of float32 is a thousandth of a cell."""
+    model = nn.Upsample([*[3] * (rank - 1), 6101], mode=mode, align_corners=corners)
+    rows = [row.float() for row in rows_of([[*[2] * (rank - 1), n] for n in (9000, 4099)], 1)]
+    x, n = joined(rows)
+    with lengths(model, n, fallback=False):
+        y = model(x)
+    torch.testing.assert_close(y, torch.cat([*map(model, rows)]), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("width", [20, 40])
 def test_nearest_picks_the_cells_of_the_kernel_that_torch_takes_for_the_whole_image(width):
     """Only the kernel for small images takes a size that has doubled for a factor of 2."""
@@ -77,6 +91,11 @@ def test_nearest_picks_the_cells_of_the_kernel_that_torch_takes_for_the_whole_im
     for found, row in zip(y, rows, strict=True):
         alone = model(row)[0]
         assert torch.equal(found[tuple(map(slice, alone.shape))], alone)
+
+
+@pytest.mark.parametrize("test", [torch.any, torch.all])
+def test_a_test_over_no_axes_keeps_each_cell(test):
+    compare_with_alone(lambda x: test(x > 0, dim=()), rows_of([5, 3, 4]), [2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64])

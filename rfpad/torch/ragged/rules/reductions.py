@@ -112,7 +112,6 @@ def _over_all_cells(op: Op, x: Sequences, axes: list[int]) -> Any:
 
 @family(
     {torch.sum: reductions.total, torch.nansum: reductions.nansum, torch.prod: reductions.product}
-    | {torch.any: reductions.any_true, torch.all: reductions.all_true}
     | {torch.amax: reductions.maximum, torch.amin: reductions.minimum}
 )
 def with_neutral_padding(
@@ -125,6 +124,14 @@ def with_neutral_padding(
 ) -> Found:
     """Padding counts as a value without effect."""
     return _reduce(op, reduce, x, dim, keepdim, **({} if dtype is None else {"dtype": dtype}))
+
+
+@family({torch.any: reductions.any_true, torch.all: reductions.all_true})
+def truth(
+    op: Op, reduce: Reduction, x: Sequences, dim: Axes = None, keepdim: bool = False
+) -> Found:
+    """Only for these ops, an empty list does not mean all axes."""
+    return decline() if dim in ((), []) else _reduce(op, reduce, x, dim, keepdim)
 
 
 @family(

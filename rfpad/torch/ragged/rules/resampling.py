@@ -36,13 +36,10 @@ from rfpad_torch.arrays import upload
 
 _MOST_CELLS = 1 << 24
 """The most cells that the signals which find one sequence's taps may have."""
-_FORMULAS = {
-    ("linear", 1): resizing.linear_taps,
-    ("bilinear", 2): resizing.linear_taps,
-    ("trilinear", 3): resizing.linear_taps,
-    ("bicubic", 2): resizing.cubic_taps,
+_AXIS_BY_AXIS = {
+    *("nearest", "nearest-exact", "area"),
+    *("linear", "bilinear", "trilinear", "bicubic", "lanczos"),
 }
-_AXIS_BY_AXIS = {"nearest", "nearest-exact", "area", "lanczos", *(mode for mode, _ in _FORMULAS)}
 """The modes that treat each axis by itself. With "inter-area", one axis's scale affects both."""
 
 Sizes = Count | Sequence[Count | None]
@@ -195,18 +192,20 @@ def interpolate(
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     kept = [None] * rank if recompute_scale_factor else factors
     call = _Interpolation(wanted, kept, dtype, options)
-    work = 100 * op.count * math.prod(sizes_of([*x.extents[:2], *wanted]))
     takes_cells = not antialias and align_corners is None
     if mode == "area" and takes_cells:
         return _resized(op, x, wanted, _mean_of_windows)
     if mode in ("nearest", "nearest-exact") and takes_cells:
+        work = 100 * op.count * math.prod(sizes_of([*x.extents[:2], *wanted]))
         return _resized(op, x, wanted, call.nearest, work, picks_cells=True)
-    is_cheap = mode.endswith("linear") and not antialias and x.dtype == dtype
-    return _resized(op, x, wanted, call.weighted, work if is_cheap else math.inf)
+    return _resized(op, x, wanted, call.weighted)
 
 
 class _Interpolation(NamedTuple):
-    """Finds the cells and weights on the host. torch's kernel shows those that have no formula."""
+    """Finds the cells and weights on the host.
+
+    torch's own kernel shows the weights, because their rounding depends on its release and the CPU.
+    """
 
     wanted: list[Extent]
     factors: list[float | None]
@@ -234,31 +233,24 @@ class _Interpolation(NamedTuple):
         return len(sides) == 2 and sides.sum(0)[:, None] <= resizing.SMALL_IMAGE
 
     def weighted(self, x: Sequences, axis: int, extent: Extent) -> Tensor:
-        formula = _FORMULAS.get((self.options["mode"], len(self.wanted)))
-        factor, corners = self.factors[axis - 2], bool(self.options["align_corners"])
         with internals.no_modes():
-            if formula is None or self.options["antialias"]:
-                taps = self._shown_taps(x, axis, extent)
-            else:
-                positions, old, new = _grid(x, axis, extent)
-                grid = positions.double(), old.clamp(min=1), new
-                cells, weights = formula(*grid, factor, self.dtype, corners)
-                taps = cells, weights * (old > 0)[:, None]  # an empty sequence gives zeros
+            taps = self._taps(x, axis, extent)
         cells, weights = (upload(table, x.device) for table in taps)
         return resizing.weighted_sum(x.padded(), axis + 1, cells, weights)
 
-    def _shown_taps(self, x: Sequences, axis: int, extent: Extent) -> resizing.Taps:
-        positions, old, new = _grid(x, axis, extent)
-        scales, size = old.double() / new, size_of(x.extents[axis])
+    def _taps(self, x: Sequences, axis: int, extent: Extent) -> resizing.Taps:
         # No output reads a cell that is half a period or more from its centre. So a comb of
         # impulses with this period shows one tap of each output, at the tooth next to the centre.
-        period = 8 * math.ceil(scales.max()) + 16
+        # A ramp shows the centres.
+        _, old, new = _grid(x, axis, extent)
+        period = 8 * (int((old // new).max()) + 3 if self.options["antialias"] else 1)
+        size = size_of(x.extents[axis])
         phases = torch.arange(min(period, size), device="cpu")[:, None]
         if len(phases) * size > _MOST_CELLS:
             decline()
-        combs = torch.arange(size, device="cpu") % period == phases
-        weights = self._responses(combs, x, axis, extent)
-        centres = ((positions + 0.5) * scales)[:, None]
+        ramp = torch.arange(size, device="cpu")[None]
+        responses = self._responses(torch.cat([ramp, ramp % period == phases]), x, axis, extent)
+        centres, weights = responses[:, :1], responses[:, 1:]
         cells = (phases + period * ((centres - phases) / period).round().long()).clamp(0, size - 1)
         most = int((weights != 0).sum(1).numpy().max(initial=1))
         order = (weights == 0).argsort(dim=1, stable=True)[:, :most]
