@@ -157,6 +157,59 @@ def test_a_hook_that_only_picks_or_casts_the_models_result_fires_once(with_lengt
     assert seen == [1]
 
 
+@pytest.mark.parametrize("first", [torch.Tensor.float, torch.Tensor.detach, torch.Tensor.long])
+def test_a_hook_that_casts_the_models_result_counts_before_one_that_changes_it(with_lengths, first):
+    model = nn.Conv1d(2, 2, 1).double()
+    model.register_forward_hook(lambda _, args, y: first(y))
+    model.register_forward_hook(lambda _, args, y: y.sum(2))
+    wanted = torch.cat([model(x) for x in sequences(X, N)])
+    y = with_lengths(model, X)
+    torch.testing.assert_close(y, wanted)
+    assert y.requires_grad == wanted.requires_grad
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_hook_works_on_each_sequence_although_the_padding_leaves_it_nothing_to_change(
+    with_lengths, is_before
+):
+    model, x = Function(lambda x: x + 1), X.exp().where(X < 50, 0)
+    if is_before:
+        model.register_forward_pre_hook(lambda _, args: args[0] - args[0].min())
+    else:
+        model.register_forward_hook(lambda _, args, y: y - y.min())
+    alone = [model(row) for row in sequences(x, N)]
+    y = with_lengths(model, x)
+    torch.testing.assert_close(list(sequences(y, N)), alone)
+
+
+class Scaled(nn.Module):
+    def forward(self, x, scale=1.0, n=None):
+        return x.sum(2) * scale
+
+
+@pytest.mark.parametrize("scale", [lambda x: x.std(2), lambda x: 1 / x.shape[2]])
+def test_an_argument_that_a_pre_hook_computes_from_the_input_is_each_sequences(with_lengths, scale):
+    model = Scaled()
+    model.register_forward_pre_hook(lambda _, args: (args[0], scale(args[0])))
+    wanted = torch.cat([model(x) for x in sequences(X, N)])
+    torch.testing.assert_close(with_lengths(model, X), wanted)
+
+
+def test_an_argument_that_a_pre_hook_only_adds_has_a_row_for_each_sequence(with_lengths):
+    model, scales, seen = Scaled(), torch.arange(len(N))[:, None] + 1, []
+    model.register_forward_pre_hook(lambda _, a: seen.append(1) or (*a, scales.to(a[0].device)))
+    wanted = torch.cat([x.sum(2) for x in sequences(X, N)]) * scales
+    torch.testing.assert_close(with_lengths(model, X), wanted)
+    assert seen == [1]
+
+
+def test_a_pre_hook_may_compute_the_lengths_of_an_attached_model():
+    model = Scaled()
+    model.register_forward_pre_hook(lambda _, a: (*a, 1.0, (a[0][:, 0] < 50).sum(1)))
+    attach(model, "n")
+    torch.testing.assert_close(model(X), torch.cat([x.sum(2) for x in sequences(X, N)]))
+
+
 def test_a_hook_that_masks_the_models_result_itself_is_told_that_it_need_not(with_lengths):
     model = nn.Tanh()
     model.register_forward_hook(lambda _, args, y: y.sum(2) / mask_of(y).sum(2))

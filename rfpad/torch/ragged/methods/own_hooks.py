@@ -4,6 +4,7 @@ They see the user's arguments and the padded results. One that changes a value m
 padding, so it runs again as a part of the model.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rfpad.torch.ragged import hooks, trees
 from rfpad.torch.ragged.boundary.samples import Call
 from rfpad.torch.ragged.calls.model_call import is_observed
-from rfpad.torch.ragged.dispatch import draws
+from rfpad.torch.ragged.dispatch import draws, loop
+from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.journal import (
     Journal,
@@ -44,7 +47,7 @@ def call_model(model: nn.Module, args: Any, kwargs: Any, forward: hooks.Forward)
     token = _CURRENT.set(call)
     try:
         return hooks.call_with_hooks(
-            model, args, kwargs, call.forward, hooks.directly, Journal(), call.review
+            model, args, kwargs, call.forward, call.invoke, Journal(), call.review
         )
     finally:
         _CURRENT.reset(token)
@@ -66,22 +69,31 @@ class _HookedCall:
         self._arguments = given
         """The arguments after the pre-hooks."""
         has_pre_hook = any(map(hooks.is_users, internals.hooks_before(model)))
-        self._inputs = _SavedTensors(trees.tensors_in(given) if has_pre_hook else [])
+        inputs = trees.tensors_in(given) if has_pre_hook else []
+        self._inputs, self._reads = _SavedTensors(inputs), _Reads(inputs)
         self._is_changed_by_pre_hook = False
         self._joined: list[internals.Hook] = []
-        """The forward hooks that have changed the result."""
+        """The forward hooks that run as a part of the model."""
+        self._passed: list[internals.Hook] = []
+        """Those that have since cast or picked from the result. A second run must repeat them."""
         self._before: _State | None = None
         """It stays `None` if the call has no lengths, or the model no forward hook."""
-        self._results: list[Any] = []
-        """Copies of the leaves of the result, as no hook has changed them."""
+        self._result: Any = None
+        """What the next forward hook gets."""
+        self._leaves: list[tuple[Any, Any]] = []
+        """Each leaf of the model's result, with a copy that no hook writes into."""
+
+    def invoke(self, hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+        with self._reads if self._reads.ids else contextlib.nullcontext():
+            return hook(*given)
 
     def forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._arguments = args, kwargs
-        result = self._forward(model, args, kwargs)
+        self._result = self._forward(model, args, kwargs)
         if self._before is not None:
             self._before.forget_unchanged()
-            self._results = [_copied(leaf) for leaf in trees.leaves_in(result)]
-        return result
+            self._leaves = [(leaf, _copied(leaf)) for leaf in trees.leaves_in(self._result)]
+        return self._result
 
     def run_forward(self, forward: Callable[..., Any], arguments: Call, run: Run) -> Any:
         model = self.model
@@ -107,17 +119,23 @@ class _HookedCall:
 
     def _take_back_changed_input(self) -> bool:
         """Undo the pre-hooks' writes, and say whether they have changed any value of the input."""
-        # A tensor that a pre-hook adds is an argument of its own.
-        old, new = trees.tensors_in(self._given), trees.tensors_in(self._arguments)
-        is_replaced = len(old) > len(new) or not all(map(_is_same, old, new))
+        if self._reads.has_read:
+            old, new = trees.leaves_in(self._given), trees.leaves_in(self._arguments)
+        else:  # What a pre-hook adds without a look at the input is an argument of its own.
+            old = trees.tensors_in(self._given)
+            new = trees.tensors_in(self._arguments)[: len(old)]
+        is_replaced = len(old) != len(new) or not all(map(_is_kept, old, old, new))
         return self._inputs.restore() or is_replaced
 
     def review(self, hook: internals.Hook, result: Any) -> Any:
         """The result to go on with, once a forward hook has had it."""
-        if self._before is None or not hooks.is_users(hook):
+        if self._before is None:
             return result
-        leaves = trees.leaves_in(result)
-        if all(any(_is_same(old, leaf) for old in self._results) for leaf in leaves):
+        leaves = trees.leaves_in(result) if hooks.is_users(hook) else []
+        if all(any(_is_kept(*old, leaf) for old in self._leaves) for leaf in leaves):
+            if result is not self._result:
+                self._passed.append(hook)
+                self._result = result
             return result
         if any(is_observed(part) for part in self.model.modules() if part is not self.model):
             warnings.warn(
@@ -126,8 +144,23 @@ class _HookedCall:
                 stacklevel=1,
             )
         self._before.restore()
-        self._joined.append(hook)
+        self._joined += [*self._passed, hook]
+        self._passed.clear()
         return self.forward(self.model, *self._arguments)
+
+
+class _Reads(TorchFunctionMode):
+    """Notes whether code uses one of some tensors, other than for its type or device."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        super().__init__()
+        self.ids, self.has_read = set(map(id, tensors)), False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) not in ("dtype", "device"):
+            given = trees.tensors_in((args, kwargs))
+            self.has_read |= not self.ids.isdisjoint(map(id, given))
+        return func(*args, **kwargs or {})
 
 
 class _State:
@@ -180,8 +213,18 @@ def _copied(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
+def _is_kept(old: Any, values: Any, new: Any) -> bool:
+    """Whether `new` is `old` with these values, or a view, a move or a cast of it.
+
+    Equal values are not enough: `x - x.min()` changes nothing where the padding is the least.
+    """
+    is_alike = isinstance(old, Tensor) and isinstance(new, Tensor)
+    is_alike = is_alike and (old.dtype, old.device) == (new.dtype, new.device)
+    return not (is_alike and loop.memory_of(old) != loop.memory_of(new)) and _is_same(values, new)
+
+
 def _is_same(old: Any, new: Any) -> bool:
-    """A move or a cast reads no padding, so it counts as no change."""
+    """Whether the values are equal, after a move or a cast."""
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         return old.shape == new.shape and old.tobytes() == new.tobytes()
     if old is new or not isinstance(old, Tensor) or not isinstance(new, Tensor):
