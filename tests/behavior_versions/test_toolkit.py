@@ -119,6 +119,7 @@ def test_mypy_sees_flags_as_frozen_boolean_attributes(tmp_path):
         "reveal_type(now.split_digits)\nnow.split_digit\nnow.split_digits = True\n"
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(script)]
+    command += ["--cache-dir", tmp_path]  # Another worker may be writing to the checkout's.
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert 'bool"' in output
     assert 'has no attribute "split_digit"' in output

@@ -1,3 +1,7 @@
+import signal
+import threading
+import time
+
 import pytest
 
 from rfpad.runs import run_script
@@ -64,11 +68,20 @@ def test_a_script_that_catches_the_signal_which_stops_it_is_not_whole(tmp_path, 
     (script := tmp_path / "run.py").write_text("""
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-time.sleep(0.2)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.01)
 os.kill(os.getppid(), signal.SIGTERM)
 time.sleep(60)
 """)
-    assert run_script([str(script)], {}, tmp_path, output=output).failure == "was interrupted"
+
+    def say_when_the_signal_is_handled():  # Before that, it would end this process.
+        while signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            time.sleep(0.01)
+        (tmp_path / "handled").touch()
+
+    threading.Thread(target=say_when_the_signal_is_handled, daemon=True).start()
+    command = [str(script), str(tmp_path / "handled")]
+    assert run_script(command, {}, tmp_path, output=output).failure == "was interrupted"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
