@@ -2,7 +2,8 @@
 
 `positions` numbers the new cells in the shape `[1, cells]`. `old` and `new` are the lengths, in
 the shape `[rows or 1, 1]`, and at least 1. `factor` is the scale factor, if the model gave one.
-Each formula rounds as torch's kernels for the CPU do when they compute in `dtype`.
+Each formula computes in `dtype`, as torch's kernels do. Some of those fuse a product with a sum, so
+the weights may differ from theirs by one rounding step of the position.
 """
 
 import torch
@@ -63,13 +64,11 @@ def _source(
     dtype: torch.dtype,
     corners: bool,
 ) -> Tensor:
-    """Where each new cell lies among the old ones.
-
-    Give float64 positions where you can. They round only once, as torch's fused arithmetic does.
-    """
+    """Where each new cell lies among the old ones."""
+    positions = positions.to(dtype)
     if corners:
-        return (positions * _step(old - 1, (new - 1).clamp(min=1), None, dtype)).to(dtype)
-    return ((positions + 0.5) * _step(old, new, factor, dtype) - 0.5).to(dtype)
+        return positions * _step(old - 1, (new - 1).clamp(min=1), None, dtype)
+    return (positions + 0.5) * _step(old, new, factor, dtype) - 0.5
 
 
 def _neighbours(source: Tensor, old: Tensor, reach: int) -> tuple[Tensor, Tensor]:

@@ -116,9 +116,8 @@ def _interpolate(
     """Take weighted sums on one axis at a time."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     for axis, size in enumerate(_new_sizes(b, x, sizes, factors), 2):
-        positions, *lengths = _grid(b, x.shape[axis], size)
-        factor = factors[axis - 2] if factors else None
-        taps = b.call(find_taps, positions.to(dtype), *lengths, factor, dtype, corners)
+        grid, factor = _grid(b, x.shape[axis], size), factors[axis - 2] if factors else None
+        taps = b.call(find_taps, *grid, factor, dtype, corners)
         rows = b.call(resizing.weighted_sum, b.all_rows(x), axis + 1, taps[0], taps[1])
         x = Value(x.resized(axis, size), dtype, rows=rows)
     return b.like(x, x.rows)

@@ -37,19 +37,20 @@ class _Known(NamedTuple):
 
 def remember(op: Op, rule: Rule, step: Step, result: Sequences) -> None:
     known = op.batch.steps.setdefault(op.func, {})
-    if len(known) < _MOST_KINDS and (kinds := _kinds(op.batch, op.args, op.kwargs)) is not None:
-        known[kinds[0]] = _Known(step, rule, result.extents, result.batch_axis, op.sizes)
+    key, _ = _kinds(op.batch, op.args, op.kwargs) or (None, None)
+    if key is not None and len(known) < _MOST_KINDS:
+        known[key] = _Known(step, rule, result.extents, result.batch_axis, op.sizes)
 
 
 def repeated(
     batch: SequenceBatch, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Sequences | None:
     """The op's result by a step that is known, if there is one."""
-    kinds = _kinds(batch, args, kwargs)
-    if kinds is None or (known := batch.steps[func].get(kinds[0])) is None:
+    key, plain = _kinds(batch, args, kwargs) or (None, [])
+    if (known := batch.steps[func].get(key)) is None:
         return None
     x: Sequences = args[0]
-    padded = known.step(*kinds[1], **kwargs)
+    padded = known.step(*plain, **kwargs)
     if padded is None:
         return x
     y = Sequences.make(batch, Padded(padded), known.shape, known.batch_axis)

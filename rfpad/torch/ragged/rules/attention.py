@@ -84,14 +84,9 @@ def scaled_dot_product(
     shape = (*scores[:-1], v.extents[-1])
     work = 2 * op.count * math.prod(sizes_of(scores)) * size_of(q.extents[-1])
     is_as_given = q is query and k is key and v is value and len(op.args) >= 3
-    if (
-        mask is None
-        and not dropout_p
-        and is_as_given
-        and all(len(x.extents) == rank for x in (q, k, v))
-    ):
-        found = op.by_step(shape, where, step, work=work)
-        return found._replace(mixes_rows=mixes_rows)
+    has_one_rank = all(len(x.extents) == rank for x in (q, k, v))
+    if mask is None and not dropout_p and is_as_given and has_one_rank:
+        return op.by_step(shape, where, step, work=work)._replace(mixes_rows=mixes_rows)
     return Found(op.give(shape, where, compute, work=work), mixes_rows)
 
 

@@ -79,9 +79,9 @@ def holds_batch(x: Sequences, axes: Iterable[int]) -> bool:
 
 def shared_batch_axis(places: Iterable[BatchAxis | None]) -> tuple[BatchAxis | None, bool]:
     """The batch axis of a result, from where each operand would put it, and whether they differ."""
-    found = [each for each in places if each is not None]
-    held = [each for each in found if each != STACKED]
-    return next(iter(held or found), None), len({each.axis for each in held}) > 1
+    found = [where for where in places if where is not None]
+    held = [where for where in found if where != STACKED]
+    return next(iter(held or found), None), len({where.axis for where in held}) > 1
 
 
 def are_alike(operands: Sequence[Any]) -> bool:
@@ -114,24 +114,24 @@ def broadcast(op: Op, operands: Sequence[Tensor], ignored: Sequence[int] = ()) -
         own = enumerate(first.extents, -len(first.extents))
         extents = tuple([1 if axis in ignored else extent for axis, extent in own])
         return Broadcast(operands, extents, first.batch_axis, mixes_rows=False)
-    rank = max(len(extents_of(each)) for each in operands)
-    followed = [each for each in operands if type(each) is Sequences]
+    rank = max(len(extents_of(x)) for x in operands)
+    followed = [x for x in operands if type(x) is Sequences]
     widest = sorted(followed, key=lambda x: -len(x.extents))
     where, mixes = shared_batch_axis([moved(x.batch_axis, rank - len(x.extents)) for x in widest])
     if where is not None and where != STACKED and op.count > 1:
         axis = where.axis - rank
         if axis not in ignored and all(x.extents[axis:][:1] == (1,) for x in followed):
-            operands = [by_rows(op, each, axis) for each in operands]
+            operands = [by_rows(op, x, axis) for x in operands]
     shape: list[Extent] = []
     for axis in range(-rank, 0):
-        shapes = [extents_of(each) for each in operands]
-        found = [each[axis] for each in shapes if len(each) >= -axis and each[axis] != 1]
-        extent = next((each for each in found if type(each) is Ragged), found[0] if found else 1)
+        shapes = [extents_of(x) for x in operands]
+        found = [own[axis] for own in shapes if len(own) >= -axis and own[axis] != 1]
+        extent = next((size for size in found if type(size) is Ragged), found[0] if found else 1)
         shape.append(1 if axis in ignored else extent)
         if axis not in ignored and found.count(extent) < len(found):
             operands = [
-                matched(op, each, axis, extent) if len(own) >= -axis and own[axis] != 1 else each
-                for each, own in zip(operands, shapes, strict=True)
+                matched(op, x, axis, extent) if len(own) >= -axis and own[axis] != 1 else x
+                for x, own in zip(operands, shapes, strict=True)
             ]
     return Broadcast(operands, tuple(shape), where, mixes)
 
@@ -196,7 +196,7 @@ def aligned(tensor: Tensor, rank: int) -> Tensor:
     return padded[(slice(None), *[None] * missing)] if missing else padded
 
 
-def filled(padded: Tensor, shape: Shape, value: Any, axes: Iterable[int] | None = None) -> Tensor:
+def filled(padded: Tensor, shape: Shape, value: float, axes: Iterable[int] | None = None) -> Tensor:
     """A padded batch, with `value` in the padding of these axes."""
     real = real_cells(shape, padded.device, axes)
     return padded if real is None else torch.where(real, padded, scalar_like(padded, value))
@@ -262,5 +262,5 @@ def hashable(values: Iterable[Any]) -> tuple[Any, ...]:
 def constants(values: Any) -> Any:
     """A number, or a sequence of numbers, that all sequences share."""
     if isinstance(values, list | tuple):
-        return tuple(constant(each) for each in values)
+        return tuple(constant(value) for value in values)
     return constant(values)

@@ -39,9 +39,10 @@ _Transform = Callable[..., Tensor]
 _Axes = Sequence[int] | None
 
 
-@rule(torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
+@family({torch.fft.fft: "forward", torch.fft.ifft: "inverse"})
+@family({torch.fft.rfft: "to half", torch.fft.irfft: "from half"})
 def fourier(
-    op: Op, x: Sequences, n: Count | None = None, dim: int = -1, norm: str | None = None
+    op: Op, kind: str, x: Sequences, n: Count | None = None, dim: int = -1, norm: str | None = None
 ) -> Found:
     """Without `n`, each sequence's transform has that sequence's length."""
     axis, n = axis_in(x, dim), constant(n)
@@ -49,24 +50,17 @@ def fourier(
         padded = op.call(filled(x.padded(), x.extents, 0, [axis]), n, axis + 1, norm)
         y = op.wrap(padded, replaced(x.extents, axis, padded.shape[axis + 1]), x.batch_axis)
         return Found(y, mixes_rows=holds_batch(x, [axis]))
-    is_inverse, is_halved = _OF_OWN_LENGTH.get(op.func) or decline()
+    if kind == "from half":
+        decline()
     size = x.sizes()[axis]
-    shape = replaced(x.extents, axis, extent_from(size // 2 + 1 if is_halved else size))
+    shape = replaced(x.extents, axis, extent_from(size // 2 + 1 if kind == "to half" else size))
 
     def compute() -> Tensor:
-        whole = _of_own_length(x, axis, norm, is_inverse=is_inverse)
+        whole = _of_own_length(x, axis, norm, is_inverse=kind == "inverse")
         return whole.narrow(axis + 1, 0, size_of(shape[axis]))
 
     y = op.give(shape, x.batch_axis, compute, work=math.inf)
     return Found(y, mixes_rows=holds_batch(x, [axis]))
-
-
-_OF_OWN_LENGTH = {
-    torch.fft.fft: (False, False),
-    torch.fft.ifft: (True, False),
-    torch.fft.rfft: (False, True),
-}
-"""Whether a transform is the inverse one, and whether it keeps only half of the spectrum."""
 
 
 def _of_own_length(x: Sequences, axis: int, norm: str | None, *, is_inverse: bool) -> Tensor:
@@ -85,9 +79,7 @@ def _of_own_length(x: Sequences, axis: int, norm: str | None, *, is_inverse: boo
     own = chirp[..., size - 1 :]
     spectrum = torch.fft.fft(cells * own, 2 * size) * torch.fft.fft(chirp.conj(), 2 * size)
     y = torch.fft.ifft(spectrum)[..., size - 1 : 2 * size - 1] * own
-    power = {None: is_inverse, "backward": is_inverse, "forward": not is_inverse, "ortho": 0.5}[
-        norm
-    ]
+    power = {"backward": is_inverse, "forward": not is_inverse, "ortho": 0.5}[norm or "backward"]
     scaled: Tensor = y * on_device(lengths ** -float(power))
     return scaled.movedim(-1, axis + 1)
 

@@ -78,7 +78,7 @@ def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Found:
     operands, picked, where, _ = broadcast(op, list(indices.values()))
     is_adjacent = axes[-1] - axes[0] < len(axes)
     at = axes[0] if is_adjacent else 0
-    others = [x.extents[each] for each in rest]
+    others = [x.extents[other] for other in rest]
     shape = (*others[:at], *picked, *others[at:])
     own = x.batch_axis
     if own is not None and own.axis in rest:
@@ -88,7 +88,7 @@ def by_tensors(op: Op, x: Sequences, items: Sequence[Tensor | None]) -> Found:
         own = None if where else BatchAxis(at) if picked[:1] == (1,) else STACKED
 
     def compute() -> Tensor:
-        table = x.padded(may_share=True).permute(0, *(each + 1 for each in (*axes, *rest)))
+        table = x.padded(may_share=True).permute(0, *(axis + 1 for axis in (*axes, *rest)))
         cells = [
             _positions(op, index, picked, x.extents[axis], may_be_negative=True)
             for axis, index in zip(axes, operands, strict=True)

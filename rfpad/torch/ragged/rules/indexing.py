@@ -53,7 +53,7 @@ _ALL = slice(None)
 
 def _spelt_out(index: Any, rank: int) -> list[Any]:
     """An entry for each axis, and `None` for each new one. A mask stands for several axes."""
-    items = [_item(each) for each in (index if isinstance(index, tuple) else [index])]
+    items = [_item(item) for item in (index if isinstance(index, tuple) else [index])]
     rest = rank - sum(map(gathering.width, items))
     dots = [place for place, item in enumerate(items) if item is ...]
     if rest < 0 or len(dots) > 1:
@@ -68,7 +68,7 @@ def _item(item: Any) -> Any:
     if type(item) is slice:
         return slice(number(item.start), number(item.stop), number(item.step))
     if isinstance(item, list | range | np.ndarray):
-        if isinstance(item, list) and not all(isinstance(each, int) for each in item):
+        if isinstance(item, list) and not all(isinstance(cell, int) for cell in item):
             decline()
         item = follow(torch.as_tensor, item)
     if isinstance(item, Tensor) and item.dtype in (torch.int64, torch.int32, torch.bool):
@@ -126,7 +126,7 @@ class _Cut:
 
 def _has_fixed_width(extent: Extent, item: slice) -> bool:
     """Whether a slice such as `[:3]` or `[-3:]` gives all sequences, and the batch, one size."""
-    is_plain = not any(type(each) in SIZE_TYPES for each in (item.start, item.stop))
+    is_plain = not any(type(bound) in SIZE_TYPES for bound in (item.start, item.stop))
     if isinstance(extent, int) or set(extent.lengths) != {extent.size} or not is_plain:
         return False
     return ((item.start or 0) < 0) == (item.stop is None or item.stop < 0)
@@ -134,7 +134,7 @@ def _has_fixed_width(extent: Extent, item: slice) -> bool:
 
 def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Found:
     """Index with numbers, slices and `None`."""
-    axes = enumerate(each for each in items if each is not None)
+    axes = enumerate(item for item in items if item is not None)
     cuts = {axis: _Cut(x, axis, item) for axis, item in axes if not _is_whole(item)}
     dropped = [axis for axis, cut in cuts.items() if cut.is_number]
     has_no_whole = holds_batch(x, dropped) and not combining.has_whole(x)
@@ -142,8 +142,8 @@ def _basic(op: Op, x: Sequences, items: Sequence[Any]) -> Found:
     kept = iter(
         cuts[a].extent if a in cuts else e for a, e in enumerate(x.extents) if a not in dropped
     )
-    result = [each for each in items if each is None or type(each) is slice]
-    shape: Shape = tuple(1 if each is None else next(kept) for each in result)
+    result = [item for item in items if item is None or type(item) is slice]
+    shape: Shape = tuple(1 if item is None else next(kept) for item in result)
     where = without(x.batch_axis, dropped)
     for place, item in enumerate(result):
         if item is None and where == STACKED and place == 0:
@@ -180,17 +180,17 @@ def getitem(op: Op, x: Sequences, index: object) -> Found:
     """Negative numbers count from each sequence's own end."""
     items = _spelt_out(index, len(x.extents))
     items = [number(i) if isinstance(i, Tensor) and not extents_of(i) else i for i in items]
-    if not any(isinstance(each, Tensor) for each in items):
+    if not any(isinstance(item, Tensor) for item in items):
         return _basic(op, x, items)
     # torch applies numbers and slices first, and then the tensors.
     simple = [
-        each
+        part
         for item in items
-        for each in ([_ALL] * gathering.width(item) if isinstance(item, Tensor) else [item])
+        for part in ([_ALL] * gathering.width(item) if isinstance(item, Tensor) else [item])
     ]
     if not all(map(_is_whole, simple)):
         x = x[tuple(simple)]  # type: ignore[assignment]
-    rest = [each for each in items if each is None or isinstance(each, slice | Tensor)]
+    rest = [item for item in items if item is None or isinstance(item, slice | Tensor)]
     return gathering.by_tensors(op, x, [i if isinstance(i, Tensor) else None for i in rest])
 
 
@@ -298,10 +298,10 @@ def unfold(op: Op, x: Sequences, dimension: int, size: int, step: int) -> Sequen
 def assign(op: Op, x: Sequences, index: Any, value: Any) -> Tensor:
     """With one mask as the index this is `where`, and otherwise a scatter."""
     items = _spelt_out(index, len(x.extents))
-    masks = [each for each in items if not _is_whole(each)]
+    masks = [item for item in items if not _is_whole(item)]
     is_mask = len(masks) == 1 and isinstance(masks[0], Tensor) and masks[0].dtype == torch.bool
     if is_mask and not (isinstance(value, Tensor) and value.dim() > len(items) - 1):
-        after = len(items) - 1 - next(i for i, each in enumerate(items) if each is masks[0])
+        after = len(items) - 1 - next(i for i, item in enumerate(items) if item is masks[0])
         if not isinstance(value, Tensor) or value.dim() <= after:
             mask = gathering.mask_for(op, x, masks[0], len(items) - 1 - after)
             value = scalar_like(x, value) if type(value) in (bool, int, float) else value

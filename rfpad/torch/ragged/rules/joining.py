@@ -1,7 +1,6 @@
 """Ops that put tensors side by side, or pad them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +32,7 @@ from rfpad.torch.ragged.rules.common import (
 from rfpad.torch.ragged.values.shapes import (
     STACKED,
     BatchAxis,
+    Extent,
     Ragged,
     is_padded,
     lengths_along,
@@ -57,21 +57,21 @@ def stack(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Sequences:
 @rule(torch.cat, torch.concat, torch.concatenate, cellwise=True)
 def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Found:
     """Along a ragged axis, each piece starts where the sequence's last one ends."""
-    kept = [each for each in tensors if extents_of(each) != (0,)]
+    kept = [x for x in tensors if extents_of(x) != (0,)]
     axis, rank = axis_in(op.lift(kept[0]), dim), len(extents_of(kept[0]))
     lined_up, shape, where, mixes_rows = broadcast(op, kept, ignored=[axis - rank])
-    pieces = [op.lift(each) for each in lined_up]
-    if any(replaced(each.extents, axis, 1) != shape for each in pieces):
+    pieces = [op.lift(x) for x in lined_up]
+    if any(replaced(piece.extents, axis, 1) != shape for piece in pieces):
         decline()
-    extents = [each.extents[axis] for each in pieces]
-    lengths = np.array([lengths_along(each, op.count) for each in extents])
-    total: Any = sum(map(size_of, extents))
-    if any(isinstance(each, Ragged) for each in extents):
+    extents = [piece.extents[axis] for piece in pieces]
+    lengths = np.array([lengths_along(extent, op.count) for extent in extents])
+    total: Extent = sum(map(size_of, extents))
+    if any(isinstance(extent, Ragged) for extent in extents):
         is_merged = any(map(is_padded, extents[:-1])) or getattr(extents[-1], "is_merged", False)
-        total = ragged(lengths.sum(0).tolist(), total, is_merged=is_merged)
+        total = ragged(lengths.sum(0).tolist(), size_of(total), is_merged=is_merged)
     if where is not None and where.axis == axis:
         where = BatchAxis(axis, where.outer * len(pieces))
-    dtypes = {each.dtype for each in tensors} - {each.dtype for each in kept}
+    dtypes = {x.dtype for x in tensors} - {x.dtype for x in kept}
 
     def compute() -> Tensor:
         parts = [piece.padded(may_share=True) for piece in pieces]
@@ -117,12 +117,12 @@ def pad_ends(
             y = op.wrap(padded, shape, None)
         return y.padded(may_share=True)
 
-    shape = tuple(extents.get(axis, each) for axis, each in enumerate(x.extents))
+    shape = tuple(extents.get(axis, extent) for axis, extent in enumerate(x.extents))
     return Found(op.give(shape, x.batch_axis, compute), mixes_rows=holds_batch(x, pairs))
 
 
 def _with_value(
-    x: Sequences, axis: int, extent: Any, before: Any, after: Any, value: Any
+    x: Sequences, axis: int, extent: Extent, before: Count, after: Count, value: float
 ) -> Tensor:
     count, size = x.batch.count, size_of(x.extents[axis])
     front, padded = per_row(before, count), x.padded(may_share=True)
@@ -140,7 +140,7 @@ def _with_value(
 
 
 def _with_own_cells(
-    x: Sequences, axis: int, extent: Any, before: Any, after: Any, mode: str
+    x: Sequences, axis: int, extent: Extent, before: Count, after: Count, mode: str
 ) -> Tensor:
     count = x.batch.count
     front, back = per_row(before, count), per_row(after, count)

@@ -172,7 +172,9 @@ def _completed(old: Shape, given: tuple[Extent | None, ...], count: int) -> Shap
     return tuple(shape) if is_fit else decline()
 
 
-def _remaining(old: Shape, new: Sequence[Extent], total: Any, known: Any) -> Extent:
+def _remaining(
+    old: Shape, new: Sequence[Extent], total: Sequence[int], known: Sequence[int]
+) -> Extent:
     """The axis that -1 stands for."""
     lengths = [cells // part if part else 0 for cells, part in zip(total, known, strict=True)]
     found = {length for length, part in zip(lengths, known, strict=True) if part}
