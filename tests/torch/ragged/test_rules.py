@@ -24,6 +24,22 @@ def around(op, **layers):
     return convert(Function(function, first=first, **layers).double().eval(), behavior=5)
 
 
+def test_squaring_in_place_stays_on_the_batch():
+    def squared(x):
+        y = x + 1
+        y **= 2
+        return y
+
+    rows = [torch.linspace(-1, 1, n, dtype=torch.float64).view(1, 1, n) for n in (4, 3)]
+    assert not compare_with_alone(squared, rows, [2])
+
+
+def test_an_op_that_exists_only_in_place_runs_per_sequence_without_its_module():
+    rows = [torch.linspace(-1, 1, 2 * n, dtype=torch.float64).view(1, 2, n) for n in (3, 2)]
+    one_by_one = compare_with_alone(lambda x: (x + 1)[0].fill_diagonal_(7)[None], rows, [2])
+    assert "fill_diagonal() has no batched form" in str(one_by_one)
+
+
 @pytest.mark.parametrize("end", [2, None])
 @pytest.mark.parametrize(
     "reduce", [torch.median, torch.nanmedian, torch.max, torch.min, torch.amax]

@@ -43,6 +43,16 @@ _OPERATORS = [
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _OVERWRITES = ("detach_", "zero_", "fill_", "copy_", "__setitem__")
+_RELAYOUTS = (
+    "transpose_",
+    "t_",
+    "swapaxes_",
+    "swapdims_",
+    "as_strided_",
+    "set_",
+    "resize_",
+    "resize_as_",
+)
 _NO_WRITES = ("requires_grad_", "share_memory_")
 
 
@@ -87,6 +97,8 @@ def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def out_of_place(func: Any) -> Callable[..., Any]:
     name = name_of(func)
+    if func is Tensor.__ipow__:  # it has the name of `pow_`, which it wraps
+        return Tensor.pow
     special = {"__setitem__": assign, "copy_": copy, "zero_": torch.zeros_like, "fill_": torch.fill}
     for space in (Tensor, torch, functional):
         if getattr(space, name, None) == func:
@@ -99,7 +111,7 @@ def out_of_place(func: Any) -> Callable[..., Any]:
         func(x, *args, **kwargs)
         return x
 
-    on_copy.__name__ = name
+    on_copy.__name__ = name.rstrip("_")  # or it would count as a write itself
     return on_copy
 
 
@@ -129,8 +141,7 @@ def run_in_place(
         result = follow(out_of_place(func), *args, **kwargs)
     if name != "detach_" and target.needs_gradient and not torch.is_grad_enabled():
         batch.diverge(f"it hides the write of {name}() from autograd")
-    is_reshaping = name in ("transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_")
-    if type(result) is not Sequences or is_reshaping:
+    if type(result) is not Sequences or name in _RELAYOUTS:
         batch.diverge(f"it changes a tensor in place with {name}()")
     if target.needs_gradient and not result.needs_gradient and name not in _OVERWRITES:
         # torch lets the old gradient through an op that has no derivative, such as `logical_or_`.
