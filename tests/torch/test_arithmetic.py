@@ -98,6 +98,16 @@ def test_a_test_over_no_axes_keeps_each_cell(test):
     compare_with_alone(lambda x: test(x > 0, dim=()), rows_of([5, 3, 4]), [2])
 
 
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize("switch", ["size_average", "reduce"])
+def test_an_old_switch_of_a_loss_may_be_a_number(switch):
+    compare_with_alone(lambda x: F.mse_loss(x, x.sin(), **{switch: 0}), rows_of([5, 3, 4]), [2])
+
+
+def test_a_tensor_with_no_cells_is_unflattened_by_the_size_of_its_axis():
+    compare_with_alone(lambda x: x[..., :0].unflatten(1, (2, -1)), rows_of([5, 3, 4]), [2])
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
 @pytest.mark.parametrize("divisor", [None, 5])
 def test_a_graph_divides_the_sum_of_a_window_as_torch_does(dtype, divisor):

@@ -41,9 +41,7 @@ def _arguments(op: Op) -> dict[str, Any]:
     given = dict(bound.arguments)
     size_average, reduce = given.pop("size_average", None), given.pop("reduce", None)
     if size_average is not None or reduce is not None:
-        given["reduction"] = (
-            "none" if reduce is False else "sum" if size_average is False else "mean"
-        )
+        given["reduction"] = "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
     return given
 
 

@@ -129,6 +129,8 @@ def flatten(op: Op, x: Sequences, start_dim: int = 0, end_dim: int = -1) -> Foun
 def unflatten(op: Op, x: Sequences, dim: int, sizes: Sequence[Count]) -> Found:
     """A reshape of one axis."""
     axis, own = axis_in(x, dim), x.sizes()
+    if not any(cell_counts(x.extents, op.count)):
+        decline()  # with no cells, only this axis tells what -1 stands for
     return _reshape(op, x, [*own[:axis], *map(number, sizes), *own[axis + 1 :]])
 
 
