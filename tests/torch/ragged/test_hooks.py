@@ -168,16 +168,17 @@ def test_a_hook_that_casts_the_models_result_counts_before_one_that_changes_it(w
     assert y.requires_grad == wanted.requires_grad
 
 
+@pytest.mark.parametrize("subtract", [torch.sub, torch.Tensor.sub_])
 @pytest.mark.parametrize("is_before", [False, True])
 def test_a_hook_works_on_each_sequence_although_the_padding_leaves_it_nothing_to_change(
-    with_lengths, is_before
+    with_lengths, is_before, subtract
 ):
     model, x = Function(lambda x: x + 1), X.exp().where(X < 50, 0)
     if is_before:
-        model.register_forward_pre_hook(lambda _, args: args[0] - args[0].min())
+        model.register_forward_pre_hook(lambda _, args: subtract(args[0], args[0].min()))
     else:
-        model.register_forward_hook(lambda _, args, y: y - y.min())
-    alone = [model(row) for row in sequences(x, N)]
+        model.register_forward_hook(lambda _, args, y: subtract(y, y.min()))
+    alone = [model(row.clone()) for row in sequences(x, N)]
     y = with_lengths(model, x)
     torch.testing.assert_close(list(sequences(y, N)), alone)
 

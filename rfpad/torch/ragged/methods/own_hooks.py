@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from rfpad.torch.ragged import hooks, trees
 from rfpad.torch.ragged.boundary.samples import Call
 from rfpad.torch.ragged.calls.model_call import is_observed
-from rfpad.torch.ragged.dispatch import draws, loop
+from rfpad.torch.ragged.dispatch import draws, loop, writes
 from rfpad.torch.ragged.dispatch.registry import name_of
 from rfpad.torch.ragged.errors import LengthsError
 from rfpad.torch.ragged.values.journal import (
@@ -70,7 +70,7 @@ class _HookedCall:
         """The arguments after the pre-hooks."""
         has_pre_hook = any(map(hooks.is_users, internals.hooks_before(model)))
         inputs = trees.tensors_in(given) if has_pre_hook else []
-        self._inputs, self._reads = _SavedTensors(inputs), _Reads(inputs)
+        self._inputs, self._uses = _SavedTensors(inputs), _Uses(inputs)
         self._is_changed_by_pre_hook = False
         self._joined: list[internals.Hook] = []
         """The forward hooks that run as a part of the model."""
@@ -84,7 +84,7 @@ class _HookedCall:
         """Each leaf of the model's result, with a copy that no hook writes into."""
 
     def invoke(self, hook: Callable[..., Any], given: tuple[Any, ...]) -> Any:
-        with self._reads if self._reads.ids else contextlib.nullcontext():
+        with self._uses if self._uses.ids else contextlib.nullcontext():
             return hook(*given)
 
     def forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,6 +93,7 @@ class _HookedCall:
         if self._before is not None:
             self._before.forget_unchanged()
             self._leaves = [(leaf, _copied(leaf)) for leaf in trees.leaves_in(self._result)]
+            self._uses = _Uses(trees.tensors_in(self._result))
         return self._result
 
     def run_forward(self, forward: Callable[..., Any], arguments: Call, run: Run) -> Any:
@@ -119,20 +120,21 @@ class _HookedCall:
 
     def _take_back_changed_input(self) -> bool:
         """Undo the pre-hooks' writes, and say whether they have changed any value of the input."""
-        if self._reads.has_read:
+        if self._uses.has_read:
             old, new = trees.leaves_in(self._given), trees.leaves_in(self._arguments)
         else:  # What a pre-hook adds without a look at the input is an argument of its own.
             old = trees.tensors_in(self._given)
             new = trees.tensors_in(self._arguments)[: len(old)]
         is_replaced = len(old) != len(new) or not all(map(_is_kept, old, old, new))
-        return self._inputs.restore() or is_replaced
+        return self._inputs.restore() or is_replaced or self._uses.has_written
 
     def review(self, hook: internals.Hook, result: Any) -> Any:
         """The result to go on with, once a forward hook has had it."""
         if self._before is None:
             return result
         leaves = trees.leaves_in(result) if hooks.is_users(hook) else []
-        if all(any(_is_kept(*old, leaf) for old in self._leaves) for leaf in leaves):
+        is_kept = all(any(_is_kept(*old, leaf) for old in self._leaves) for leaf in leaves)
+        if is_kept and not (leaves and self._uses.has_written):
             if result is not self._result:
                 self._passed.append(hook)
                 self._result = result
@@ -149,18 +151,22 @@ class _HookedCall:
         return self.forward(self.model, *self._arguments)
 
 
-class _Reads(TorchFunctionMode):
-    """Notes whether code uses one of some tensors, other than for its type or device."""
+class _Uses(TorchFunctionMode):
+    """Notes whether code writes into some tensors, or reads more than their type or device."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.ids, self.has_read = set(map(id, tensors)), False
+        self.ids, self._memories = set(map(id, tensors)), set(map(loop.memory_of, tensors))
+        self.has_read = self.has_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if name_of(func) not in ("dtype", "device"):
             given = trees.tensors_in((args, kwargs))
             self.has_read |= not self.ids.isdisjoint(map(id, given))
-        return func(*args, **kwargs or {})
+        targets = writes.targets_of(func, args, kwargs)
+        self.has_written |= not self._memories.isdisjoint(map(loop.memory_of, targets))
+        return func(*args, **kwargs)
 
 
 class _State:
