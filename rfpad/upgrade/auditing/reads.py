@@ -156,7 +156,10 @@ def built_before(flags: list[str]) -> dict[str, str]:
     classes = list(dict.fromkeys(each for found in wanted.values() for each in found))
     for each in classes:  # the list grows, so subclasses of subclasses are found too
         classes += [subclass for subclass in each.__subclasses__() if subclass not in classes]
-    if not classes or not _classes_with_objects(classes):
+    if not classes:
+        return {}
+    gc.unfreeze()  # the search cannot see objects that the program has frozen
+    if not _classes_with_objects(classes):
         return {}
     gc.collect()  # those objects may be garbage
     alive = _classes_with_objects(classes)

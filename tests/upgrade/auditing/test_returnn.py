@@ -1,3 +1,4 @@
+import gc
 import inspect
 import json
 import runpy
@@ -223,6 +224,7 @@ def test_a_model_that_was_built_before_the_block_is_a_doubt():
 
         verdicts, layer = [], ConformerEncoderLayer(Dim(8, name="model"))
         for _ in range(2):
+            gc.freeze()  # as a program does before it forks its workers
             with rfpad.audit(new=29) as report:
                 pool(padding="same", stride=[1])
             verdicts.append((report.verdict, report.pins))
