@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -15,7 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.counts import Counts, simulated_device
 from rfpad.torch import lengths
 from tests.support.alone import compare_with_alone
-from tests.support.batches import Function, assert_same_as_alone, gradients, padded, sequences
+from tests.support.batches import (
+    Function,
+    assert_same_as_alone,
+    gradients,
+    joined,
+    padded,
+    sequences,
+)
 
 N = [9, 4, 7, 6, 8, 5]
 X = padded((6, 2, 9), N)
@@ -319,3 +327,44 @@ def test_any_chain_of_branches_keeps_both_rules(steps, n, side, extra):
 
     rows = sequences(padded((len(n), 2, 9), n), n)
     compare_with_alone(nn.Sequential(Function(chain)), rows, [2], [], extra, side)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("n", [N, [9, 4]], ids=["groups", "one by one"])
+def test_weights_that_start_equal_get_the_gradients_of_their_own_branches(is_kept, n):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.even, self.odd = (nn.Parameter(torch.zeros(2, 1).double()) for _ in range(2))
+
+        def forward(self, x):
+            self.gain = (self.odd if x.shape[2] % 2 else self.even).exp()
+            return x if is_kept else self.gain
+
+    model = Function(lambda x, f: (f(x) * (f.gain if is_kept else x)).sum(2), f=Gain())
+    with lengths(model, n):
+        y = model(X[: len(n)])
+    slopes = [gradients(own.sum(), model) for own in (y, joined(model, X[: len(n)], n))]
+    torch.testing.assert_close(*slopes)
+
+
+class State:
+    pass
+
+
+@pytest.mark.parametrize("kind", [State, types.SimpleNamespace])
+@pytest.mark.parametrize("n", [N, [9, 4]], ids=["groups", "one by one"])
+def test_what_a_branch_keeps_in_a_plain_object_reaches_its_own_sequences(kind, n):
+    class Part(nn.Module):
+        def forward(self, x):
+            self.state.calls += 1
+            self.state.gain = 2 if x.shape[2] % 2 else 3
+            return x
+
+    model = Function(lambda x, f: f(x).sum(2) * f.state.gain, f=Part())
+    model.f.state = kind()
+    model.f.state.calls = 0
+    with lengths(model, n):
+        y = model(X[: len(n)])
+    assert (model.f.state.calls, type(model.f.state.gain)) == (1, int)
+    torch.testing.assert_close(y, joined(model, X[: len(n)], n))

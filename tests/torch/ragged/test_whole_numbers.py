@@ -79,8 +79,16 @@ def test_each_sequence_gets_its_own_number(function):
     torch.testing.assert_close(y, joined(model, X, N, n))
 
 
+def looked_up(key):
+    try:
+        return {4: 1}[key]
+    except (KeyError, TypeError):
+        return 2
+
+
 @pytest.mark.parametrize(
-    "use", [lambda t: len(range(t)), lambda t: {4: 1}.get(t, 2), lambda t: type(t) is int]
+    "use",
+    [lambda t: len(range(t)), lambda t: {4: 1}.get(t, 2), lambda t: type(t) is int, looked_up],
 )
 def test_code_that_needs_a_true_int_still_gets_one(use):
     model, n = Function(lambda x, n: x.sum(2) * use(int(n.max()))), torch.tensor(N)

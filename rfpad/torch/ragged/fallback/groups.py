@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import loop, writes
 from rfpad.torch.ragged.errors import Divergence, LengthsError
+from rfpad.torch.ragged.fallback.constants import is_one_constant
 from rfpad.torch.ragged.fallback.group_run import GroupRun, Rows, stands_for_batch
 from rfpad.torch.ragged.fallback.lockstep import run_all
 from rfpad.torch.ragged.thread import watched_by
@@ -24,7 +25,6 @@ from rfpad.torch.ragged.values.journal import SavedItems, SavedValues, mutable_p
 from rfpad.torch.ragged.values.shapes import (
     Extent,
     Ragged,
-    has_values,
     lengths_along,
     ragged,
     resized,
@@ -219,7 +219,7 @@ class _Joiner:
             now = type(saved)(saved.target)
             left: list[Any] = [run.after.get(key, now) for run in self._runs]
             if isinstance(now, SavedValues):
-                if not all(_is_equal(own.values, left[0].values) for own in left):
+                if not is_one_constant([own.values for own in left]):
                     raise trees.StructureError("the groups write other values into a buffer")
                 updates.append((now, left[0]))
             elif any(own.has_changed() for own in left):
@@ -231,8 +231,7 @@ class _Joiner:
 
     def _kept_leaf(self, path: trees.Path, leaves: Sequence[Any]) -> Any:
         """A tensor in an attribute that no row has a part in, such as a computed weight."""
-        is_plain = all(type(leaf) is Tensor for leaf in leaves)
-        if is_plain and all(_is_equal(leaf, leaves[0]) for leaf in leaves):
+        if all(type(leaf) is Tensor for leaf in leaves) and is_one_constant(leaves):
             self._kept.add(id(leaves[0]))
             return leaves[0]
         return self._leaf(path, leaves)
@@ -305,8 +304,3 @@ class _Joiner:
                 padded = resized(padded, axis, size)
             pieces.append(padded)
         return Padded(torch.cat(pieces).index_select(0, column(self._places, 0, parts[0].device)))
-
-
-def _is_equal(one: Tensor, other: Tensor) -> bool:
-    is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
-    return one is other or (is_alike and (not has_values(one) or one.equal(other)))

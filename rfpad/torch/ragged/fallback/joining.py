@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rfpad.torch.ragged import trees
 from rfpad.torch.ragged.dispatch import combining, loop, writes
 from rfpad.torch.ragged.errors import Divergence, LengthsError
+from rfpad.torch.ragged.fallback.constants import is_one_constant
 from rfpad.torch.ragged.fallback.scalars import Rebuilder
 from rfpad.torch.ragged.fallback.sequence_run import SequenceRun
 from rfpad.torch.ragged.fallback.trials import KEPT, Trials
@@ -128,7 +129,7 @@ class Joiner:
             copies = [run.inputs.get(key, (None, None))[1] for run in self._runs.values()]
             if list(map(id, copies)) == list(map(id, rows.values())):
                 return given
-        if KEPT in path and all(torch.equal(other, first) for other in rows.values()):
+        if KEPT in path and is_one_constant([first, *rows.values()]):
             return first
         value = loop.join_tensors(self._batch, rows, self._inputs)
         is_complete = KEPT not in path and len(rows) == self._batch.count
@@ -167,7 +168,7 @@ class Joiner:
         # A score that compares the sequences may be the same for each of them alone.
         is_small = first.numel() == 1 and KEPT not in path
         is_unmoved &= not (is_small and self._runs[self._tried].formulas.of(first).is_computed)
-        if is_unmoved and is_dense and all(torch.equal(other, first) for other in rows.values()):
+        if is_unmoved and is_dense and is_one_constant([first, *rows.values()]):
             return True
         if grown:
             value.batch_axis = BatchAxis(grown[0])

@@ -1,7 +1,10 @@
 """Records what a module changes, so that it can run again from the same state."""
 
+import argparse
 import collections
 import contextlib
+import functools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -9,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rfpad.torch import libraries
 from rfpad.torch.ragged import trees
 from rfpad_torch import internals
 
@@ -113,14 +117,29 @@ def mutable_parts(value: Any) -> list[Any]:
 
 
 def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
-    """A module's own lists, sets and dicts. If it is about to change, also those of torch."""
-    attributes = vars(module)
-    if is_changing:
-        return [attributes, *(value for value in attributes.values() if type(value) in MUTABLE)]
-    if type(module) in _PLAIN_LAYERS:
+    """A module's own lists, sets and dicts, and the attributes of its plain objects.
+
+    If it is about to change, also its own attributes and torch's containers.
+    """
+    if not is_changing and type(module) in _PLAIN_LAYERS:
         return []
-    own = map(attributes.__getitem__, attributes.keys() - _TORCHS_OWN)
-    return [value for value in own if type(value) in _MUTABLE]
+    attributes = vars(module)
+    names = list(attributes) if is_changing else attributes.keys() - _TORCHS_OWN
+    found: list[Any] = [attributes] if is_changing else []
+    for value in map(attributes.get, names):
+        kind: type = type(value)
+        if kind in _MUTABLE:
+            found.append(value)
+        elif _is_models_own(kind) and (container := container_of(value)) is not None:
+            found.append(container)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_models_own(kind: type) -> bool:
+    """A queue or torch's state of a sharded module must never be rewound."""
+    is_namespace = kind in (types.SimpleNamespace, argparse.Namespace)
+    return is_namespace or not libraries.is_foundation(kind.__module__)
 
 
 class Change(NamedTuple):

@@ -112,6 +112,8 @@ class Size:
 
     def __hash__(self) -> int:
         if is_followed(self.batch):
+            if self.padded is None and not self.is_uniform:
+                self.answer(hash)  # code that handles the error below would miss its key
             # A cache would keep this call's tensors. einops handles this error, as for SymInt.
             raise TypeError("a size that stands for several sequences cannot be hashed")
         return hash(self.plain())
