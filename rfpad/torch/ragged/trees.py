@@ -72,6 +72,11 @@ def is_atom(value: Any) -> bool:
     return isinstance(value, _ATOMS) or callable(value)
 
 
+def is_atomic(kind: type) -> bool:
+    """The same for all values of a type."""
+    return issubclass(kind, (*_ATOMS, Callable))  # type: ignore[arg-type]
+
+
 def branch(value: Any) -> Branch | None:
     """The parts of a list, tuple, dict or object with attributes. `None` for anything else."""
     if is_atom(value):

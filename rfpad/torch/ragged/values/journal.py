@@ -130,14 +130,19 @@ def containers_of(module: nn.Module, *, is_changing: bool) -> list[Any]:
         kind: type = type(value)
         if kind in _MUTABLE:
             found.append(value)
-        elif _is_models_own(kind) and (container := container_of(value)) is not None:
-            found.append(container)
+        elif _holds_models_state(kind):
+            found.append(value if issubclass(kind, MUTABLE) else vars(value))
     return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_models_own(kind: type) -> bool:
-    """A queue or torch's state of a sharded module must never be rewound."""
+def _holds_models_state(kind: type) -> bool:
+    """A queue or torch's state of a sharded module must never be rewound.
+
+    This goes by the type, because `isinstance` is slow on a config of transformers.
+    """
+    if trees.is_atomic(kind) or not (kind.__dictoffset__ or issubclass(kind, MUTABLE)):
+        return False
     is_namespace = kind in (types.SimpleNamespace, argparse.Namespace)
     return is_namespace or not libraries.is_foundation(kind.__module__)
 
