@@ -61,7 +61,7 @@ def test_a_repeat_uses_its_own_weights_and_keeps_no_tensor(backend):
         assert backend.values(rfpad.conv(x, weight, **options)) == [[[2 * value]]]
         references = [weakref.ref(weight), weakref.ref(bias)]
         del weight, bias
-        gc.collect(0)
+        gc.collect()
         assert [reference() for reference in references] == [None, None]
     with pytest.raises(ValueError, match="bias has shape"):
         rfpad.conv(x, x, backend.array([1.0, 2.0]), **options)

@@ -91,6 +91,8 @@ def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(monkeypatch
 
     monkeypatch.setattr(sys.modules[__name__], "COLLECTIONS", 0)
     gc.callbacks.append(count)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)  # Python's default, which the suite has raised
     try:
         torch.compiler.reset()
         model = Model()
@@ -100,6 +102,7 @@ def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(monkeypatch
         assert_as_alone(model, module, ROWS)
     finally:
         gc.callbacks.remove(count)
+        gc.set_threshold(*thresholds)
     assert COLLECTIONS > 0
 
 
