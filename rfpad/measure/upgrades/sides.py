@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -96,12 +96,10 @@ class Side(NamedTuple):
 
     def stale_data(self, opened: Iterable[str]) -> list[str]:
         """Those of these files under `sys.prefix` that installing the side would have changed."""
-        replaced = {
-            os.path.abspath(str(file.locate()))
-            for name in self.aside.keys() & self.environment.keys()
-            for file in self.environment[name].files or ()
-            if file.parts[0] == os.pardir
-        }
+
+        @functools.cache  # most runs open no such file
+        def replaced() -> set[str]:
+            return {_absolute(file) for file in self._replaced() if file.parts[0] == os.pardir}
 
         def is_stale(file: str) -> bool:
             name = os.path.relpath(file, sysconfig.get_path("data"))
@@ -109,7 +107,7 @@ class Side(NamedTuple):
                 (folder / name for folder in self.folders if (folder / name).is_file()), None
             )
             if own is None:
-                return file in replaced
+                return file in replaced()
             return not (os.path.isfile(file) and filecmp.cmp(own, file, shallow=False))
 
         return sorted(filter(is_stale, opened))
@@ -129,13 +127,16 @@ class Side(NamedTuple):
 
     def replaced_files(self) -> list[str]:
         """The environment's modules that a real upgrade would delete, and no folder hides."""
-        hidden = []
+        return [
+            _absolute(file)
+            for file in self._replaced()
+            if file.suffix in _MODULE_SUFFIXES and not self._has_package(file.parts[0])
+        ]
+
+    def _replaced(self) -> Iterator[metadata.PackagePath]:
+        """The files of the environment's releases that this side stands in for."""
         for name in self.aside.keys() & self.environment.keys():
-            for file in self.environment[name].files or ():
-                is_module = file.suffix in _MODULE_SUFFIXES
-                if is_module and not self._has_package(file.parts[0]):
-                    hidden.append(os.path.abspath(str(file.locate())))
-        return hidden
+            yield from self.environment[name].files or ()
 
     def _has_package(self, name: str) -> bool:
         return any((folder / name / "__init__.py").exists() for folder in self.folders)
@@ -211,6 +212,10 @@ class Store:
                 if not folder.is_dir():  # otherwise an earlier command has made the same
                     raise
         return folder
+
+
+def _absolute(file: metadata.PackagePath) -> str:
+    return os.path.abspath(str(file.locate()))
 
 
 def _is_copy(distribution: metadata.Distribution, folder: Path, package: str) -> bool:

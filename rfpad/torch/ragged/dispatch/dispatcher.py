@@ -154,7 +154,7 @@ def _run_as_stock(op: Op) -> Any:
     is_random, is_factory = _nature(func)
     if is_random:
         has_rows = any(value.batch_axis is not None for value in op.followed)
-        if not has_rows and all(size.together is None for size in op.sizes):
+        if not has_rows and not op.uses_batch_size:
             op.draws_once = not batch.size_was_read
             if not draws.is_dropout(func):
                 draws.note_draw(for_each_row=True)
@@ -213,8 +213,7 @@ def _run_followed(op: Op) -> Any:
             found = found if type(found) is Found else Found(found)
             if not rule.is_composite:
                 _record(op, rule, found)
-            elif found.step is not None and type(found.result) is Sequences:
-                steps.remember(op, rule, found.step, found.result)
+            steps.remember(op, rule, found)
             if rule.is_fresh and type(found.result) is Sequences:
                 found.result.is_fresh = True
             return found.result
@@ -243,8 +242,6 @@ def _record(op: Op, rule: Rule, found: Found) -> None:
         is_combined = is_combined or operand.combine is not None
     if is_combined:
         combining.record(op, found, results, is_cellwise=rule.is_cellwise)
-    elif found.step is not None and type(found.result) is Sequences:
-        steps.remember(op, rule, found.step, found.result)
     for value in results:
         if rule.is_cellwise and op.followed:
             value.is_cellwise = is_cellwise

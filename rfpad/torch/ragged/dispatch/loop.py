@@ -181,7 +181,7 @@ def _padded_sizes(op: Op) -> list[torch.Size] | None:
 def _probe(op: Op, row: int) -> list[list[int]] | None:
     """For each result, the axes that grow when the op gets two copies of a sequence."""
     held = [x for x in op.followed if x.batch_axis not in (None, STACKED)]
-    if not held and all(size.together is None for size in op.sizes):
+    if not held and not op.uses_batch_size:
         return None
 
     def outline(value: Any) -> Any:

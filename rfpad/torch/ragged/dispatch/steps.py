@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rfpad.torch.ragged.dispatch.op import Op, Step
+from rfpad.torch.ragged.dispatch.op import Found, Op, Step
 from rfpad.torch.ragged.dispatch.registry import Rule
 from rfpad.torch.ragged.values.batch import SequenceBatch
 from rfpad.torch.ragged.values.roles import Role
@@ -35,7 +35,11 @@ class _Known(NamedTuple):
     """Kept alive, because the key holds their ids."""
 
 
-def remember(op: Op, rule: Rule, step: Step, result: Sequences) -> None:
+def remember(op: Op, rule: Rule, found: Found) -> None:
+    """Keep a rule's step, unless the op combines the sequences."""
+    step, result = found.step, found.result
+    if step is None or found.mixes_rows or found.combine or type(result) is not Sequences:
+        return
     known = op.batch.steps.setdefault(op.func, {})
     key, _ = _kinds(op.batch, op.args, op.kwargs) or (None, None)
     if key is not None and len(known) < _MOST_KINDS:
